@@ -1,0 +1,277 @@
+"""Foreign arrays as buffers: an address and a description, taken without a copy.
+
+Kernels trust a `Spec` completely. Each one is read from the array that owns the memory, or derived
+from such a one by broadcasting and permuting axes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import math
+import mmap
+import sys
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits.formats import DType, numpy_dtype, resolve
+
+Array: TypeAlias = Any  # a NumPy array, a torch tensor or a JAX array
+Library: TypeAlias = Literal["numpy", "torch", "jax"]
+Shape: TypeAlias = tuple[int, ...]
+
+_HUGE_PAGE = 2 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """All about an array but its address. Equal arrays share one, so identity is a fast key."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape  # in bytes
+    library: Library = "numpy"
+    device: str = "cpu"
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The range of bytes that the elements occupy, relative to the first one."""
+        if not self.size:
+            return 0, 0
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return low, high + self.dtype.itemsize
+
+    @cached_property
+    def native_dtype(self) -> Any:
+        """The library's own dtype object, or None if it has none."""
+        if self.library == "torch":
+            return getattr(sys.modules["torch"], self.dtype.name, None)
+        dtype = numpy_dtype(self.dtype)
+        if self.library == "jax" and dtype is not None:
+            jax = sys.modules["jax"]
+            if self.dtype.bits == 6 or not hasattr(jax.numpy, self.dtype.name):
+                return None
+            return dtype if jax.dtypes.canonicalize_dtype(dtype) == dtype else None
+        return dtype
+
+    def broadcast_to(self, shape: Shape) -> Spec:
+        """A view with stride 0 along new axes and axes of length 1."""
+        kept = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept))
+
+    def transposed(self) -> Spec:
+        """A view with the last two axes swapped."""
+        shape, strides = ((*t[:-2], t[-1], t[-2]) for t in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+
+def contiguous(dtype: DType, shape: Shape, library: Library = "numpy", device: str = "cpu") -> Spec:
+    strides = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    return Spec(dtype, shape, strides, library, device)
+
+
+class Buffer(NamedTuple):
+    spec: Spec
+    address: int
+    owner: Array  # keeps the memory alive
+
+    def numpy(self, spec: Spec | None = None) -> NDArray[Any]:
+        """The memory as a NumPy array, seen through `spec` if that is given."""
+        spec = spec or self.spec
+        if not spec.size:
+            return np.empty(spec.shape, numpy_dtype(spec.dtype))
+        return np.asarray(_Memory(self, spec)).view(numpy_dtype(spec.dtype))
+
+    def overlaps(self, other: Buffer) -> bool:
+        (low, high), (other_low, other_high) = self.spec.span, other.spec.span
+        distance = other.address - self.address
+        return max(low, distance + other_low) < min(high, distance + other_high)
+
+
+class _Memory:
+    def __init__(self, buffer: Buffer, spec: Spec) -> None:
+        self.buffer = buffer
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (buffer.address, False),
+            "shape": spec.shape,
+            "strides": spec.strides,
+            "typestr": np.dtype(f"u{spec.dtype.itemsize}").str,
+        }
+
+
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_OFFSET = object.__basicsize__
+
+
+def _address(array: NDArray[Any]) -> int:
+    """PyArray_DATA, which NumPy's ABI fixes as the first field. `.ctypes.data` takes 1.5 us."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+@lru_cache(maxsize=4096)
+def _numpy_spec(
+    operation: str, dtype: np.dtype[Any], shape: Shape, strides: Shape, library: Library
+) -> Spec | None:
+    return Spec(resolve(operation, dtype), shape, strides, library) if dtype.isnative else None
+
+
+@lru_cache(maxsize=4096)
+def _torch_spec(operation: str, dtype: object, shape: Shape, strides: Shape, device: str) -> Spec:
+    record = resolve(operation, dtype)
+    return Spec(record, tuple(shape), tuple(s * record.itemsize for s in strides), "torch", device)
+
+
+def library_of(x: object) -> Library:
+    # A library that has not been imported cannot have made x, so none is imported here.
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return "torch"
+    if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
+        return "jax"
+    return "numpy"
+
+
+def as_buffer(operation: str, x: Array) -> Buffer:
+    """Describe an input. Only lists, scalars and byte-swapped arrays are copied."""
+    library: Library = "numpy"
+    if type(x) is not np.ndarray:
+        library = library_of(x)
+        if library == "torch":
+            return _torch_buffer(operation, x)
+        x = _from_jax(operation, x) if library == "jax" else _from_python(operation, x)
+    spec = _numpy_spec(operation, x.dtype, x.shape, x.strides, library)
+    if spec is None:
+        return as_buffer(operation, x.astype(x.dtype.newbyteorder("=")))
+    return Buffer(spec, _address(x), x)
+
+
+def _from_python(operation: str, x: object) -> NDArray[Any]:
+    if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{operation}: a masked array would lose its mask. Pass x.filled(...).")
+    if not isinstance(x, np.ndarray | np.generic | int | float | list | tuple):
+        raise TypeError(
+            f"{operation}: got {type(x).__name__}, but needs a NumPy, torch or JAX array, "
+            "a number, or a list of numbers."
+        )
+    return np.asarray(x)
+
+
+def _from_jax(operation: str, x: Array) -> NDArray[Any]:
+    if isinstance(x, sys.modules["jax"].core.Tracer):
+        raise TypeError(
+            f"{operation}: got a JAX tracer, but needs a concrete array. "
+            "Call it outside jit, grad and vmap."
+        )
+    if any(device.platform != "cpu" for device in x.devices()):
+        raise ValueError(
+            f"{operation}: got a JAX array on {x.devices()}, but needs one on the CPU. "
+            "Move it with jax.device_put."
+        )
+    return np.asarray(x)
+
+
+def _torch_buffer(operation: str, x: Array) -> Buffer:
+    torch = sys.modules["torch"]
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{operation}: got a tensor that requires a gradient, which this operation does not "
+            "compute. Pass x.detach(), or call it under torch.no_grad()."
+        )
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(f"{operation}: got a sparse or nested tensor, but needs a dense one.")
+    if x.is_neg():
+        x = x.resolve_neg()
+    device = "cpu" if x.is_cpu else str(x.device)
+    spec = _torch_spec(operation, x.dtype, x.shape, x.stride(), device)
+    if device != "cpu" or not spec.size:
+        return Buffer(spec, 0, x)
+    try:  # unlike NumPy, torch lets a tensor outlive or outgrow its storage
+        room = x.untyped_storage().nbytes() - x.storage_offset() * spec.dtype.itemsize
+        address = x.data_ptr()
+    except RuntimeError:
+        room = address = 0
+    if not address or room < spec.span[1]:
+        raise ValueError(
+            f"{operation}: got a {type(x).__name__} of shape {spec.shape} whose memory is freed, "
+            "traced or held elsewhere. Pass an ordinary tensor."
+        )
+    return Buffer(spec, address, x)
+
+
+def require_storable(operation: str, spec: Spec) -> Spec:
+    if spec.native_dtype is None:
+        advice = (
+            "Enable jax_enable_x64, or ask for a narrower type."
+            if spec.library == "jax" and spec.dtype.bits == 64
+            else "Use round_to for its values in a wider dtype, or quantize for packed codes."
+        )
+        raise TypeError(f"{operation}: {spec.library} has no dtype for {spec.dtype}. {advice}")
+    return spec
+
+
+def allocate(spec: Spec) -> Buffer:
+    """Uninitialized memory for a contiguous `spec`. Once it is filled, `publish` it."""
+    if spec.library == "numpy":
+        array = np.empty(spec.shape, spec.native_dtype)
+        return Buffer(spec, _address(array), array)
+    if spec.library == "jax":  # which adopts memory only if it is aligned
+        return allocate_aligned(spec)
+    try:
+        tensor = sys.modules["torch"].empty(spec.shape, dtype=spec.native_dtype, device=spec.device)
+    except RuntimeError as error:
+        raise MemoryError(f"Unable to allocate {spec.shape} of {spec.dtype}.") from error
+    if spec.span[1] >= 2 * _HUGE_PAGE and sys.platform == "linux":
+        _advise_huge_pages(tensor.data_ptr(), spec.span[1])
+    return Buffer(spec, tensor.data_ptr(), tensor)
+
+
+def allocate_aligned(spec: Spec) -> Buffer:
+    """A NumPy array that starts on a cache line."""
+    size = spec.span[1]
+    raw = np.empty(size + 64, np.uint8)
+    start = -_address(raw) % 64
+    array = raw[start : start + size].view(numpy_dtype(spec.dtype)).reshape(spec.shape)
+    return Buffer(spec, _address(array), array)
+
+
+def _advise_huge_pages(address: int, size: int) -> None:
+    """As NumPy does for its own arrays. Faulting in small pages takes longer than any cast."""
+    skip = -address % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip)
+    ctypes.CDLL(None).madvise(start, length, getattr(mmap, "MADV_HUGEPAGE", 0))
+
+
+def publish(buffer: Buffer) -> Array:
+    """A finished result as its library's array."""
+    return wrap(buffer.owner, "jax") if buffer.spec.library == "jax" else buffer.owner
+
+
+def wrap(array: NDArray[Any], library: Library) -> Array:
+    """A NumPy array as another library's, which must have its dtype and allow its strides."""
+    if library == "numpy":
+        return array
+    module = importlib.import_module(library)
+    if library == "jax":
+        return module.device_put(array, module.devices("cpu")[0], may_alias=True)
+    return module.from_numpy(array.view(f"i{array.itemsize}")).view(
+        getattr(module, array.dtype.name)
+    )
+
+
+def common_device(operation: str, *specs: Spec | None) -> str:
+    devices = list(dict.fromkeys(spec.device for spec in specs if spec))
+    if len(devices) > 1:
+        raise ValueError(
+            f"{operation}: its arrays are on different devices ({' and '.join(devices)}). "
+            "Move them to one."
+        )
+    return devices[0]

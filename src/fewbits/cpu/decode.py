@@ -1,0 +1,151 @@
+"""From codes to floats, exactly. Codes are unsigned lanes of the dtype's storage width or more."""
+
+from __future__ import annotations
+
+import math
+
+from fewbits.cpu.primitives import byte_lookup, converts_half, has_byte_lookup
+from fewbits.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    DType,
+    Format,
+    Integer,
+    max_code,
+    sign_bit,
+    working_format,
+)
+from fewbits.jit.compiler import Target
+from fewbits.jit.ir import (
+    F16,
+    F32,
+    I16,
+    I32,
+    U16,
+    U32,
+    Type,
+    Value,
+    concat,
+    interleave,
+    select,
+    sint,
+    uint,
+)
+
+
+def code_type(dtype: DType) -> Type:
+    return uint(8 * dtype.itemsize)
+
+
+def float_type(work: Format) -> Type:
+    return Type("float", work.bits)
+
+
+def integers(codes: Value, dtype: Integer) -> Value:
+    if dtype.bits == 1:
+        return codes.ne(0).to(codes.type)
+    return codes.to(sint(dtype.bits)) if dtype.signed else codes
+
+
+def decode(target: Target, codes: Value, dtype: DType, work: Format) -> Value:
+    """The values in `work`, float32 or float64. Only a 64-bit integer can be rounded."""
+    if isinstance(dtype, Integer):
+        return integers(codes, dtype).to(float_type(work))
+    if converts_half(target) and fits_half(dtype):
+        values = through_half(codes, dtype)
+        if deficit := FLOAT16.bias - dtype.bias:
+            values *= 2.0**deficit
+    else:
+        values = _by_arithmetic(codes, dtype, working_format(dtype))
+    return values.to(float_type(work))
+
+
+def fits_half(fmt: Format) -> bool:
+    """Whether the fields drop into float16's without colliding with its top exponent."""
+    room = fmt.exponent_bits < 5 or (fmt.exponent_bits == 5 and fmt.has_infinity)
+    return room and fmt.signed and fmt.mantissa_bits <= 10 and 0 <= fmt.bias <= FLOAT16.bias
+
+
+def _placed(codes: Value, fmt: Format, into: Format, signed: Type) -> Value:
+    """The sign at the top, and the fields where `into` has them. The gap repeats the sign."""
+    top = codes.to(uint(signed.bits)) << (signed.bits - fmt.bits)
+    return top.to(signed) >> (into.exponent_bits - fmt.exponent_bits)
+
+
+def field_mask(fmt: Format, into: Format) -> int:
+    """The bits of `into` that hold the sign and the fields of `fmt`."""
+    return sign_bit(into) | (sign_bit(fmt) - 1) << (into.mantissa_bits - fmt.mantissa_bits)
+
+
+def through_half(codes: Value, fmt: Format, finite: bool = False) -> Value:
+    """float32 values that are too small by 2^(15 - bias). Subnormals line up for free."""
+    placed = _placed(codes, fmt, FLOAT16, I16)
+    half = placed & field_mask(fmt, FLOAT16)
+    first_special = (max_code(fmt) + 1) << (10 - fmt.mantissa_bits)
+    if finite or not fmt.has_nan or fmt.exponent_bits == 5:
+        pass
+    elif fmt.specials == "fnuz":
+        half = select(half.eq(0x8000), 0x7E00, half)
+    elif fmt.exponent_bits == 4:
+        # Only a special code carries into bit 14, which both operands hold the sign in.
+        half = placed ^ ((placed + (0x4000 - first_special)) & 0x4000)
+    else:
+        half = select((half & 0x7FFF) >= first_special, half | 0x7C00, half)
+    return half.view(F16).to(F32)
+
+
+def by_shifting(codes: Value, fmt: Format) -> Value:
+    """Finite codes as float32 values too small by 2^(127 - bias). Subnormals stay subnormal."""
+    return (_placed(codes, fmt, FLOAT32, I32) & field_mask(fmt, FLOAT32)).view(F32)
+
+
+def _by_arithmetic(codes: Value, fmt: Format, work: Format) -> Value:
+    real, point = float_type(work), work.mantissa_bits
+    codes = codes.to(uint(work.bits))
+    if (fmt.exponent_bits, fmt.bias, fmt.specials) == (work.exponent_bits, work.bias, "ieee"):
+        return (codes << (point - fmt.mantissa_bits)).view(real)
+    magnitude = codes & (sign_bit(fmt) - 1)
+    bits = (magnitude << (point - fmt.mantissa_bits)) + ((work.bias - fmt.bias) << point)
+    # In the lowest exponent, supply an implicit bit at the smallest normal and then take it away.
+    lowest = (bits + (1 << point)).view(real)
+    lowest = lowest - fmt.smallest_normal if fmt.subnormals else lowest * 0.5
+    values = select(magnitude < (1 << fmt.mantissa_bits), lowest, bits.view(real))
+    if fmt.specials == "fnuz":
+        values = select(codes.eq(sign_bit(fmt)), math.nan, values)
+    elif fmt.has_nan:
+        values = select(magnitude > max_code(fmt), math.nan, values)
+    if fmt.has_infinity:
+        values = select(magnitude.eq(max_code(fmt) + 1), math.inf, values)
+    if not fmt.signed:
+        return values
+    sign = (codes & sign_bit(fmt)) << (work.bits - fmt.bits)
+    return (values.view(codes.type) | sign).view(real)
+
+
+def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
+    """The bfloat16 codes of a dtype that bfloat16 holds."""
+    if dtype == BFLOAT16:
+        return codes
+    if not (isinstance(dtype, Format) and dtype.signed and dtype.specials != "fnuz") or not (
+        has_byte_lookup(target)
+    ):
+        return (decode(target, codes, dtype, FLOAT32).view(U32) >> 16).to(U16)
+    # A look-up reads seven bits, which leaves out the sign of an 8-bit format and nothing else.
+    table = [_bfloat16_code(index, dtype) for index in range(128)]
+    parts = []
+    for part in codes.split(64):
+        low = byte_lookup([code & 0xFF for code in table], part)
+        high = byte_lookup([code >> 8 for code in table], part)
+        parts.append(interleave(low, high | (part & 0x80) if dtype.bits == 8 else high).view(U16))
+    return concat(parts)
+
+
+def _bfloat16_code(code: int, fmt: Format) -> int:
+    sign, magnitude = 0x8000 if code & sign_bit(fmt) else 0, code % sign_bit(fmt)
+    if magnitude > max_code(fmt):
+        return 0x7F80 if fmt.has_infinity and magnitude == max_code(fmt) + 1 else 0x7FC0
+    exponent = max(magnitude >> fmt.mantissa_bits, 1)
+    significand = magnitude - ((exponent - 1) << fmt.mantissa_bits)
+    fraction, power = math.frexp(math.ldexp(significand, exponent - fmt.bias - fmt.mantissa_bits))
+    return sign | (((power + 125) << 7) + int(fraction * 256) if significand else 0)

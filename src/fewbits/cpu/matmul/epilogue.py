@@ -1,0 +1,48 @@
+"""From totals to the output: scale, bias, activation and the one narrowing."""
+
+from __future__ import annotations
+
+from fewbits.calls import Activation
+from fewbits.cpu import memory
+from fewbits.cpu.activations import ACTIVATIONS
+from fewbits.cpu.decode import code_type, decode, float_type
+from fewbits.cpu.memory import Strides
+from fewbits.formats import DType, Format
+from fewbits.jit.compiler import Target, routine
+from fewbits.jit.ir import F64, I64, PTR, Function
+from fewbits.rounding import for_store
+
+
+@routine
+def epilogue(
+    f: Function,
+    target: Target,
+    work: Format,
+    bias_dtype: DType | None,
+    activation: Activation | None,
+    out_dtype: DType,
+) -> None:
+    """Finish `rows` by `columns` outputs, and say whether a NaN was lost."""
+    totals, pitch, rows, columns, scale, bias, bias_at, out, out_at = f.parameters(
+        PTR, I64, I64, I64, F64, PTR, PTR, PTR, PTR
+    )
+    real, lanes = float_type(work), target.vector_bits // 16
+    bias_strides, out_strides = Strides(bias_at), Strides(out_at)
+    bias_step, out_step, factor = bias_strides.column, out_strides.column, scale.to(real)
+    lost = f.variable(0)
+    with f.loop(0, rows) as r:
+        bias_row, out_row = bias + r * bias_strides.row, out + r * out_strides.row
+        with f.loop(0, columns, lanes) as j:
+            count = columns - j
+            z = (totals + (r * pitch + j * real.size)).load(real[lanes]) * factor
+            if bias_dtype:
+                type = code_type(bias_dtype)[lanes]
+                codes = memory.load(bias_row + j * bias_step, type, bias_step, count)
+                z += decode(target, codes, bias_dtype, work)
+            if activation:
+                z = ACTIVATIONS[activation](target, z)
+            codes = memory.encode_noting_nan(
+                target, z, count, out_dtype, for_store(out_dtype), lost
+            )
+            memory.store(out_row + j * out_step, codes, out_step, count)
+    f.exit(lost.value)

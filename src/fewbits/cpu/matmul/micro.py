@@ -1,0 +1,150 @@
+"""The inner loops, which add a few rows of products to the float32 or float64 totals.
+
+`tile` fixes the order of summation. Each output has one accumulator, which starts at zero in every
+segment of K and takes the products in order; then `total += (sum * a's scale) * b's scale`. None
+of that depends on the tile's shape, so a row gives the same bits alone as in any batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fewbits.cpu import memory
+from fewbits.cpu.decode import code_type, float_type
+from fewbits.cpu.matmul.reader import Reader, panel_width
+from fewbits.cpu.primitives import multiply_add
+from fewbits.jit.compiler import Target, routine
+from fewbits.jit.ir import F32, I64, PTR, Function, Value, Variable, minimum, reduce, select
+from fewbits.jit.record import Field, Record
+from fewbits.layouts import K_STEP
+
+_PREFETCH_AHEAD = 512  # bytes; on Zen 3 anything from 256 to 1024 does as well
+
+
+class Pitches(Record):
+    """The run-time shape of a task's scratch. All but `segment` are bytes from row to row."""
+
+    segment = Field()
+    a = Field()
+    totals = Field()
+    a_scales = Field()
+    b_scales = Field()
+
+
+class _Call(NamedTuple):
+    """The parameters of an inner loop."""
+
+    pitches_at: Value
+    a: Value
+    b: Value
+    b_stride: Value  # bytes per output
+    columns: Value
+    depth: Value
+    a_scales: Value
+    b_scales: Value
+    totals: Value
+    resume: Value  # whether the totals hold anything yet
+
+    @classmethod
+    def of(cls, f: Function) -> _Call:
+        return cls(*f.parameters(PTR, PTR, PTR, I64, I64, I64, PTR, PTR, PTR, I64))
+
+    @contextmanager
+    def segments(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Loop over (start, stop, a's scales, b's scales)."""
+        pitches = Pitches(self.pitches_at)
+        a_scales, b_scales = Variable(self.a_scales), Variable(self.b_scales)
+        with self.a.f.loop(0, self.depth, pitches.segment) as start:
+            stop = minimum(start + pitches.segment, self.depth)
+            yield start, stop, a_scales.value, b_scales.value
+            a_scales.value += pitches.a_scales
+            b_scales.value += pitches.b_scales
+
+
+@routine
+def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) -> None:
+    """`rows` rows by `panels` panels at a time, with outputs across the lanes."""
+    call, width, arithmetic = _Call.of(f), panel_width(target), reader.arithmetic
+    pitches, real = Pitches(call.pitches_at), float_type(arithmetic.accumulator)
+    a_rows = [call.a + r * pitches.a for r in range(rows)]
+    a_size, line = arithmetic.operands.itemsize, width * reader.dtype.itemsize
+    with f.loop(0, call.columns, width * panels) as column:
+        # Past the last panel, read it again. Nobody looks at those totals.
+        last = (call.columns - 1) & -width
+        starts = [call.b + minimum(column + p * width, last) * call.b_stride for p in range(panels)]
+        totals = [call.totals + (r * pitches.totals + column * real.size) for r in range(rows)]
+        for row in totals:
+            for offset in range(0, width * panels * real.size, 64):
+                (row + offset).prefetch()
+        with call.segments() as (start, stop, a_scales, b_scales):
+            sums = [[f.variable(0, real[width]) for _ in range(panels)] for _ in range(rows)]
+            with f.loop(start, stop, K_STEP) as k:
+                for step in range(0, K_STEP, reader.group):
+                    for p, panel in enumerate(starts):
+                        address = panel + (k + step) * line
+                        _prefetch(address, step * line, reader.group * line)
+                        for i, b in enumerate(reader.read(target, address, width)):
+                            offset = (k + (step + i * arithmetic.group)) * a_size
+                            for a_row, row_sums in zip(a_rows, sums, strict=True):
+                                a = (a_row + offset).load(arithmetic.lane)
+                                old = row_sums[p].value
+                                row_sums[p].value = arithmetic.accumulate(target, a, b, old)
+            keep = (call.resume | start).ne(0)
+            for r, (row, row_sums) in enumerate(zip(totals, sums, strict=True)):
+                a_scale = (a_scales + 4 * r).load(F32).to(real)
+                for p, partial in enumerate(row_sums):
+                    b_scale = (b_scales + 4 * (column + p * width)).load(F32[width]).to(real)
+                    at = row + p * width * real.size
+                    total = select(keep, at.load(real[width]), 0.0)
+                    at.store(multiply_add(target, partial.value * a_scale, b_scale, total))
+
+
+def _prefetch(address: Value, position: int, size: int) -> None:
+    """Fetch ahead once per cache line of the `size` bytes at `position` in an unrolled loop."""
+    for offset in range(-position % 64, size, 64):
+        (address + (offset + _PREFETCH_AHEAD)).prefetch()
+
+
+@routine
+def dots(f: Function, target: Target, reader: Reader, rows: int, outputs: int) -> None:
+    """`rows` rows by `outputs` rows of an unpacked weight at a time, with K across the lanes."""
+    call, arithmetic = _Call.of(f), reader.arithmetic
+    pitches, real = Pitches(call.pitches_at), float_type(arithmetic.accumulator)
+    lanes = 2 * target.vector_bits // real.bits
+    step, size = lanes * arithmetic.group, reader.dtype.itemsize
+    a_rows = [call.a + r * pitches.a for r in range(rows)]
+    pairs = [(r, j) for j in range(outputs) for r in range(rows)]
+    with f.loop(0, call.columns, outputs) as column:
+        columns = [minimum(column + j, call.columns - 1) for j in range(outputs)]
+        b_rows = [call.b + index * call.b_stride for index in columns]
+        totals = {pair: f.variable(0, real[lanes]) for pair in pairs}
+        with call.segments() as (start, stop, a_scales, b_scales):
+            sums = {pair: f.variable(0, real[lanes]) for pair in pairs}
+
+            def multiply(k: Value, count: Value) -> None:
+                a_at = [row + k * arithmetic.operands.itemsize for row in a_rows]
+                for j, b_row in enumerate(b_rows):
+                    (b_row + (k * size + outputs * call.b_stride)).prefetch(2)
+                    codes = memory.load(
+                        b_row + k * size, code_type(reader.dtype)[step], size, count
+                    )
+                    b = reader.convert(target, codes)
+                    for r in range(rows):
+                        a = a_at[r].load(arithmetic.lane[lanes])
+                        sums[r, j].value = arithmetic.accumulate(target, a, b, sums[r, j].value)
+
+            whole = stop & -step
+            with f.loop(start, whole, step) as k:
+                multiply(k, f.value(step, I64))
+            with f.when(whole < stop):
+                multiply(whole, stop - whole)
+            for r, j in pairs:
+                partial = sums[r, j].value * (a_scales + 4 * r).load(F32).to(real)
+                b_scale = (b_scales + 4 * columns[j]).load(F32).to(real)
+                totals[r, j].value = multiply_add(target, partial, b_scale, totals[r, j].value)
+        for r, j in pairs:
+            at = call.totals + (r * pitches.totals + (column + j) * real.size)
+            earlier = select(call.resume.ne(0), at.load(real), 0.0)
+            at.store(earlier + reduce(totals[r, j].value, lambda x, y: x + y))

@@ -1,0 +1,70 @@
+"""Rewriting a product so that the weight is on the right, and the rows are as many as can be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fewbits.arrays import Spec
+from fewbits.calls import Factor, Matmul, Scales
+from fewbits.schemes import WHOLE
+
+
+def orient(call: Matmul) -> tuple[Matmul, bool]:
+    """An equivalent call, and whether its operands have changed places."""
+    swap = _wants_swap(call)
+    return _merged(_swapped(call) if swap else call), swap
+
+
+def _wants_swap(call: Matmul) -> bool:
+    """Whether `a` is the weight, so that the transposed product is the one to compute."""
+    a, b = call.a, call.b
+    if a.panels or b.panels:
+        return is_ready(a) and not is_ready(b)
+    (m, n), vector = call.out.shape[-2:], len(call.result.shape) < 2
+    return n < m and n <= 32 and (vector or a.codes.dtype.bits <= b.codes.dtype.bits)
+
+
+def is_ready(factor: Factor) -> bool:
+    return factor.panels is not None and not factor.flipped
+
+
+def _merge_rows(spec: Spec) -> Spec | None:
+    """The last batch axis and the rows as one axis, if the strides allow."""
+    (*batch, count, rows, columns), (*outer, step, row_step, column_step) = spec.shape, spec.strides
+    if count != 1 and rows != 1 and step != rows * row_step:
+        return None
+    strides = (*outer, step if rows == 1 else row_step, column_step)
+    return replace(spec, shape=(*batch, count * rows, columns), strides=strides)
+
+
+def _drop_batch(spec: Spec) -> Spec | None:
+    """Without the last batch axis, if the same matrix serves all along it."""
+    shape, strides = ((*t[:-3], *t[-2:]) for t in (spec.shape, spec.strides))
+    return None if spec.strides[-3] else replace(spec, shape=shape, strides=strides)
+
+
+def _reshaped(factor: Factor, change: Callable[[Spec], Spec | None]) -> Factor | None:
+    codes, scales = change(factor.codes), factor.scales
+    if scales:
+        grid = (change if scales.block[-2] == 1 else _drop_batch)(scales.grid)
+        if grid is None or (change is _merge_rows and scales.block[-2] not in (1, WHOLE)):
+            return None
+        scales = Scales(grid, scales.block[1:])
+    return codes and replace(factor, codes=codes, scales=scales)
+
+
+def _merged(call: Matmul) -> Matmul:
+    """Batches that share a weight, as more rows of one product, which reads the weight once."""
+    while len(call.out.shape) > 2 and not call.a.panels:
+        a, b = _reshaped(call.a, _merge_rows), _reshaped(call.b, _drop_batch)
+        out, bias = _merge_rows(call.out), call.bias and _merge_rows(call.bias)
+        if not (a and b and out) or (call.bias and not bias):
+            break
+        call = replace(call, a=a, b=b, bias=bias, out=out)
+    return call
+
+
+def _swapped(call: Matmul) -> Matmul:
+    bias = call.bias and call.bias.transposed()
+    return replace(call, a=call.b, b=call.a, bias=bias, out=call.out.transposed())

@@ -1,0 +1,134 @@
+"""Copying a block of codes, undecoded, from any strides into panels.
+
+The source has rows and lanes. The copy is [lanes / width][rows / group][width][group], with the
+first two strides given at run time, and is padded with zeros to whole panels and whole groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fewbits.jit.compiler import Target, routine
+from fewbits.jit.ir import I64, PTR, Function, Value, concat, interleave, select, shuffle, uint
+from fewbits.layouts import Panels
+
+
+class PanelSource(NamedTuple):
+    """A source that is already in panels. Its `row_stride` is the bytes of K, padded."""
+
+    panels: Panels
+    lanes_along_k: bool
+
+
+class _Block(NamedTuple):
+    source: Callable[[Value, Value], Value]  # the address of (row, lane)
+    out: Callable[[Value, Value], Value]
+    size: int
+    group: int
+    tile_rows: int
+    tile_lanes: int
+
+
+@routine
+def reorder(
+    f: Function,
+    target: Target,
+    size: int,
+    panels: Panels,
+    row_multiple: int,
+    packed: PanelSource | None,
+) -> None:
+    """Rows are padded to `row_multiple`. `size` is the bytes in a code."""
+    base, row0, lane0, rows, lanes, row_stride, lane_stride, out, step, panel_step = f.parameters(
+        PTR, *[I64] * 6, PTR, I64, I64
+    )
+    width, group = panels
+
+    def source(row: Value, lane: Value) -> Value:
+        if packed is None:
+            return base + ((row0 + row) * row_stride + (lane0 + lane) * lane_stride)
+        n, k = (row0 + row, lane0 + lane) if packed.lanes_along_k else (lane0 + lane, row0 + row)
+        theirs = packed.panels
+        return base + _offset(
+            theirs, size, k, n, theirs.width * theirs.group * size, row_stride * theirs.width
+        )
+
+    # A tile is as many groups as fill 16 bytes, by as many lanes as fill up to two such halves.
+    units = 16 // (size * group)
+    block = _Block(
+        source,
+        lambda row, lane: out + _offset(panels, size, row, lane, step, panel_step),
+        size,
+        group,
+        units * group,
+        min(width, units * min(2, target.vector_bits // 128)),
+    )
+    tiled_rows, tiled_lanes = f.variable(0), lanes & -block.tile_lanes
+    if packed is None:
+        with f.when(lane_stride.eq(size)):
+            tiled_rows.value = rows & -group
+            _interleave_rows(block, tiled_rows.value, tiled_lanes, row_stride)
+        if block.tile_lanes >= units:
+            with f.when(row_stride.eq(size) & lane_stride.ne(size)):
+                tiled_rows.value = rows & -block.tile_rows
+                _transpose(block, tiled_rows.value, tiled_lanes, lane_stride)
+    padded_rows = (rows + (row_multiple - 1)) & -row_multiple
+    zero = f.stack(uint(8 * size))
+    zero.store(f.value(0, uint(8 * size)))
+    first_lane = select(tiled_rows.value.eq(padded_rows), tiled_lanes, 0)
+    with (
+        f.loop(first_lane, (lanes + (width - 1)) & -width) as lane,
+        f.loop(select(lane < tiled_lanes, tiled_rows.value, 0), padded_rows) as row,
+    ):
+        address = select((row < rows) & (lane < lanes), source(row, lane), zero)
+        block.out(row, lane).store(address.load(uint(8 * size)))
+
+
+def _offset(
+    panels: Panels, size: int, row: Value, lane: Value, step: Value | int, panel_step: Value
+) -> Value:
+    width, group = panels  # both are powers of two
+    within = ((lane & (width - 1)) * group + (row & (group - 1))) * size
+    panel, groups = lane >> (width.bit_length() - 1), row >> (group.bit_length() - 1)
+    return panel * panel_step + groups * step + within
+
+
+def _interleave_rows(block: _Block, rows: Value, lanes: Value, row_stride: Value) -> None:
+    """For a source whose lanes are contiguous."""
+    f, type = rows.f, uint(8 * block.size)[block.tile_lanes]
+    with f.loop(0, rows, block.group) as row, f.loop(0, lanes, block.tile_lanes) as lane:
+        corner = block.source(row, lane)
+        vectors = [(corner + i * row_stride).load(type) for i in range(block.group)]
+        for i in range(block.group):
+            (corner + (i + 8) * row_stride).prefetch()
+        while len(vectors) > 1:
+            half = len(vectors) // 2
+            vectors = [interleave(vectors[i], vectors[i + half]) for i in range(half)]
+        block.out(row, lane).store(vectors[0])
+
+
+def _transpose(block: _Block, rows: Value, lanes: Value, lane_stride: Value) -> None:
+    """For a source whose rows are contiguous. No shuffle crosses a 128-bit half."""
+    f, units = rows.f, block.tile_rows // block.group
+    type, total = uint(128 // units)[units], block.tile_lanes
+
+    def unpack(a: Value, b: Value, high: int) -> Value:
+        picks = (i - i % units + i % units // 2 + i % 2 * total for i in range(total))
+        return shuffle(a, b, (pick + high * units // 2 for pick in picks))
+
+    with f.loop(0, lanes, total) as lane, f.loop(0, rows, block.tile_rows) as row:
+        corner = block.source(row, lane)
+        # A tile reads a quarter of a cache line per lane, so it fetches a quarter of the lanes.
+        quarter = (row // block.tile_rows & 3) * max(1, total // 4)
+        for i in range(max(1, total // 4)):
+            (corner + (quarter + (total + i)) * lane_stride).prefetch(2)
+        vectors = [
+            concat([(corner + j * lane_stride).load(type) for j in range(i, total, units)])
+            for i in range(units)
+        ]
+        for _ in range(units.bit_length() - 1):
+            pairs = zip(vectors[: units // 2], vectors[units // 2 :], strict=True)
+            vectors = [unpack(a, b, high) for a, b in pairs for high in (0, 1)]
+        for i, vector in enumerate(vectors):
+            block.out(row + i * block.group, lane).store(vector)

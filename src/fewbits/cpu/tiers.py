@@ -1,0 +1,71 @@
+"""Instruction-set tiers, and the kernels that an operation has on each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fewbits import devices
+from fewbits.devices import Device
+from fewbits.dispatch import Call, Kernel, Runner
+from fewbits.jit.compiler import ISA_CAPS, Target
+
+
+class Tier(NamedTuple):
+    name: str
+    isa: str  # the FEWBITS_ISA level that admits it
+    vector_bits: int
+    needs: frozenset[str]
+    uses: frozenset[str] = frozenset()  # where present
+
+    def target(self, device: Device) -> Target:
+        features = self.needs | (self.uses & device.features)
+        return Target(device.triple, device.cpu, features, self.vector_bits)
+
+    def refuses(self, where: str, device: Device) -> list[str]:
+        reasons = []
+        if where != "cpu":
+            reasons.append(f"the arrays are on {where}, not the CPU")
+        if device.cannot_jit:
+            reasons.append(device.cannot_jit)
+        if missing := self.needs - device.features:
+            reasons.append(f"the CPU lacks {', '.join(sorted(missing))}")
+        if device.cap and ISA_CAPS.index(self.isa) < ISA_CAPS.index(device.cap):
+            reasons.append(f"FEWBITS_ISA={device.cap} rules it out")
+        return reasons
+
+
+AVX512_BF16 = Tier(
+    "avx512_bf16", "avx512", 512, devices.AVX512 | {"avx512bf16"}, frozenset({"avx512vbmi"})
+)
+TIERS = (
+    Tier("avx512", "avx512", 512, devices.AVX512, frozenset({"avx512vbmi"})),
+    Tier("avx2", "avx2", 256, devices.AVX2, frozenset({devices.AMD})),
+    Tier("generic", "generic", 128, frozenset()),
+)
+
+
+def kernels(
+    prepare: Callable[[Call, Target], Runner],
+    summarize: Callable[[Call, Target], str] | None = None,
+    refuses: Callable[[Call, Device], list[str]] | None = None,
+    tiers: Sequence[Tier] = TIERS,
+) -> list[Kernel[Call]]:
+    """One kernel per tier, best first. `refuses` adds to each tier's own reasons."""
+
+    def on(tier: Tier) -> Kernel[Call]:
+        def reasons(call: Call, device: Device) -> list[str]:
+            return tier.refuses(call.device, device) + (refuses(call, device) if refuses else [])
+
+        def summary(call: Call, device: Device) -> str:
+            plain = f"{tier.vector_bits}-bit vectors"
+            return summarize(call, tier.target(device)) if summarize else plain
+
+        return Kernel(
+            f"cpu.{tier.name}",
+            reasons,
+            lambda call, device: prepare(call, tier.target(device)),
+            summary,
+        )
+
+    return [on(tier) for tier in tiers]

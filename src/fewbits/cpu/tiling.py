@@ -1,0 +1,78 @@
+"""Cutting a batch of matrices into tiles, one per task."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fewbits.arrays import Shape
+from fewbits.jit.ir import U64, I64, Value, Variable, minimum
+from fewbits.jit.record import Field, Record
+
+
+class _Header(Record):
+    """Followed, for each batch axis from the last, by its length and every operand's stride."""
+
+    rows = Field()
+    columns = Field()
+    tile_rows = Field()
+    tile_columns = Field()
+    batch_axes = Field()
+
+
+class Tiling(NamedTuple):
+    shape: Shape  # (*batch, rows, columns)
+    tile: tuple[int, int]
+    strides: Sequence[Shape]  # of each operand; only the batch axes are read
+
+    @property
+    def tasks(self) -> int:
+        *batch, rows, columns = self.shape
+        return math.prod(batch) * -(-rows // self.tile[0]) * -(-columns // self.tile[1])
+
+    def pack(self) -> bytes:
+        *batch, rows, columns = self.shape
+        axes = [axis for axis in reversed(range(len(batch))) if batch[axis] != 1]
+        words = [word for a in axes for word in (batch[a], *(s[a] for s in self.strides))]
+        header = _Header.pack(
+            rows=rows,
+            columns=columns,
+            tile_rows=self.tile[0],
+            tile_columns=self.tile[1],
+            batch_axes=len(axes),
+        )
+        return header + struct.pack(f"={len(words)}q", *words)
+
+
+class Tile(NamedTuple):
+    row: Value
+    rows: Value
+    column: Value
+    columns: Value
+    origins: list[Value]  # of each operand's matrix
+
+
+def locate(tiling: Value, task: Value, bases: Sequence[Value]) -> Tile:
+    """The tile of one task, given the address of a packed `Tiling` and its operands' bases."""
+    f, header, rest = task.f, _Header(tiling), Variable(task.to(U64))
+
+    def next_digit(radix: Value) -> Value:
+        digit = rest.value % radix.to(U64)
+        rest.value //= radix.to(U64)
+        return digit.to(I64)
+
+    def next_range(length: Value, step: Value) -> tuple[Value, Value]:
+        start = next_digit((length + step - 1) // step) * step
+        return start, minimum(step, length - start)
+
+    column, columns = next_range(header.columns, header.tile_columns)
+    row, rows = next_range(header.rows, header.tile_rows)
+    origins = [Variable(base) for base in bases]
+    with f.loop(0, header.batch_axes) as axis:
+        words = header.end + axis * (8 + 8 * len(bases))
+        index = next_digit(words.load(I64))
+        for i, origin in enumerate(origins, start=1):
+            origin.value += index * (words + 8 * i).load(I64)
+    return Tile(row, rows, column, columns, [origin.value for origin in origins])

@@ -1,0 +1,1 @@
+"""From a small typed-vector language to cached machine code that runs on a pool of threads."""

@@ -1,0 +1,380 @@
+"""A typed-vector language that writes LLVM IR as text.
+
+Running a Python function over `Value`s records one instruction per operator. Python's own `for`
+and `if` therefore unroll and specialize, while `Function.loop` and `Function.when` happen at run
+time. Python numbers and scalars adapt to the other operand's type. There are no fast-math flags:
+a fused multiply-add appears only where `fma` is written.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True)
+class Type:
+    """A scalar type or, as in `F32[8]`, a vector of them."""
+
+    kind: Literal["int", "uint", "float", "bfloat", "ptr"]
+    bits: int
+    lanes: int = 1
+
+    def __getitem__(self, lanes: int) -> Type:
+        return replace(self, lanes=lanes)
+
+    @property
+    def size(self) -> int:
+        return self.bits * self.lanes // 8
+
+    @property
+    def suffix(self) -> str:
+        """The type as it appears in an intrinsic's name."""
+        letter = {"float": "f", "bfloat": "bf"}.get(self.kind, "i")
+        return f"{f'v{self.lanes}' if self.lanes > 1 else ''}{letter}{self.bits}"
+
+    def __str__(self) -> str:
+        if self.kind == "float":
+            scalar = {16: "half", 32: "float", 64: "double"}[self.bits]
+        else:
+            scalar = f"i{self.bits}" if self.kind in ("int", "uint") else self.kind
+        return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
+
+
+def uint(bits: int) -> Type:
+    return Type("uint", bits)
+
+
+def sint(bits: int) -> Type:
+    return Type("int", bits)
+
+
+MASK, U8, U16, U32, U64 = map(uint, (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = map(sint, (8, 16, 32, 64))
+F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
+BF16 = Type("bfloat", 16)  # only as an intrinsic's operand: arithmetic on it calls compiler-rt
+PTR = Type("ptr", 64)
+
+Operand: TypeAlias = "Value | int | float"
+_Operator: TypeAlias = Callable[["Value", Operand], "Value"]
+
+
+def _operator(signed: str, unsigned: str, real: str = "", *, swap: bool = False) -> _Operator:
+    def apply(self: Value, other: Operand) -> Value:
+        if self.type == PTR and signed == "add":
+            offset = self.f.value(other, I64)
+            return self.f.emit(PTR, f"getelementptr i8, {self}, {offset}")
+        a, b = unify(other, self) if swap else unify(self, other)
+        opcode = {"int": signed, "uint": unsigned, "float": real}[a.type.kind]
+        result = MASK[a.type.lanes] if "cmp" in opcode else a.type
+        return self.f.emit(result, f"{opcode} {a}, {b.name}")
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A run-time scalar, vector or pointer. Pointers move by bytes; `//` and `%` truncate."""
+
+    f: Function
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is only known at run time: use select() or Function.when()")
+
+    __add__ = __radd__ = _operator("add", "add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "mul", "fmul")
+    __sub__ = _operator("sub", "sub", "fsub")
+    __rsub__ = _operator("sub", "sub", "fsub", swap=True)
+    __truediv__ = _operator("", "", "fdiv")
+    __rtruediv__ = _operator("", "", "fdiv", swap=True)
+    __floordiv__ = _operator("sdiv", "udiv")
+    __mod__ = _operator("srem", "urem")
+    __and__ = __rand__ = _operator("and", "and")
+    __or__ = __ror__ = _operator("or", "or")
+    __xor__ = __rxor__ = _operator("xor", "xor")
+    __lshift__ = _operator("shl", "shl")
+    __rlshift__ = _operator("shl", "shl", swap=True)
+    __rshift__ = _operator("ashr", "lshr")
+    __lt__ = _operator("icmp slt", "icmp ult", "fcmp olt")
+    __le__ = _operator("icmp sle", "icmp ule", "fcmp ole")
+    __gt__ = _operator("icmp sgt", "icmp ugt", "fcmp ogt")
+    __ge__ = _operator("icmp sge", "icmp uge", "fcmp oge")
+    eq = _operator("icmp eq", "icmp eq", "fcmp oeq")
+    ne = _operator("icmp ne", "icmp ne", "fcmp une")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __neg__(self) -> Value:
+        return self.f.emit(self.type, f"fneg {self}") if self.type.kind == "float" else 0 - self
+
+    def __abs__(self) -> Value:
+        return intrinsic("fabs", self)
+
+    def to(self, element: Type) -> Value:
+        """Convert each lane by value. Integers wrap, and floats truncate to integers."""
+        old, new = self.type, element[self.type.lanes]
+        if old.kind == "ptr":
+            opcode = "ptrtoint"
+        elif (old.kind == "float") != (new.kind == "float"):
+            opcodes = {"int": "sitofp", "uint": "uitofp"}
+            opcode = opcodes.get(old.kind) or ("fptosi" if new.kind == "int" else "fptoui")
+        elif old.bits == new.bits:
+            return Value(self.f, new, self.name)
+        elif old.kind == "float":
+            opcode = "fpext" if new.bits > old.bits else "fptrunc"
+        else:
+            opcode = "trunc" if new.bits < old.bits else "sext" if old.kind == "int" else "zext"
+        return self.f.emit(new, f"{opcode} {self} to {new}")
+
+    def view(self, element: Type) -> Value:
+        """The same bits as lanes of another type."""
+        new = element[self.type.bits * self.type.lanes // element.bits]
+        return self.f.emit(new, f"bitcast {self} to {new}")
+
+    def splat(self, lanes: int) -> Value:
+        vector = self.type[lanes]
+        first = self.f.emit(vector, f"insertelement {vector} poison, {self}, i32 0")
+        return shuffle(first, first, [0] * lanes)
+
+    def split(self, lanes: int) -> list[Value]:
+        starts = range(0, self.type.lanes, lanes)
+        return [shuffle(self, self, range(start, start + lanes)) for start in starts]
+
+    def load(self, type: Type) -> Value:
+        return self.f.emit(type, f"load {type}, {self}, align 1")
+
+    def store(self, value: Value) -> None:
+        self.f.do(f"store {value}, {self}, align 1")
+
+    def stream(self, value: Value) -> None:
+        """Store past the caches, at an address aligned to the vector, or to 64 if that is less."""
+        self.f.do(f"store {value}, {self}, align {min(value.type.size, 64)}, !nontemporal !0")
+
+    def prefetch(self, level: Literal[1, 2] = 1) -> None:
+        """Ask for a line in the L1 or L2 cache. Any address is safe."""
+        hints = (self.f.value(hint, I32) for hint in (0, 4 - level, 1))
+        self.f.external("llvm.prefetch.p0", None, self, *hints)
+
+    def call(self, *arguments: Operand, returns: Type = I64) -> Value:
+        """Call through this function pointer. Python integers are passed as I64."""
+        listed = ", ".join(str(self.f.value(argument, I64)) for argument in arguments)
+        return self.f.emit(returns, f"call {returns} {self.name}({listed})")
+
+    def atomic_load(self, type: Type = I64) -> Value:
+        return self.f.emit(type, f"load atomic {type}, {self} seq_cst, align {type.size}")
+
+    def atomic(self, operation: Literal["xchg", "add", "or", "umax"], operand: Operand) -> Value:
+        """Update the integer here, and return its old value."""
+        value = self.f.value(operand, I64)
+        return self.f.emit(value.type, f"atomicrmw {operation} {self}, {value} seq_cst")
+
+    def exchange_if(self, expected: int, new: int) -> Value:
+        """Atomically replace the I64 here if it is `expected`, and say whether it was."""
+        pair = self.f.emit(I64, f"cmpxchg {self}, i64 {expected}, i64 {new} seq_cst seq_cst")
+        return self.f.emit(MASK, f"extractvalue {{i64, i1}} {pair.name}, 1")
+
+
+class Variable:
+    """A value that changes across branches and iterations. LLVM keeps it in registers."""
+
+    def __init__(self, initial: Value) -> None:
+        self._type = initial.type
+        self._slot = initial.f.stack(initial.type)
+        self._slot.store(initial)
+
+    @property
+    def value(self) -> Value:
+        return self._slot.load(self._type)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        assert new.type == self._type, (new.type, self._type)
+        self._slot.store(new)
+
+
+class Function:
+    """The body of one function that returns an I64, by default 0."""
+
+    def __init__(self) -> None:
+        self._parameters: list[Value] = []
+        self._stack: list[str] = []
+        self._body: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._numbers = count()
+
+    def parameters(self, *types: Type) -> list[Value]:
+        self._parameters = [Value(self, type, self._name()) for type in types]
+        return self._parameters
+
+    def _name(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self._body.append(instruction)
+
+    def emit(self, type: Type, instruction: str) -> Value:
+        value = Value(self, type, self._name())
+        self.do(f"{value.name} = {instruction}")
+        return value
+
+    def external(self, name: str, returns: Type | None, *arguments: Value) -> Value:
+        """Call an LLVM intrinsic by its full name."""
+        types = ", ".join(str(argument.type) for argument in arguments)
+        self._declarations[name] = f"declare {returns or 'void'} @{name}({types})"
+        call = f"call {returns or 'void'} @{name}({', '.join(map(str, arguments))})"
+        if returns is not None:
+            return self.emit(returns, call)
+        self.do(call)
+        return self.value(0, I64)
+
+    def value(self, operand: Operand, type: Type) -> Value:
+        """A Python number as a constant of `type`. A Value passes through."""
+        if isinstance(operand, Value):
+            return operand
+        literal = _literal(operand, type)
+        return Value(self, type, literal if type.lanes == 1 else f"splat ({type[1]} {literal})")
+
+    def vector(self, element: Type, numbers: Iterable[float]) -> Value:
+        items = [f"{element} {_literal(number, element)}" for number in numbers]
+        return Value(self, element[len(items)], f"<{', '.join(items)}>")
+
+    def variable(self, initial: float, type: Type = I64) -> Variable:
+        return Variable(self.value(initial, type))
+
+    def stack(self, type: Type) -> Value:
+        """The address of uninitialized room for one `type`."""
+        slot = Value(self, PTR, self._name())
+        self._stack.append(f"{slot.name} = alloca {type}, align {min(type.size, 16) or 1}")
+        return slot
+
+    def _branch(self, condition: Value, rare: bool = False) -> str:
+        taken, skipped = self._name(), self._name()
+        self.do(f"br {condition}, label {taken}, label {skipped}{', !prof !1' if rare else ''}")
+        self.do(f"{taken[1:]}:")
+        return skipped
+
+    def _jump(self, target: str, then: str) -> None:
+        self.do(f"br label {target}")
+        self.do(f"{then[1:]}:")
+
+    @contextmanager
+    def when(self, condition: Value, *, rare: bool = False) -> Iterator[None]:
+        after = self._branch(condition, rare)
+        yield
+        self._jump(after, after)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A while loop."""
+        head = self._name()
+        self._jump(head, head)
+        after = self._branch(condition())
+        yield
+        self._jump(head, after)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`, with a positive step."""
+        index = Variable(self.value(start, I64))
+        with self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    def exit(self, result: Operand = 0) -> None:
+        self.do(f"ret {self.value(result, I64)}")
+        self.do(f"{self._name()[1:]}:")
+
+    def text(self, name: str, attributes: str) -> str:
+        lines = [
+            *self._declarations.values(),
+            f"define i64 @{name}({', '.join(map(str, self._parameters))}) {attributes} {{",
+            *self._stack,
+            *self._body,
+            "ret i64 0\n}",
+            "!0 = !{i32 1}",
+            '!1 = !{!"branch_weights", i32 1, i32 1000}',
+        ]
+        return "\n".join(lines)
+
+
+def _literal(number: float, type: Type) -> str:
+    if type.kind != "float":
+        assert isinstance(number, int), (number, type)
+        half = 1 << (type.bits - 1)
+        return str((number + half) % (2 * half) - half)
+    if type.bits == 32:
+        (number,) = struct.unpack("f", struct.pack("f", number))
+    return f"0x{struct.pack('>d', number).hex()}"
+
+
+def unify(*operands: Operand) -> list[Value]:
+    """Bring operands to one type, by giving numbers a type and scalars lanes."""
+    widest = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.type.lanes)
+    values = [widest.f.value(operand, widest.type) for operand in operands]
+    assert all(x.type[1] == widest.type[1] for x in values), [x.type for x in values]
+    return [x if x.type == widest.type else x.splat(widest.type.lanes) for x in values]
+
+
+def intrinsic(name: str, *operands: Operand) -> Value:
+    """A lane-wise LLVM intrinsic whose operands and result have one type."""
+    first, *rest = unify(*operands)
+    return first.f.external(f"llvm.{name}.{first.type.suffix}", first.type, first, *rest)
+
+
+def select(condition: Value, yes: Operand, no: Operand) -> Value:
+    a, b = unify(yes, no)
+    return a.f.emit(a.type, f"select {condition}, {a}, {b}")
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """For floats `b if b < a else a`, so a NaN in `a` passes through. `maximum` is alike."""
+    a, b = unify(a, b)
+    return select(b < a, b, a)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    a, b = unify(a, b)
+    return select(b > a, b, a)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    return intrinsic("fma", a, b, c)
+
+
+def shuffle(a: Value, b: Value, indices: Iterable[int]) -> Value:
+    """Pick lanes from `a` followed by `b`."""
+    picks = a.f.vector(I32, indices)
+    if picks.type.lanes == 1:
+        return a.f.emit(a.type[1], f"extractelement {a}, {picks.name[1:-1]}")
+    return a.f.emit(a.type[picks.type.lanes], f"shufflevector {a}, {b}, {picks}")
+
+
+def concat(parts: Sequence[Value]) -> Value:
+    """Join a power-of-two number of equal vectors."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = concat(parts[: len(parts) // 2]), concat(parts[len(parts) // 2 :])
+    return shuffle(low, high, range(2 * low.type.lanes))
+
+
+def interleave(a: Value, b: Value) -> Value:
+    """a0, b0, a1, b1, ..."""
+    lanes = a.type.lanes
+    return shuffle(a, b, (i // 2 + i % 2 * lanes for i in range(2 * lanes)))
+
+
+def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Fold the upper half onto the lower until one lane is left: a fixed order of operations."""
+    while vector.type.lanes > 1:
+        vector = combine(*vector.split(vector.type.lanes // 2))
+    return vector

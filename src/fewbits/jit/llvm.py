@@ -1,0 +1,79 @@
+"""The only module that touches llvmlite. Importing it loads LLVM."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+
+import llvmlite
+import llvmlite.binding as llvm
+
+VERSION = f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
+
+# Kernels arrive unrolled and vectorized, so these few passes do what -O2 would, and sooner.
+PIPELINE = ("sroa", "loop_rotate", "instruction_combine", "simplify_cfg")
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+def describe_host() -> tuple[str, str, frozenset[str]]:
+    """This process's triple, microarchitecture and features."""
+    try:
+        features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    except RuntimeError:  # detection is not available on every system
+        features = frozenset()
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def why_no_jit() -> str | None:
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "this system forbids executable memory"
+    return None
+
+
+def _new_machine(triple: str) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(triple).create_target_machine(opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+def _optimized(text: str, triple: str) -> llvm.ModuleRef:
+    machine = _machine(triple)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    for name in PIPELINE:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(text: str, triple: str) -> bytes:
+    return bytes(_machine(triple).emit_object(_optimized(text, triple)))
+
+
+def assembly(text: str, triple: str) -> str:
+    return str(_machine(triple).emit_assembly(_optimized(text, triple)))
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    # The engine owns its machine, so it gets one of its own.
+    machine = _new_machine(llvm.get_process_triple())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    # Code dies with its engine, and threads may still be inside it as the interpreter exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def load(code: bytes, symbol: str) -> int:
+    """Map object code for good, and return the address of its function."""
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(symbol))

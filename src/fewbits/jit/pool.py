@@ -1,0 +1,127 @@
+"""The Python half of the thread pool: workers, scratch memory and launches."""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import mmap
+import os
+import sys
+import threading
+from functools import cache
+
+from fewbits.jit import openmp, scheduler
+from fewbits.jit.compiler import Routine, Target, host
+from fewbits.jit.cores import MAX_THREADS, thread_count
+
+_P, _I = ctypes.c_void_p, ctypes.c_int64
+_Launch = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _P, _I, _P)
+_Serve = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, _P)
+_new_lock = ctypes.PYFUNCTYPE(_P)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _P, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+
+
+def _symbol(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name, None), _P).value or 0
+
+
+class _Pages:
+    """Zeroed, page-aligned memory, private to the process and committed when touched."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._map = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._target = Target(host().triple)
+        self._mailboxes = _Pages(scheduler.LINE * MAX_THREADS)
+        self._growing = threading.Lock()
+        self.threads = 1
+        windows = sys.platform == "win32"
+        libc = ctypes.CDLL("kernel32" if windows else None)
+        self.system = scheduler.System.pack(
+            drain=scheduler.drain(self._target).address,
+            mailboxes=self._mailboxes.address,
+            # CPython's own locks are portable, and need no GIL.
+            acquire_lock=_symbol(ctypes.pythonapi, "PyThread_acquire_lock"),
+            release_lock=_symbol(ctypes.pythonapi, "PyThread_release_lock"),
+            thread_id=_symbol(libc, "GetCurrentThread" if windows else "pthread_self"),
+            sched_yield=_symbol(libc, "SwitchToThread" if windows else "sched_yield"),
+            sched_getcpu=_symbol(libc, "sched_getcpu") if sys.platform == "linux" else 0,
+            sched_getaffinity=_symbol(libc, "sched_getaffinity"),
+            sched_setaffinity=_symbol(libc, "sched_setaffinity"),
+        )
+        self.launch = _Launch(scheduler.launch(self._target).address)
+
+    def grow(self, threads: int) -> None:
+        """Start workers until `threads` can work, or the system allows no more."""
+        serve = _Serve(scheduler.serve(self._target).address)
+        with self._growing:
+            while self.threads < threads:
+                mailbox = self._mailboxes.address + self.threads * scheduler.LINE
+                lock = _P.from_address(mailbox + scheduler.LOCK).value = _new_lock()
+                _acquire(lock, 1)
+                try:
+                    _thread.start_new_thread(serve, (self.system, mailbox))
+                except RuntimeError:
+                    return
+                self.threads += 1
+
+
+@cache
+def _pool() -> _Pool:
+    pool = _Pool()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))  # workers poll it during shutdown
+    return pool
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class _Scratch(threading.local):
+    """Each calling thread keeps the largest scratch it has needed, a few tiles per worker."""
+
+    pages = _Pages(mmap.PAGESIZE)
+    size = 0
+
+
+_scratch = _Scratch()
+
+
+class Launch:
+    """A kernel with its plan, ready to run on arguments: `task(arguments, plan, index, scratch)`.
+
+    The GIL is released while it runs. The result is the OR of the tasks' results.
+    """
+
+    def __init__(
+        self, task: Routine, plan: bytes, tasks: int, threads: int, scratch_size: int = 0
+    ) -> None:
+        scratch_size += -scratch_size % mmap.PAGESIZE
+        header = scheduler.Job.pack(task=task.address, tasks=tasks, scratch_size=scratch_size)
+        self._job = header + plan
+        self._threads = max(1, min(threads, tasks))
+        self._scratch_size = scratch_size * self._threads
+
+    def __call__(self, arguments: bytes) -> int:
+        pool, threads, team = _pool(), self._threads, 0
+        if threads > 1 and not (team := openmp.fork_team(threads)) and pool.threads < threads:
+            pool.grow(threads)
+            threads = min(threads, pool.threads)
+        if _scratch.size < self._scratch_size:
+            _scratch.pages = _Pages(self._scratch_size)
+            _scratch.size = self._scratch_size
+        scratch = _scratch.pages.address
+        flags: int = pool.launch(pool.system, self._job, arguments, scratch, threads, team)
+        return flags
+
+
+def threads_for(nanoseconds: float) -> int:
+    """How many threads are worth waking for this much work."""
+    return max(1, min(thread_count(), int(nanoseconds / 6000)))

@@ -1,0 +1,196 @@
+"""The native half of the thread pool. None of it takes the GIL.
+
+A job is a number of tasks, each a call of `task(arguments, plan, index, scratch)`. The caller and
+its helpers claim indices from one counter, so a helper that is slow to wake costs nothing: the
+caller never waits for one that has not started.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fewbits.jit.compiler import Target, routine
+from fewbits.jit.ir import I32, I64, PTR, U8, U32, U64, Function, Value, minimum
+from fewbits.jit.record import Field, Record
+
+LINE = 128  # keeps words that different cores write apart, adjacent-line prefetch included
+
+# A mailbox is a state, the worker's lock and the posted run.
+IDLE, ASLEEP, POSTED, WORKING = range(4)
+LOCK, RUN = 8, 16
+
+# Polls before a worker sleeps: about 0.3 ms on Zen 3, enough to bridge the Python between calls.
+_POLLS = 1 << 14
+_CPU_SET_BYTES = 128
+
+
+class System(Record):
+    """Addresses, which cached code cannot embed. A function that the system lacks is null."""
+
+    drain = Field(PTR)
+    mailboxes = Field(PTR)  # a busy flag, then a mailbox per worker, LINE bytes apart
+    acquire_lock = Field(PTR)
+    release_lock = Field(PTR)
+    thread_id = Field(PTR)
+    sched_yield = Field(PTR)
+    sched_getcpu = Field(PTR)
+    sched_getaffinity = Field(PTR)
+    sched_setaffinity = Field(PTR)
+
+
+class Job(Record):
+    """The kernel's plan follows this header."""
+
+    task = Field(PTR)
+    tasks = Field()
+    scratch_size = Field()
+
+
+class _Run(Record):
+    """One launch, on the caller's stack."""
+
+    system = Field(PTR)
+    job = Field(PTR)
+    arguments = Field(PTR)
+    scratch = Field(PTR)
+    threads = Field()
+    caller = Field()
+    caller_cpu = Field()  # negative if there is no need, or no way, to know
+
+
+_NEXT_TASK, _NEXT_THREAD, _FLAGS = LINE, LINE + 8, LINE + 16
+
+
+def _pause(f: Function, target: Target) -> None:
+    if target.is_x86:
+        f.external("llvm.x86.sse2.pause", None)
+    elif target.is_arm:
+        f.external("llvm.aarch64.isb", None, f.value(15, I32))
+
+
+@contextmanager
+def _default_float_mode(f: Function, target: Target) -> Iterator[None]:
+    """Round to nearest and keep subnormals, whatever this thread's owner has set."""
+    if target.is_x86:
+        saved, default = f.stack(U32), f.stack(U32)
+        default.store(f.value(0x1F80, U32))
+        f.external("llvm.x86.sse.stmxcsr", None, saved)
+        f.external("llvm.x86.sse.ldmxcsr", None, default)
+        yield
+        f.external("llvm.x86.sse.ldmxcsr", None, saved)
+    elif target.is_arm:
+        saved = f.external("llvm.aarch64.get.fpcr", U64)
+        f.external("llvm.aarch64.set.fpcr", None, f.value(0, U64))
+        yield
+        f.external("llvm.aarch64.set.fpcr", None, saved)
+    else:
+        yield
+
+
+def _leave_cpu(f: Function, system: System, cpu: Value) -> None:
+    """Move this thread off `cpu`, leaving its affinity as it was.
+
+    In a virtual machine Linux often wakes a thread on the waker's own CPU, and leaves the two
+    sharing it for seconds beside an idle one.
+    """
+    allowed, this_thread = f.stack(U8[_CPU_SET_BYTES]), f.value(0, I32)
+    failed = system.sched_getaffinity.call(this_thread, _CPU_SET_BYTES, allowed, returns=I32)
+    with f.when(failed.eq(0) & (cpu < 8 * _CPU_SET_BYTES)):
+        byte = allowed + (cpu >> 3)
+        original = byte.load(U8)
+        for mask in (original & ~(1 << (cpu & 7)).to(U8), original):
+            byte.store(mask)
+            system.sched_setaffinity.call(this_thread, _CPU_SET_BYTES, allowed, returns=I32)
+
+
+@routine
+def drain(f: Function, target: Target) -> None:
+    """Run tasks until none is left. Every thread of a launch calls this, in any order."""
+    (address,) = f.parameters(PTR)
+    run = _Run(address)
+    job = Job(run.job)
+    thread = (address + _NEXT_THREAD).atomic("add", 1)
+    with f.when(thread >= run.threads):  # an OpenMP team can be larger than the job wants
+        f.exit()
+    system = System(run.system)
+    with f.when(run.caller_cpu >= 0), f.when(system.thread_id.call().ne(run.caller)):
+        cpu = system.sched_getcpu.call(returns=I32).to(I64)
+        with f.when(cpu.eq(run.caller_cpu), rare=True):
+            _leave_cpu(f, system, run.caller_cpu)
+    scratch = run.scratch + thread * job.scratch_size
+    index, flags = f.variable(0), f.variable(0)
+
+    def claim() -> Value:
+        index.value = (address + _NEXT_TASK).atomic("add", 1)
+        return index.value < job.tasks
+
+    with _default_float_mode(f, target), f.repeat(claim):
+        flags.value |= job.task.call(run.arguments, job.end, index.value, scratch)
+    (address + _FLAGS).atomic("or", flags.value)
+
+
+@routine
+def launch(f: Function, target: Target) -> None:
+    """Run a job on up to `threads` threads, and return the OR of its tasks' results.
+
+    Helpers come from `fork_team`, which is GOMP_parallel, or from our workers if that is null.
+    """
+    address, job, arguments, scratch, threads, fork_team = f.parameters(
+        PTR, PTR, PTR, PTR, I64, PTR
+    )
+    system, run = System(address), f.stack(U8[3 * LINE])
+    caller_cpu = run + _Run.offset_of("caller_cpu")
+    caller = system.thread_id.call()
+    for i, word in enumerate((address, job, arguments, scratch, threads, caller, f.value(-1, I64))):
+        (run + 8 * i).store(word)
+    for counter in (_NEXT_TASK, _NEXT_THREAD, _FLAGS):
+        (run + counter).store(f.value(0, I64))
+    busy, alone = system.mailboxes, f.variable(1)
+    with f.when(threads > 1), f.when(busy.exchange_if(0, 1)):  # a second caller works alone
+        alone.value = f.value(0, I64)
+        with f.when(system.sched_getcpu.to(I64).ne(0)):
+            caller_cpu.store(system.sched_getcpu.call(returns=I32).to(I64))
+        with f.when(fork_team.to(I64).ne(0)):
+            fork_team.call(system.drain, run, f.value(0, U32), f.value(0, U32))
+        with f.when(fork_team.to(I64).eq(0)):
+            _share(f, target, system, run, threads)
+        busy.atomic("xchg", 0)
+    with f.when(alone.value.ne(0)):
+        system.drain.call(run)
+    f.exit((run + _FLAGS).atomic_load())
+
+
+def _share(f: Function, target: Target, system: System, run: Value, threads: Value) -> None:
+    with f.loop(1, threads) as worker:
+        mailbox = system.mailboxes + worker * LINE
+        (mailbox + RUN).store(run)
+        with f.when(mailbox.atomic("xchg", POSTED).eq(ASLEEP)):
+            system.release_lock.call((mailbox + LOCK).load(PTR))
+    system.drain.call(run)
+    with f.loop(1, threads) as worker:
+        mailbox = system.mailboxes + worker * LINE
+        mailbox.exchange_if(POSTED, IDLE)
+        polls = f.variable(0)
+        with f.repeat(lambda: mailbox.atomic_load().eq(WORKING)):
+            _pause(f, target)
+            polls.value += 1
+            with f.when(polls.value > _POLLS // 8):  # it may be waiting for this very core
+                system.sched_yield.call(returns=I32)
+
+
+@routine
+def serve(f: Function, target: Target) -> None:
+    """A worker's whole life: poll the mailbox for a while, then sleep until it is filled."""
+    address, mailbox = f.parameters(PTR, PTR)
+    system, polls = System(address), f.variable(0)
+    with f.repeat(lambda: polls.value >= 0):
+        _pause(f, target)
+        polls.value = minimum(polls.value + 1, _POLLS)
+        with f.when(mailbox.atomic_load().eq(POSTED)), f.when(mailbox.exchange_if(POSTED, WORKING)):
+            system.drain.call((mailbox + RUN).load(PTR))
+            mailbox.atomic("xchg", IDLE)
+            polls.value = f.value(0, I64)
+        with f.when(polls.value.eq(_POLLS)), f.when(mailbox.exchange_if(IDLE, ASLEEP)):
+            system.acquire_lock.call((mailbox + LOCK).load(PTR), f.value(1, I32), returns=I32)
+            polls.value = f.value(0, I64)

@@ -1,0 +1,108 @@
+"""`cast` and `round_to`."""
+
+from __future__ import annotations
+
+from fewbits import arrays, rounding as rules
+from fewbits.arrays import Array, Spec, as_buffer
+from fewbits.calls import Cast
+from fewbits.cpu import cast as cpu
+from fewbits.dispatch import Operation
+from fewbits.formats import DType, Format, resolve
+from fewbits.ops import outputs
+from fewbits.reference import cast as reference
+from fewbits.rounding import Mode, Rounding
+
+KERNELS = [*cpu.KERNELS, reference.KERNEL]
+
+
+def _describe_cast(name: str, x: Spec, dtype: DType, rounding: Rounding, out: Spec | None) -> Cast:
+    device = arrays.common_device(name, x, out)
+    return Cast(x, outputs.result_spec(name, dtype, x.shape, x.library, device, out), rounding)
+
+
+def _describe_round_to(name: str, x: Spec, fmt: DType, rounding: Rounding) -> Cast:
+    if not isinstance(fmt, Format) or not isinstance(x.dtype, Format):
+        raise TypeError(
+            f"{name}: got {x.dtype} values and the format {fmt}, but both must be floats. "
+            "For integers, use cast."
+        )
+    out = outputs.result_spec(name, x.dtype, x.shape, x.library, x.device, None)
+    store = rules.for_store(x.dtype)
+    if rounding.saturation == "all":
+        store = store._replace(saturation="all")
+    return Cast(x, out, rounding, via=fmt, store=store)
+
+
+CAST = Operation("cast", _describe_cast, KERNELS)
+ROUND_TO = Operation("round_to", _describe_round_to, KERNELS)
+
+
+def cast(
+    x: Array,
+    dtype: object,
+    *,
+    rounding: Mode = "nearest",
+    saturate: bool | None = None,
+    seed: int | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Convert `x` to `dtype`, rounding once from the source value. Subnormals are kept.
+
+    NaN stays NaN. fp4 and fp6 have none, so it becomes their maximum, with a `RuntimeWarning`.
+    Integer targets obey `rounding`, clamp, and send NaN to 0.
+
+    Args:
+        x: a NumPy, torch or JAX array of any float or integer type, shape and strides.
+        dtype: a name ("float8_e4m3fn", "e4m3fn", "bf16"), a library's dtype, or a `Format`.
+        rounding: "nearest" (ties to even), "nearest_away", "toward_zero", "up", "down" or
+            "stochastic".
+        saturate: True sends overflow and infinity to the largest finite value. False follows
+            IEEE 754, with NaN where there is no infinity. None saturates 8 bits and fewer.
+        seed: makes stochastic rounding a function of each element's row-major index.
+        out: an array of the same shape and of `dtype` to write to. It may overlap `x`.
+
+    Returns:
+        `out`, or a new contiguous array of the same kind as `x`.
+
+    >>> cast(np.array([1.0625 + 2**-13, 470, np.inf]), "e4m3fn").tolist()
+    [1.125, 448.0, 448.0]
+    """
+    source, record = as_buffer("cast", x), resolve("cast", dtype)
+    rule = rules.for_cast("cast", record, rounding, saturate)
+    key = rules.noise_key("cast", rounding, seed)
+    given = None if out is None else outputs.out_buffer("cast", out)
+    call, run = CAST.plan(source.spec, record, rule, given and given.spec)
+    result = given or arrays.allocate(call.out)
+    in_step = (source.address, source.spec.strides) == (result.address, result.spec.strides)
+    if given and not (in_step and source.spec.dtype.itemsize == record.itemsize):
+        source = outputs.detached(source, given)
+    if run(source, result, None, key):
+        outputs.warn_lost_nan("cast", record, stacklevel=2)
+    return outputs.delivered(out) if given else arrays.publish(result)
+
+
+def round_to(
+    x: Array,
+    format: object,
+    *,
+    rounding: Mode = "nearest",
+    saturate: bool | None = None,
+    seed: int | None = None,
+) -> Array:
+    """Round `x` to the values of any float `format`, and keep them in the dtype of `x`.
+
+    The options are those of `cast`. A value of `format` that the dtype of `x` lacks is rounded
+    again, to nearest, to be stored.
+
+    >>> round_to(np.array([0.3, 2.6, 100.0]), fb.Format(3, 1)).tolist()
+    [0.25, 3.0, 12.0]
+    """
+    source, record = as_buffer("round_to", x), resolve("round_to", format)
+    rule = rules.for_cast("round_to", record, rounding, saturate)
+    key = rules.noise_key("round_to", rounding, seed)
+    call, run = ROUND_TO.plan(source.spec, record, rule)
+    result = arrays.allocate(call.out)
+    if run(source, result, None, key):
+        lacking = source.spec.dtype if call.via and call.via.has_nan else record
+        outputs.warn_lost_nan("round_to", lacking, stacklevel=2)
+    return arrays.publish(result)

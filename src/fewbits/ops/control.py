@@ -1,0 +1,90 @@
+"""Asking which kernel runs, choosing one, and setting the number of threads."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from fewbits import dispatch
+from fewbits.devices import resolve_device
+from fewbits.dispatch import Explanation, Operation
+from fewbits.jit import cores
+from fewbits.jit.compiler import host
+from fewbits.ops.cast import CAST, ROUND_TO
+from fewbits.ops.fill import FULL
+from fewbits.ops.matmul import LINEAR, MATMUL
+from fewbits.ops.pack import PACK
+from fewbits.ops.quantize import DEQUANTIZE, QUANTIZE
+
+OPERATIONS: list[Operation[Any]] = [
+    MATMUL,
+    LINEAR,
+    PACK,
+    CAST,
+    ROUND_TO,
+    FULL,
+    QUANTIZE,
+    DEQUANTIZE,
+]
+
+
+def explain(
+    function: Callable[..., object], /, *args: object, device: str | None = None, **kwargs: object
+) -> Explanation:
+    """Which kernel `function(*args, **kwargs)` would run, and why no better one. Nothing runs.
+
+    Args:
+        device: a machine that need not be present: "zen4", "zen3", "avx512", "avx2", "generic"
+            or "neon". By default, this one.
+
+    >>> x = fb.ones((4, 4), "bf16")
+    >>> e = explain(fb.linear, x, x, device="avx2")
+    >>> e.kernel, e.refused["cpu.avx512"]
+    ('cpu.avx2', ['the CPU lacks avx512bw, avx512dq, avx512f, avx512vl'])
+    """
+    machine = host() if device is None else resolve_device("explain", device)
+    explanation = dispatch.dry_run(lambda: function(*args, **kwargs), machine)
+    if explanation is None:
+        name = getattr(function, "__name__", function)
+        raise ValueError(
+            f"explain: this call of {name} runs no kernel. Pass one such as fb.matmul."
+        )
+    return explanation
+
+
+def use(name: str) -> AbstractContextManager[None]:
+    """Within the block, run only one back end ("cpu", "reference") or kernel ("cpu.avx2").
+
+    A call that it refuses raises `NoKernelError`, with the reasons. The setting belongs to the
+    current thread or task.
+
+    >>> with use("reference"):
+    ...     explain(fb.cast, np.ones(2), "bf16").kernel
+    'reference'
+    """
+    known = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
+    if not any(dispatch.selects(name, kernel) for kernel in known):
+        raise ValueError(f"use: unknown kernel {name!r}. Use cpu, or one of {', '.join(known)}.")
+    return dispatch.forcing(name)
+
+
+def set_num_threads(n: int) -> None:
+    """Use up to `n` threads in every later call. Results do not depend on it.
+
+    The default is `FEWBITS_NUM_THREADS`, or else what the affinity mask and any container's quota
+    allow.
+    """
+    if not hasattr(n, "__index__"):
+        raise TypeError(f"set_num_threads: n is {n!r}, but must be an integer.")
+    if not 1 <= n <= cores.MAX_THREADS:
+        raise ValueError(f"set_num_threads: n is {n}, but must be from 1 to {cores.MAX_THREADS}.")
+    cores.set_thread_count(operator.index(n))
+    for operation in OPERATIONS:
+        operation.forget_plans()
+
+
+def get_num_threads() -> int:
+    """The most threads that a call will use."""
+    return cores.thread_count()

@@ -1,0 +1,77 @@
+"""`to_numpy` and `to_torch`: the same memory in another library."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import replace
+
+import numpy as np
+
+from fewbits import arrays
+from fewbits.arrays import Array, Buffer, as_buffer
+from fewbits.quantized import Quantized, with_arrays
+
+
+def _shared(operation: str, x: Array) -> Buffer:
+    library = arrays.library_of(x)
+    if library == "numpy" and not isinstance(x, np.ndarray):
+        raise TypeError(f"{operation}: got {type(x).__name__}, but needs an array or a Quantized.")
+    buffer = as_buffer(operation, x)
+    if buffer.spec.device != "cpu":
+        raise ValueError(f"{operation}: x is on {buffer.spec.device}. Move it to the CPU first.")
+    if x.is_neg() if library == "torch" else not x.dtype.isnative:
+        raise ValueError(f"{operation}: x is byte-swapped or a negated view, so it needs a copy.")
+    return buffer
+
+
+def to_numpy(x: Array) -> Array:
+    """A NumPy view of an array or a `Quantized`, with an ml_dtypes dtype where NumPy has none.
+
+    A view of a JAX array is read-only.
+
+    >>> x = fb.ones(2, "e4m3fn")
+    >>> to_numpy(x) is x
+    True
+    """
+    if isinstance(x, Quantized):
+        return with_arrays(x, to_numpy(x.data), to_numpy(x.scale))
+    if isinstance(x, np.ndarray):
+        return x
+    buffer = _shared("to_numpy", x)
+    return buffer.numpy() if buffer.spec.library == "torch" else buffer.owner
+
+
+def to_torch(x: Array) -> Array:
+    """A torch view of an array or a `Quantized`, narrow dtypes included. It never copies.
+
+    Raises:
+        TypeError: torch lacks the dtype, as for fp6.
+        ValueError: torch cannot express the strides.
+
+    >>> to_torch(fb.ones(2, "e4m3fn")).dtype
+    torch.float8_e4m3fn
+    """
+    if isinstance(x, Quantized):
+        return with_arrays(x, to_torch(x.data), to_torch(x.scale))
+    if arrays.library_of(x) == "torch":
+        return x
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError("to_torch: torch is not installed. Install fewbits[torch].") from error
+    buffer = _shared("to_torch", x)
+    spec = arrays.require_storable("to_torch", replace(buffer.spec, library="torch"))
+    strides = spec.broadcast_to(spec.shape).strides
+    if any(s < 0 for s in strides) or any(
+        n % spec.dtype.itemsize for n in (*strides, buffer.address)
+    ):
+        raise ValueError(
+            f"to_torch: x has strides {spec.strides}, and torch cannot share memory that is "
+            "reversed or misaligned. Pass x.copy()."
+        )
+    array = buffer.owner
+    if min(spec.strides, default=0) < 0:  # on an axis of length 1, where it means nothing
+        array = np.lib.stride_tricks.as_strided(
+            array.view(f"u{array.itemsize}"), strides=strides
+        ).view(array.dtype)
+    return arrays.wrap(array, "torch")

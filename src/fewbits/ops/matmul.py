@@ -1,0 +1,218 @@
+"""`matmul` and `linear`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from fewbits import arrays
+from fewbits.arrays import Array, Shape, Spec, as_buffer
+from fewbits.calls import Activation, Factor, Matmul, Scales
+from fewbits.cpu.matmul import kernels as cpu
+from fewbits.dispatch import Operation
+from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
+from fewbits.ops import outputs
+from fewbits.ops.pack import operand
+from fewbits.reference import matmul as reference
+
+_ACTIVATIONS = get_args(Activation)
+
+
+def _text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) if len(shape) > 1 else str(shape)
+
+
+def _with_axis(spec: Spec, axis: int) -> Spec:
+    """With a new axis of length 1 before `axis`."""
+    shape = (*spec.shape[:axis], 1, *spec.shape[axis:])
+    return replace(spec, shape=shape, strides=(*spec.strides[:axis], 0, *spec.strides[axis:]))
+
+
+def _batched(factor: Factor, batch: Shape) -> Factor:
+    """As (*batch, rows, K). A vector is one row."""
+    codes, scales = factor.codes, factor.scales
+    if scales:
+        grid = scales.grid.broadcast_to((*batch, *(1, *scales.grid.shape)[-2:]))
+        scales = Scales(grid, (1,) * len(batch) + (1, *scales.block)[-2:])
+    return replace(
+        factor, codes=codes.broadcast_to((*batch, *(1, *codes.shape)[-2:])), scales=scales
+    )
+
+
+def _aligned(name: str, a: Factor, b: Factor, flip_a: bool, flip_b: bool) -> tuple[Factor, Factor]:
+    """Both operands with K last and the same batch axes."""
+    names = ("x", "weight") if name == "linear" else ("a", "b")
+    sizes = " and ".join(
+        f"{n} is {_text(f.codes.shape)}" for n, f in zip(names, (a, b), strict=True)
+    )
+    if not a.codes.shape or not b.codes.shape:
+        raise ValueError(f"{name}: {sizes}, but each needs an axis. For a number, use scale=.")
+    a = a.transposed() if flip_a and len(a.codes.shape) > 1 else a
+    b = b.transposed() if not flip_b and len(b.codes.shape) > 1 else b
+    k, other = a.codes.shape[-1], b.codes.shape[-1]
+    if k != other:
+        advice = ""
+        if b.codes.shape[-2:-1] == (k,):
+            advice = (
+                " If the weight holds one output per column, call matmul(x, weight)."
+                if flip_b
+                else " If b holds one output per row, pass transpose_b=True or call linear()."
+            )
+        raise ValueError(f"{name}: {sizes}, so the inner sizes differ ({k} and {other}).{advice}")
+    try:
+        batch = np.broadcast_shapes(a.codes.shape[:-2], b.codes.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{name}: {sizes}, and their leading axes do not broadcast.") from None
+    return _batched(a, batch), _batched(b, batch)
+
+
+def _broadcast_bias(name: str, bias: Spec, shape: Shape) -> Spec:
+    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
+    if len(bias.shape) > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
+        raise ValueError(
+            f"{name}: bias has shape {bias.shape}, which does not broadcast to the result's "
+            f"{shape}. It usually has one value per output."
+        )
+    return bias.broadcast_to(shape)
+
+
+def _describe(
+    name: str,
+    a: Factor,
+    b: Factor,
+    flip_a: bool,
+    flip_b: bool,
+    bias: Spec | None,
+    activation: Activation | None,
+    dtype: DType | None,
+    out: Spec | None,
+) -> Matmul:
+    device = arrays.common_device(name, a.codes, b.codes, bias, out)
+    if isinstance(a.codes.dtype, Integer) and isinstance(b.codes.dtype, Integer):
+        raise TypeError(
+            f"{name}: the operands are {a.codes.dtype} and {b.codes.dtype}, but at least one must "
+            "be a float. Cast one first."
+        )
+    plain = [factor.codes.dtype for factor in (a, b) if not factor.scales]
+    library = min((a, b), key=lambda f: bool(f.scales or f.panels)).codes.library
+    has_rows, has_columns = len(a.codes.shape) > 1, len(b.codes.shape) > 1
+    a, b = _aligned(name, a, b, flip_a, flip_b)
+    *batch, m, _ = a.codes.shape
+    shape = (*batch, *[m] * has_rows, *[b.codes.shape[-2]] * has_columns)
+    dtype = dtype or (out.dtype if out else matmul_result(*plain))
+    result = outputs.result_spec(name, dtype, shape, library, device, out)
+
+    def as_matrices(spec: Spec) -> Spec:
+        spec = spec if has_rows else _with_axis(spec, len(batch))
+        return spec if has_columns else _with_axis(spec, len(batch) + 1)
+
+    bias = bias and as_matrices(_broadcast_bias(name, bias, shape))
+    return Matmul(a, b, bias, activation, working_format(*plain), as_matrices(result), result)
+
+
+MATMUL = Operation("matmul", _describe, [*cpu.KERNELS, reference.KERNEL])
+LINEAR = Operation("linear", _describe, MATMUL.kernels)
+
+
+def _number(name: str, scale: Array) -> float:
+    buffer = as_buffer(name, scale)
+    if buffer.spec.size != 1 or buffer.spec.device != "cpu":
+        raise ValueError(
+            f"{name}: scale has shape {buffer.spec.shape}, but must be one number, on the CPU. "
+            "For a scale per row or block, pass a Quantized."
+        )
+    return float(buffer.numpy().item())
+
+
+def _product(
+    operation: Operation[Matmul],
+    left: Array,
+    right: Array,
+    flip_a: bool,
+    flip_b: bool,
+    scale: float,
+    bias: Array | None,
+    activation: Activation | None,
+    out_dtype: object,
+    out: Array | None,
+) -> Array:
+    name = operation.name
+    a, a_codes, a_grid = operand(name, left)
+    b, b_codes, b_grid = operand(name, right)
+    if activation is not None and not (isinstance(activation, str) and activation in _ACTIVATIONS):
+        error = ValueError if isinstance(activation, str) else TypeError
+        known = ", ".join(_ACTIVATIONS)
+        raise error(f"{name}: unknown activation {activation!r}. Use one of {known}, or None.")
+    scale = scale if type(scale) is float else _number(name, scale)
+    offsets = None if bias is None else as_buffer(name, bias)
+    given = None if out is None else outputs.out_buffer(name, out)
+    dtype = None if out_dtype is None else resolve(name, out_dtype)
+    call, run = operation.plan(
+        a, b, flip_a, flip_b, offsets and offsets.spec, activation, dtype, given and given.spec
+    )
+    inputs = (a_codes, a_grid, b_codes, b_grid, offsets)
+    result = given or arrays.allocate(call.result)
+    if run(
+        *([x and outputs.detached(x, given) for x in inputs] if given else inputs), result, scale
+    ):
+        outputs.warn_lost_nan(name, call.result.dtype, stacklevel=3)
+    return outputs.delivered(out) if given else arrays.publish(result)
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    scale: float = 1.0,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    out_dtype: object = None,
+    out: Array | None = None,
+) -> Array:
+    """`activation(scale * (a @ b) + bias)`, narrowed once, on the store.
+
+    Sums are float32, or float64 if an operand needs it. Narrow operands are decoded a block at a
+    time, never whole. The result does not depend on the number of threads.
+
+    Args:
+        a, b: arrays of any float format, `Quantized` or `Packed`, of shapes (..., M, K) and
+            (..., K, N). One may be an integer array. Leading axes broadcast, and vectors behave
+            as in NumPy.
+        transpose_a, transpose_b: swap an operand's last two axes first.
+        scale: one number.
+        bias: an array that broadcasts to the result, usually of shape (N,).
+        activation: "relu", "gelu" (with erf), "gelu_tanh" or "silu".
+        out_dtype: by default that of `out`, else the promoted type of the plain operands of
+            16 bits or more, else bfloat16. Formats of 8 bits or fewer saturate finite overflow.
+        out: an array to write to. It may overlap the inputs.
+
+    >>> sixteens = fb.full(4, 16, "e4m3fn")
+    >>> matmul(sixteens, sixteens).tolist()
+    1024.0
+    """
+    flips = bool(transpose_a), bool(transpose_b)
+    return _product(MATMUL, a, b, *flips, scale, bias, activation, out_dtype, out)
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    scale: float = 1.0,
+    activation: Activation | None = None,
+    out_dtype: object = None,
+    out: Array | None = None,
+) -> Array:
+    """`matmul(x, weight, transpose_b=True, ...)`, for `x` (..., K) and a `weight` (N, K).
+
+    It is fastest with a weight from `pack`.
+
+    >>> linear(np.array([1.0, 2.0]), fb.ones((3, 2), "e2m1"), np.arange(3.0)).tolist()
+    [3.0, 4.0, 5.0]
+    """
+    return _product(LINEAR, x, weight, False, True, scale, bias, activation, out_dtype, out)

@@ -1,0 +1,133 @@
+"""`pack`, and the `Packed` weight that it returns."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fewbits import arrays
+from fewbits.arrays import Array, Shape, Spec, as_buffer
+from fewbits.calls import Factor, Pack
+from fewbits.cpu import pack as cpu
+from fewbits.dispatch import Operation
+from fewbits.formats import numpy_dtype, resolve
+from fewbits.quantized import Operand, Quantized, operand_of, require_version, with_arrays
+from fewbits.reference import pack as reference
+from fewbits.schemes import Scheme
+
+_STATE_VERSION = 1
+
+
+def _describe(name: str, weight: Spec) -> Pack:
+    if len(weight.shape) != 2:
+        raise ValueError(
+            f"{name}: weight has shape {weight.shape}, but must be a matrix (outputs, inputs). "
+            "Pack each matrix of a stack by itself."
+        )
+    return Pack(weight)
+
+
+PACK = Operation("pack", _describe, [*cpu.KERNELS, reference.KERNEL])
+
+
+class Packed:
+    """A weight of shape (N, K), laid out for this machine by `pack`, and still narrow.
+
+    It owns its memory. `matmul`, `linear` and `dequantize` read it. A pickle holds the plain
+    row-major weight, which is packed again wherever it is loaded.
+    """
+
+    def __init__(self, weight: Array) -> None:
+        factor, codes, grid = operand("pack", weight)
+        _, run = PACK.plan(factor.codes)
+        storage, panels, finite = run(codes)
+        # A Quantized that has the scales, and a single code repeated in place of the data.
+        self._outline: Quantized | None = None
+        scales, grid = None, None
+        if isinstance(weight, Quantized):
+            nothing = np.broadcast_to(np.uint8(0), weight.shape)
+            self._outline = with_arrays(
+                weight, nothing, as_buffer("pack", weight.scale).numpy().copy()
+            )
+            scaled, _, grid = operand_of("pack", self._outline)
+            scales = scaled.scales
+        logical = replace(factor.codes, strides=(0, 0))
+        factor = Factor(logical, scales, panels, finite=finite)
+        self._operand = Operand(factor, as_buffer("pack", storage), grid)
+
+    @property
+    def shape(self) -> Shape:
+        return self._operand.factor.codes.shape
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """The weight's scheme, or None if it was a plain array."""
+        return self._outline and self._outline.scheme
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes, their padding and the scales."""
+        scales = self._outline.nbytes - self._outline.data.nbytes if self._outline else 0
+        return int(self._operand.codes.owner.nbytes + scales)
+
+    def __repr__(self) -> str:
+        return f"Packed(shape={self.shape}, {self.scheme or self._operand.factor.codes.dtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        codes = self._operand.factor.codes
+        weight = unpacked(self) if self._outline else _codes(self)
+        plain = {"dtype": codes.dtype.name, "library": codes.library}
+        return {"version": _STATE_VERSION, "weight": weight, **({} if self._outline else plain)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_version("Packed", state, _STATE_VERSION)
+        weight = state["weight"]
+        if "dtype" in state:
+            dtype = numpy_dtype(resolve("Packed", state["dtype"]))
+            weight = arrays.wrap(weight.view(dtype), state["library"])
+        Packed.__init__(self, weight)
+
+
+def _codes(packed: Packed) -> Array:
+    """The row-major codes, as unsigned integers."""
+    factor, storage, _ = packed._operand
+    assert factor.panels is not None
+    bits = storage.owner.view(f"u{storage.owner.itemsize}")
+    return np.ascontiguousarray(factor.panels.unpack(bits, *packed.shape))
+
+
+def unpacked(packed: Packed) -> Array:
+    """The array or `Quantized` that was packed."""
+    codes, outline = packed._operand.factor.codes, packed._outline
+    if outline is None:
+        return arrays.wrap(_codes(packed).view(numpy_dtype(codes.dtype)), codes.library)
+    return with_arrays(outline, arrays.wrap(_codes(packed), codes.library), outline.scale)
+
+
+_plain_factor = lru_cache(maxsize=4096)(Factor)
+
+
+def operand(operation: str, x: Array) -> Operand:
+    """Any array, `Quantized` or `Packed`, as a kernel takes it."""
+    if isinstance(x, Packed):
+        return x._operand
+    if isinstance(x, Quantized):
+        return operand_of(operation, x)
+    buffer = as_buffer(operation, x)
+    return Operand(_plain_factor(buffer.spec), buffer, None)
+
+
+def pack(weight: Array) -> Packed:
+    """Copy a weight of shape (N, K), plain or `Quantized`, into the order that `linear` reads.
+
+    The codes keep their format and their size, apart from padding N to a multiple of 64 at most.
+    With a packed weight, a row gives the same bits alone as in a batch of any size.
+
+    >>> weight = pack(fb.quantize(np.full((3, 4), 1.75), "fp8"))
+    >>> fb.linear(fb.ones(4, "bf16"), weight).tolist()
+    [7.0, 7.0, 7.0]
+    """
+    return weight if isinstance(weight, Packed) else Packed(weight)

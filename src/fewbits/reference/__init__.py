@@ -1,0 +1,24 @@
+"""Plain NumPy, slow and obvious, sharing no arithmetic with the other back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fewbits.devices import Device
+from fewbits.dispatch import REFERENCE, Call, Kernel
+
+
+def kernel(run: Callable[..., Any]) -> Kernel[Call]:
+    """The kernel that calls `run(call, *arguments)`."""
+
+    def refuses(call: Call, device: Device) -> list[str]:
+        return [] if call.device == "cpu" else [f"the arrays are on {call.device}, not the CPU"]
+
+    quiet = np.errstate(all="ignore")(run)
+    return Kernel(
+        REFERENCE, refuses, lambda call, _: partial(quiet, call), lambda *_: "plain NumPy"
+    )

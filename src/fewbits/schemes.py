@@ -1,0 +1,97 @@
+"""Quantization schemes as data: which elements share a scale, and how both are stored."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+from fewbits.formats import E4M3FN, FLOAT32, FLOATS, Format, resolve
+
+# The block extent that covers an axis of any length.
+WHOLE = 1 << 62
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """How an array is quantized.
+
+    Args:
+        element: the codes' format, a signed 8-bit float.
+        block: the (rows, columns) of the last two axes that share a scale, None standing for a
+            whole axis. `block=None` gives the whole array one scale.
+        scale: the scales' format, float32.
+
+    >>> Scheme("e4m3fn", (1, None)).name
+    'fp8'
+    """
+
+    element: Format
+    block: tuple[int | None, int | None] | None
+    scale: Format
+
+    def __init__(
+        self,
+        element: object,
+        block: tuple[int | None, int | None] | None,
+        scale: object = "float32",
+    ) -> None:
+        codes, scales = resolve("Scheme", element), resolve("Scheme", scale)
+        if codes not in FLOATS.values() or codes.bits != 8 or not codes.signed:
+            raise ValueError(f"Scheme: element is {codes}, but must be a signed 8-bit float.")
+        if scales != FLOAT32:
+            raise ValueError(f"Scheme: scale is {scales}, but must be float32.")
+        self.__dict__.update(element=codes, block=_checked_block(block), scale=scales)
+
+    @property
+    def name(self) -> str:
+        """The scheme's short name, or else its constructor call."""
+        known = (name for name, scheme in SCHEMES.items() if scheme == self)
+        return next(known, f"Scheme({self.element.name!r}, {self.block}, {self.scale.name!r})")
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _checked_block(block: object) -> tuple[int | None, ...] | None:
+    if block is None:
+        return None
+    if isinstance(block, tuple | list) and len(block) == 2:
+        sizes = [size for size in block if size is not None]
+        if all(hasattr(size, "__index__") and 0 < size < WHOLE for size in sizes):
+            return tuple(size and operator.index(size) for size in block)
+    raise ValueError(
+        f"Scheme: block is {block!r}, but must be None or (rows, columns), "
+        "each a positive integer or None."
+    )
+
+
+SCHEMES = {
+    "fp8": Scheme(E4M3FN, (1, None)),
+    "fp8-tensor": Scheme(E4M3FN, None),
+    "fp8-block": Scheme(E4M3FN, (128, 128)),
+}
+
+
+def resolve_scheme(operation: str, scheme: object) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    if isinstance(scheme, str) and scheme in SCHEMES:
+        return SCHEMES[scheme]
+    error = ValueError if isinstance(scheme, str) else TypeError
+    raise error(
+        f"{operation}: unknown scheme {scheme!r}. Use one of {', '.join(SCHEMES)}, or a Scheme."
+    )
+
+
+def block_shape(scheme: Scheme, rank: int) -> tuple[int, ...]:
+    """A block's extent along each axis. Arrays of rank 0 and 1 count as one row."""
+    if scheme.block is None:
+        return (WHOLE,) * rank
+    extents = (1,) * rank + tuple(size or WHOLE for size in scheme.block)
+    return extents[len(extents) - rank :]
+
+
+def grid_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the scales of an array of this shape. Edge blocks may be short."""
+    blocks = block_shape(scheme, len(shape))
+    return tuple(1 if b == WHOLE else -(-n // b) for n, b in zip(shape, blocks, strict=True))
