@@ -147,10 +147,10 @@ def forcing(name: str) -> AbstractContextManager[None]:
     return _switched(_Mode(forced=name))
 
 
-def dry_run(call: Callable[[], object], device: Device) -> Explanation | None:
+def dry_run(call: Callable[[], object], device: Device | None) -> Explanation | None:
     """Run `call` up to the first operation that it dispatches, and explain that one."""
     try:
-        with _switched(_mode.get()._replace(asking_about=device)):
+        with _switched(_mode.get()._replace(asking_about=device or host())):
             call()
     except _Answer as answer:
         explanation: Explanation = answer.args[0]

@@ -9,6 +9,7 @@ from fewbits.formats import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     DType,
     Format,
     Integer,
@@ -57,14 +58,16 @@ def decode(target: Target, codes: Value, dtype: DType, work: Format) -> Value:
         if deficit := FLOAT16.bias - dtype.bias:
             values *= 2.0**deficit
     else:
-        values = _by_arithmetic(codes, dtype, working_format(dtype))
+        # Rebiasing needs every exponent field to land on one of the wider format's.
+        wider = working_format(dtype) if dtype.bias <= FLOAT32.bias else FLOAT64
+        values = _by_arithmetic(codes, dtype, wider)
     return values.to(float_type(work))
 
 
 def fits_half(fmt: Format) -> bool:
     """Whether the fields drop into float16's without colliding with its top exponent."""
     room = fmt.exponent_bits < 5 or (fmt.exponent_bits == 5 and fmt.has_infinity)
-    return room and fmt.signed and fmt.mantissa_bits <= 10 and 0 <= fmt.bias <= FLOAT16.bias
+    return room and fmt.signed and 0 < fmt.mantissa_bits <= 10 and 0 <= fmt.bias <= FLOAT16.bias
 
 
 def _placed(codes: Value, fmt: Format, into: Format, signed: Type) -> Value:

@@ -11,7 +11,6 @@ from fewbits import dispatch
 from fewbits.devices import resolve_device
 from fewbits.dispatch import Explanation, Operation
 from fewbits.jit import cores
-from fewbits.jit.compiler import host
 from fewbits.ops.cast import CAST, ROUND_TO
 from fewbits.ops.fill import FULL
 from fewbits.ops.matmul import LINEAR, MATMUL
@@ -44,7 +43,7 @@ def explain(
     >>> e.kernel, e.refused["cpu.avx512"]
     ('cpu.avx2', ['the CPU lacks avx512bw, avx512dq, avx512f, avx512vl'])
     """
-    machine = host() if device is None else resolve_device("explain", device)
+    machine = None if device is None else resolve_device("explain", device)
     explanation = dispatch.dry_run(lambda: function(*args, **kwargs), machine)
     if explanation is None:
         name = getattr(function, "__name__", function)

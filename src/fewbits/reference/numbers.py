@@ -91,7 +91,7 @@ def round_to(values: Values, fmt: Format, rounding: Rounding, random: Values) ->
     negative = np.signbit(values)
     exponent = np.maximum(np.frexp(size)[1] - 1, fmt.min_exponent)
     # Far below the smallest step only being nonzero matters, so do not let it underflow.
-    steps = np.where(size > 0, np.maximum(np.ldexp(size, fmt.mantissa_bits - exponent), 1e-99), 0)
+    steps = np.where(size != 0, np.maximum(np.ldexp(size, fmt.mantissa_bits - exponent), 1e-99), 0)
     whole = np.floor(steps)
     fraction = steps - whole + np.ldexp(rest, fmt.mantissa_bits - exponent)
     odd = (whole + (exponent - fmt.min_exponent) * (fmt.mantissa_bits == 0)) % 2 == 1

@@ -1,0 +1,86 @@
+import contextlib
+import os
+import tempfile
+
+import hypothesis
+import machines
+import numpy as np
+import pytest
+
+import fewbits as fb
+from fewbits import dispatch
+from fewbits.ops.control import OPERATIONS
+
+if "FEWBITS_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="fewbits-tests-")
+    os.environ["FEWBITS_CACHE_DIR"] = _cache.name
+os.environ.pop("FEWBITS_ISA", None)
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+machines.install()
+
+
+def pytest_report_header():
+    modelled = [name for name in machines.MACHINES if not machines.is_native(name)]
+    return f"tiers that this CPU lacks, and that are modelled: {', '.join(modelled) or 'none'}"
+
+
+@contextlib.contextmanager
+def pretending(device):
+    """Dispatch as if `device` were this machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "host", lambda: device)
+        try:
+            for operation in OPERATIONS:
+                operation.forget_plans()
+            yield
+        finally:
+            for operation in OPERATIONS:
+                operation.forget_plans()
+
+
+@contextlib.contextmanager
+def running_on(name):
+    if name == "reference":
+        with fb.use("reference"):
+            yield
+        return
+    if not machines.can_run(name):
+        pytest.skip(f"this CPU can neither run nor model {name}")
+    with pretending(machines.device(name)), fb.use("cpu"):
+        yield
+
+
+def _backends(*names):
+    @pytest.fixture(params=names)
+    def fixture(request):
+        with running_on(request.param):
+            yield request.param
+
+    return fixture
+
+
+# Casts do not depend on the vendor or on the optional AVX-512 extensions.
+backend = _backends("reference", "generic", "avx2", "avx512")
+matmul_backend = _backends("reference", *machines.MACHINES)
+tier = _backends(*machines.MACHINES)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def threads():
+    """`fb.set_num_threads`, undone afterwards."""
+    before = fb.get_num_threads()
+    yield fb.set_num_threads
+    fb.set_num_threads(before)

@@ -1,0 +1,37 @@
+"""Guard pages and fresh interpreters."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+
+def guarded(x, at_end=True):
+    """A contiguous copy of `x` that touches an inaccessible page on one side."""
+    page = mmap.PAGESIZE
+    room = -(-x.nbytes // page) * page
+    memory = mmap.mmap(-1, room + 2 * page)
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for guard in (base, base + page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
+    start = page + (room - x.nbytes if at_end else 0)
+    copy = np.frombuffer(memory, np.uint8, x.nbytes, start).view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def run_python(code, env=None):
+    """The output of a script in a fresh interpreter, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,116 @@
+"""Every tier on any host with AVX2.
+
+A tier that the host lacks is *modelled*: its IR is compiled for the host's baseline, with each
+AVX-512 intrinsic replaced by a definition that follows Intel's pseudocode. That checks the logic,
+tile shapes and extents of its kernels, but not the machine code that real hardware would run.
+"""
+
+import re
+from dataclasses import replace
+
+from fewbits.devices import AMD, AVX2, AVX512
+from fewbits.jit.compiler import Routine, host
+
+MACHINES = {
+    "generic": frozenset(),
+    "avx2": AVX2,
+    "avx2-amd": AVX2 | {AMD},
+    "avx512": AVX512,
+    "avx512-bf16": AVX512 | {AMD, "avx512bf16"},
+    "avx512-bf16-vbmi": AVX512 | {AMD, "avx512bf16", "avx512vbmi"},
+}
+
+
+def device(name):
+    return replace(host(), features=MACHINES[name], cap=None)
+
+
+def is_native(name):
+    return MACHINES[name] - {AMD} <= host().features
+
+
+def _flush(name):
+    return f"""
+      %{name}.bits = bitcast <16 x float> %{name} to <16 x i32>
+      %{name}.field = and <16 x i32> %{name}.bits, splat (i32 2139095040)
+      %{name}.tiny = icmp eq <16 x i32> %{name}.field, zeroinitializer
+      %{name}.flushed = select <16 x i1> %{name}.tiny, <16 x float> zeroinitializer,
+                                                       <16 x float> %{name}"""
+
+
+def _half_step(half, before, after):
+    picks = ", ".join(f"i32 {2 * i + half}" for i in range(16))
+    operands = "".join(
+        f"""
+      %{x}{half}.h = shufflevector <32 x i16> %{x}.w, <32 x i16> poison, <16 x i32> <{picks}>
+      %{x}{half}.z = zext <16 x i16> %{x}{half}.h to <16 x i32>
+      %{x}{half}.s = shl <16 x i32> %{x}{half}.z, splat (i32 16)
+      %{x}{half} = bitcast <16 x i32> %{x}{half}.s to <16 x float>{_flush(f"{x}{half}")}"""
+        for x in "ab"
+    )
+    return f"""{operands}{_flush(before)}
+      %p{half} = fmul <16 x float> %a{half}.flushed, %b{half}.flushed
+      %{after} = fadd <16 x float> %p{half}, %{before}.flushed"""
+
+
+_MODELS = {
+    "llvm.x86.avx512bf16.dpbf16ps.512": f"""
+    define internal <16 x float> @NAME(<16 x float> %sum, <32 x i16> %a.w, <32 x i16> %b.w) ATTRS {{
+      {_half_step(1, "sum", "odd")}{_half_step(0, "odd", "even")}{_flush("even")}
+      ret <16 x float> %even.flushed
+    }}""",
+    "llvm.x86.avx512.vpermi2var.qi.512": """
+    define internal <64 x i8> @NAME(<64 x i8> %low, <64 x i8> %indices, <64 x i8> %high) ATTRS {
+    entry:
+      %table = alloca [128 x i8]
+      %lanes = alloca [64 x i8]
+      %upper = getelementptr i8, ptr %table, i64 64
+      store <64 x i8> %low, ptr %table, align 1
+      store <64 x i8> %high, ptr %upper, align 1
+      store <64 x i8> %indices, ptr %lanes, align 1
+      br label %loop
+    loop:
+      %i = phi i64 [0, %entry], [%next, %loop]
+      %lane = getelementptr i8, ptr %lanes, i64 %i
+      %index = load i8, ptr %lane
+      %seven = and i8 %index, 127
+      %entry.at = getelementptr i8, ptr %table, i8 %seven
+      %value = load i8, ptr %entry.at
+      store i8 %value, ptr %lane
+      %next = add i64 %i, 1
+      %more = icmp ult i64 %next, 64
+      br i1 %more, label %loop, label %done
+    done:
+      %result = load <64 x i8>, ptr %lanes, align 1
+      ret <64 x i8> %result
+    }""",
+}
+
+real_text = Routine.text
+
+
+def _text(routine):
+    text, target = real_text(routine), routine.target
+    if target.triple != host().triple or target.features <= host().features:
+        return text
+    runnable = replace(target, features=target.features & host().features)
+    if "avx512f" not in host().features:
+        runnable = replace(runnable, vector_bits=min(256, target.vector_bits))
+    text = text.replace(target.attributes(), runnable.attributes())
+    if target.features - {AMD} <= host().features:
+        return text
+    for name, model in _MODELS.items():
+        stand_in = name.replace("llvm.", "model.")
+        definition = model.replace("NAME", stand_in).replace("ATTRS", runnable.attributes())
+        text = re.sub(rf"declare [^\n]*@{re.escape(name)}\([^\n]*", definition, text)
+        text = text.replace(f"@{name}(", f"@{stand_in}(")
+    return text.replace("x bfloat>", "x i16>")
+
+
+def can_run(name):
+    """Modelling needs the host to have FMA and float16 conversion, or LLVM would call libraries."""
+    return name == "generic" or host().features >= AVX2
+
+
+def install():
+    Routine.text = _text
