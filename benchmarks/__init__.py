@@ -1,0 +1,1 @@
+"""fewbits beside its fastest peers. Run `python -m benchmarks --help`."""

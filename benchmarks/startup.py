@@ -1,0 +1,48 @@
+"""The time of a first call, in a new process, beside that of importing NumPy."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+
+_SCRIPT = """
+import time
+start = time.perf_counter()
+import numpy as np
+numpy = time.perf_counter() - start
+import fewbits as fb
+x = np.ones((64, 64), "bfloat16")
+q = fb.Quantized(np.ones((64, 64), np.uint8), np.ones(64), "fp8")
+{before}
+start = time.perf_counter()
+{call}
+print(numpy, time.perf_counter() - start)
+"""
+CALLS = {
+    "cast": ("", "fb.cast(x, 'e4m3fn')"),
+    "linear, unpacked fp8": ("", "fb.linear(x, q)"),
+    "linear, after pack": ("w = fb.pack(q)", "fb.linear(x, w)"),
+    "linear, a new shape": ("w = fb.pack(q); fb.linear(x, w)", "fb.linear(x[:3], w)"),
+}
+
+
+def _run(before, call, cache):
+    command = [sys.executable, "-c", _SCRIPT.format(before=before, call=call)]
+    environment = {**os.environ, "FEWBITS_CACHE_DIR": cache}
+    return map(float, subprocess.check_output(command, env=environment).split())
+
+
+def table(rounds):
+    lines = [
+        "| First call in a process | Empty cache | In NumPy imports | Warm cache |",
+        "|---|--:|--:|--:|",
+    ]
+    for name, (before, call) in CALLS.items():
+        samples = []
+        for _ in range(rounds):
+            with tempfile.TemporaryDirectory() as cache:
+                samples.append([*_run(before, call, cache), *_run(before, call, cache)])
+        numpy, cold, _, warm = map(statistics.median, zip(*samples, strict=True))
+        lines.append(f"| {name} | {cold * 1e3:.0f} ms | {cold / numpy:.1f} | {warm * 1e3:.0f} ms |")
+    return "\n".join(lines)
