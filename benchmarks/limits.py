@@ -70,7 +70,9 @@ def bandwidth(copy):
     """Ways of moving memory, each with the bytes that it reads and writes."""
     tasks, (_, arguments) = _SIZE // _CHUNK, _memory()
     ways = [(streams, False) for streams in (1, 2, 4)] + [(1, True), (2, True)] * copy
-    return [(_runner(_move(_target(), *way), tasks, arguments), _SIZE * (1 + way[1])) for way in ways]
+    return [
+        (_runner(_move(_target(), *way), tasks, arguments), _SIZE * (1 + way[1])) for way in ways
+    ]
 
 
 def arithmetic(bf16):

@@ -21,6 +21,7 @@ from fewbits.jit.record import Field, Nested, Record
 from fewbits.rounding import Rounding
 
 _SCALED_COLUMNS = 2048  # a row of spread scales stays in the L1 cache
+_PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
 _STREAM_FROM = 32 << 20  # output bytes, past which no last-level cache would keep them
 
 
@@ -117,6 +118,8 @@ def cast(f: Function, target: Target, recipe: _Recipe) -> None:
             j = done.value
             count = minimum(step.value, tile.columns - j)
             codes_at, out_at = source_row + j * source_step, out_row + j * out_step
+            for offset in range(0, lanes * recipe.source.itemsize, 64):
+                (codes_at + (_PREFETCH_AHEAD + offset)).prefetch()
             codes = memory.load(codes_at, code_type(recipe.source)[lanes], source_step, count)
             random = None
             if recipe.rounding.mode == "stochastic":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fewbits.cpu.primitives import byte_lookup, converts_half, has_byte_lookup
+from fewbits.cpu.primitives import byte_lookup, converts_half, has_byte_lookup, scale_bytes
 from fewbits.formats import (
     BFLOAT16,
     FLOAT16,
@@ -21,8 +21,8 @@ from fewbits.jit.compiler import Target
 from fewbits.jit.ir import (
     F16,
     F32,
+    I8,
     I16,
-    I32,
     U16,
     U32,
     Type,
@@ -70,12 +70,6 @@ def fits_half(fmt: Format) -> bool:
     return room and fmt.signed and 0 < fmt.mantissa_bits <= 10 and 0 <= fmt.bias <= FLOAT16.bias
 
 
-def _placed(codes: Value, fmt: Format, into: Format, signed: Type) -> Value:
-    """The sign at the top, and the fields where `into` has them. The gap repeats the sign."""
-    top = codes.to(uint(signed.bits)) << (signed.bits - fmt.bits)
-    return top.to(signed) >> (into.exponent_bits - fmt.exponent_bits)
-
-
 def field_mask(fmt: Format, into: Format) -> int:
     """The bits of `into` that hold the sign and the fields of `fmt`."""
     return sign_bit(into) | (sign_bit(fmt) - 1) << (into.mantissa_bits - fmt.mantissa_bits)
@@ -83,7 +77,11 @@ def field_mask(fmt: Format, into: Format) -> int:
 
 def through_half(codes: Value, fmt: Format, finite: bool = False) -> Value:
     """float32 values that are too small by 2^(15 - bias). Subnormals line up for free."""
-    placed = _placed(codes, fmt, FLOAT16, I16)
+    # The sign goes to the top, and is repeated across the gap before the fields.
+    if fmt.bits == 8:
+        placed = codes.to(I8).to(I16) << (10 - fmt.mantissa_bits)
+    else:
+        placed = (codes.to(U16) << (16 - fmt.bits)).to(I16) >> (5 - fmt.exponent_bits)
     half = placed & field_mask(fmt, FLOAT16)
     first_special = (max_code(fmt) + 1) << (10 - fmt.mantissa_bits)
     if finite or not fmt.has_nan or fmt.exponent_bits == 5:
@@ -98,9 +96,15 @@ def through_half(codes: Value, fmt: Format, finite: bool = False) -> Value:
     return half.view(F16).to(F32)
 
 
-def by_shifting(codes: Value, fmt: Format) -> Value:
-    """Finite codes as float32 values too small by 2^(127 - bias). Subnormals stay subnormal."""
-    return (_placed(codes, fmt, FLOAT32, I32) & field_mask(fmt, FLOAT32)).view(F32)
+def by_shifting(words: Value, fmt: Format) -> list[Value]:
+    """The four finite 8-bit codes of each word, as float32 values too small by 2^(127 - bias).
+
+    The fields only move into place, so subnormals stay subnormal. A multiply makes the first move:
+    it extends the sign as it goes, and does not compete with shifts for a port.
+    """
+    step, mask = 1 << (BFLOAT16.mantissa_bits - fmt.mantissa_bits), field_mask(fmt, FLOAT32)
+    even, odd = (scale_bytes(words, *factors).view(U32) for factors in ((step, 0), (0, step)))
+    return [(part & mask).view(F32) for part in (even << 16, odd << 16, even, odd)]
 
 
 def _by_arithmetic(codes: Value, fmt: Format, work: Format) -> Value:

@@ -11,7 +11,7 @@ import struct
 from typing import NamedTuple
 
 from fewbits.cpu.decode import code_type
-from fewbits.cpu.primitives import converts_half
+from fewbits.cpu.primitives import converts_half, saturate_to_bytes
 from fewbits.formats import (
     FLOAT16,
     FLOAT32,
@@ -28,8 +28,10 @@ from fewbits.jit.ir import (
     F16,
     F32,
     F64,
+    I8,
     I64,
     MASK,
+    U8,
     U32,
     U64,
     Value,
@@ -39,7 +41,7 @@ from fewbits.jit.ir import (
     sint,
     uint,
 )
-from fewbits.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding
+from fewbits.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding, Saturation
 
 
 def noise(index: Value, key: Value) -> Value:
@@ -69,7 +71,7 @@ def encode(
     if not _reaches(_format_of(values), dtype):
         values = values.to(F64)
     native = _native(target, values, dtype, rounding)
-    return _encode_float(values, dtype, rounding, random) if native is None else native
+    return _encode_float(target, values, dtype, rounding, random) if native is None else native
 
 
 def _format_of(values: Value) -> Format:
@@ -99,7 +101,9 @@ def _bits_of(number: float, work: Format) -> int:
     return int.from_bytes(struct.pack(">f" if work == FLOAT32 else ">d", number))
 
 
-def _encode_float(values: Value, fmt: Format, rounding: Rounding, random: Value | None) -> Value:
+def _encode_float(
+    target: Target, values: Value, fmt: Format, rounding: Rounding, random: Value | None
+) -> Value:
     work = _format_of(values)
     bits = values.view(sint(work.bits))
     size, negative = bits & (sign_bit(work) - 1), bits < 0
@@ -108,23 +112,39 @@ def _encode_float(values: Value, fmt: Format, rounding: Rounding, random: Value 
     if simple and fmt.min_exponent == work.min_exponent:
         wide = size.to(uint(work.bits))
         magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
-    elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent:
-        magnitude = _round_by_adding(size, work, fmt)
+    elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:
+        return _encode_byte(target, values, fmt, rounding.saturation)
     else:
         magnitude = _round_parts(_float_parts(size, negative, work), fmt, rounding.mode, random)
     infinity = _bits_of(math.inf, work)
     return _finish(magnitude, negative, size.eq(infinity), size > infinity, fmt, rounding, size > 0)
 
 
-def _round_by_adding(size: Value, work: Format, fmt: Format) -> Value:
-    """Add the power of two whose last place is the target's, and let the adder round to nearest."""
-    real, point = F32 if work == FLOAT32 else F64, work.mantissa_bits
-    dropped, lowest = point - fmt.mantissa_bits, _bits_of(fmt.smallest_normal, work)
-    size = minimum(size, _bits_of(2.0 ** (fmt.max_exponent + 1), work))
-    binade = maximum(size & -(1 << point), lowest)
-    magic = binade + (dropped << point)
-    steps = (size.view(real) + magic.view(real)).view(size.type) - magic
-    return (steps + ((binade - lowest) >> dropped)).to(uint(work.bits))
+def _encode_byte(target: Target, values: Value, fmt: Format, saturation: Saturation) -> Value:
+    """Add the power of two whose last place is the format's, and let the adder round to nearest.
+
+    NaN survives as a huge code, so that it and the sign can be dealt with on bytes, four or eight
+    times as many at once.
+    """
+    work, size = _format_of(values), abs(values)
+    word, point = sint(work.bits), work.mantissa_bits
+    dropped, top = point - fmt.mantissa_bits, max_code(fmt)
+    last_step = math.ldexp(1.0, fmt.max_exponent - fmt.mantissa_bits)
+    clamped = minimum(size, fmt.max + last_step * (saturation == "none"))
+    binade = maximum((clamped.view(word) & -(1 << point)).view(values.type), fmt.smallest_normal)
+    magic = binade * 2.0**dropped
+    steps = (clamped + magic).view(word) - magic.view(word)
+    code = steps + ((binade.view(word) - _bits_of(fmt.smallest_normal, work)) >> dropped)
+    code = saturate_to_bytes(target, code, U8)
+    nan = code.eq(255)
+    if saturation == "finite":
+        code = select(size.eq(math.inf), top + 1, code)
+    if not fmt.signed:
+        return select(nan | (values < 0.0), nan_code(fmt), code)
+    negative = saturate_to_bytes(target, values.view(word), I8) < 0
+    if fmt.specials == "fnuz":
+        negative &= code.ne(0)
+    return select(nan, nan_code(fmt), select(negative, code | sign_bit(fmt), code))
 
 
 class _Parts(NamedTuple):

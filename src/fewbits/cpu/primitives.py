@@ -6,7 +6,23 @@ from collections.abc import Sequence
 
 from fewbits import devices
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import BF16, F32, U8, Operand, Value, concat, fma, unify
+from fewbits.jit.ir import (
+    BF16,
+    F32,
+    I8,
+    I16,
+    I32,
+    U8,
+    Operand,
+    Type,
+    Value,
+    concat,
+    fma,
+    maximum,
+    minimum,
+    shuffle,
+    unify,
+)
 
 
 def converts_half(target: Target) -> bool:
@@ -42,6 +58,29 @@ def bf16_dot(a: Value, b: Value, sums: Value) -> Value:
         sums.f.external("llvm.x86.avx512bf16.dpbf16ps.512", F32[16], s, x.view(BF16), y.view(BF16))
         for s, x, y in zip(sums.split(16), a.split(16), b.split(16), strict=True)
     ]
+    return concat(parts)
+
+
+def scale_bytes(words: Value, even: int, odd: int) -> Value:
+    """In each 16-bit lane, its signed low byte times `even` plus its high byte times `odd`."""
+    factors = words.f.vector(U8, [even, odd] * 16)
+    name = "llvm.x86.avx2.pmadd.ub.sw"
+    return concat([words.f.external(name, I16[16], factors, p) for p in words.view(U8).split(32)])
+
+
+def saturate_to_bytes(target: Target, integers: Value, byte: Type) -> Value:
+    """Signed integers, clamped to I8 or U8."""
+    f = integers.f
+    if target.vector_bits != 256 or integers.type[1] != I32 or integers.type.lanes % 32:
+        low, high = (-128, 127) if byte == I8 else (0, 255)
+        return minimum(maximum(integers, low), high).to(byte)
+    # The packs work within 128-bit halves. LLVM would restore the order after each; once will do.
+    name, parts = f"llvm.x86.avx2.pack{'ss' if byte == I8 else 'us'}wb", []
+    for part in integers.split(32):
+        a, b, c, d = part.split(8)
+        words = [f.external("llvm.x86.avx2.packssdw", I16[16], *p) for p in ((a, b), (c, d))]
+        quads = f.external(name, byte[32], *words).view(I32)
+        parts.append(shuffle(quads, quads, (0, 4, 1, 5, 2, 6, 3, 7)).view(byte))
     return concat(parts)
 
 

@@ -10,7 +10,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import I64, PTR, Function, Value, concat, interleave, select, shuffle, uint
+from fewbits.jit.ir import (
+    I64,
+    PTR,
+    Function,
+    Value,
+    Variable,
+    concat,
+    interleave,
+    select,
+    shuffle,
+    uint,
+)
 from fewbits.layouts import Panels
 
 
@@ -24,6 +35,7 @@ class PanelSource(NamedTuple):
 class _Block(NamedTuple):
     source: Callable[[Value, Value], Value]  # the address of (row, lane)
     out: Callable[[Value, Value], Value]
+    step: Value
     size: int
     group: int
     tile_rows: int
@@ -59,6 +71,7 @@ def reorder(
     block = _Block(
         source,
         lambda row, lane: out + _offset(panels, size, row, lane, step, panel_step),
+        step,
         size,
         group,
         units * group,
@@ -117,18 +130,23 @@ def _transpose(block: _Block, rows: Value, lanes: Value, lane_stride: Value) -> 
         picks = (i - i % units + i % units // 2 + i % 2 * total for i in range(total))
         return shuffle(a, b, (pick + high * units // 2 for pick in picks))
 
-    with f.loop(0, lanes, total) as lane, f.loop(0, rows, block.tile_rows) as row:
-        corner = block.source(row, lane)
-        # A tile reads a quarter of a cache line per lane, so it fetches a quarter of the lanes.
-        quarter = (row // block.tile_rows & 3) * max(1, total // 4)
-        for i in range(max(1, total // 4)):
-            (corner + (quarter + (total + i)) * lane_stride).prefetch(2)
-        vectors = [
-            concat([(corner + j * lane_stride).load(type) for j in range(i, total, units)])
-            for i in range(units)
-        ]
-        for _ in range(units.bit_length() - 1):
-            pairs = zip(vectors[: units // 2], vectors[units // 2 :], strict=True)
-            vectors = [unpack(a, b, high) for a, b in pairs for high in (0, 1)]
-        for i, vector in enumerate(vectors):
-            block.out(row + i * block.group, lane).store(vector)
+    with f.loop(0, lanes, total) as lane:
+        first = f.value(0, I64)
+        source, out = Variable(block.source(first, lane)), Variable(block.out(first, lane))
+        with f.loop(0, rows // block.tile_rows) as tile:
+            corner = source.value
+            # A tile reads a quarter of a line per lane, so it fetches for a quarter of the next.
+            share = max(1, total // 4)
+            for i in range(share):
+                (corner + ((tile & 3) * share + (total + i)) * lane_stride).prefetch(2)
+            vectors = [
+                concat([(corner + j * lane_stride).load(type) for j in range(i, total, units)])
+                for i in range(units)
+            ]
+            for _ in range(units.bit_length() - 1):
+                pairs = zip(vectors[: units // 2], vectors[units // 2 :], strict=True)
+                vectors = [unpack(a, b, high) for a, b in pairs for high in (0, 1)]
+            for vector in vectors:
+                out.value.store(vector)
+                out.value += block.step
+            source.value += 16

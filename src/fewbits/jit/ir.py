@@ -11,7 +11,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import count
 from typing import Literal, TypeAlias
 
@@ -25,7 +26,7 @@ class Type:
     lanes: int = 1
 
     def __getitem__(self, lanes: int) -> Type:
-        return replace(self, lanes=lanes)
+        return _interned(self.kind, self.bits, lanes)
 
     @property
     def size(self) -> int:
@@ -38,11 +39,18 @@ class Type:
         return f"{f'v{self.lanes}' if self.lanes > 1 else ''}{letter}{self.bits}"
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         if self.kind == "float":
             scalar = {16: "half", 32: "float", 64: "double"}[self.bits]
         else:
             scalar = f"i{self.bits}" if self.kind in ("int", "uint") else self.kind
         return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
+
+
+_interned = cache(Type)
 
 
 def uint(bits: int) -> Type:
@@ -76,13 +84,11 @@ def _operator(signed: str, unsigned: str, real: str = "", *, swap: bool = False)
     return apply
 
 
-@dataclass(frozen=True, eq=False)
 class Value:
     """A run-time scalar, vector or pointer. Pointers move by bytes; `//` and `%` truncate."""
 
-    f: Function
-    type: Type
-    name: str
+    def __init__(self, f: Function, type: Type, name: str) -> None:
+        self.f, self.type, self.name = f, type, name
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -321,8 +327,8 @@ def unify(*operands: Operand) -> list[Value]:
     """Bring operands to one type, by giving numbers a type and scalars lanes."""
     widest = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.type.lanes)
     values = [widest.f.value(operand, widest.type) for operand in operands]
-    assert all(x.type[1] == widest.type[1] for x in values), [x.type for x in values]
-    return [x if x.type == widest.type else x.splat(widest.type.lanes) for x in values]
+    assert all(x.type[1] is widest.type[1] for x in values), [x.type for x in values]
+    return [x.splat(widest.type.lanes) if x.type.lanes < widest.type.lanes else x for x in values]
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:

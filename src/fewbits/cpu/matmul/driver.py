@@ -156,10 +156,12 @@ def matmul(f: Function, target: Target) -> None:
             m, rows = row0 + offset, minimum(plan.slab, height - offset)
             slab = task.slab(a, a_grid, m, rows)
             totals = scratch + (plan.totals + offset * pitches.totals)
+            upcoming = a + ((m + rows) * pitches.source + k * plan.a.itemsize)
             with f.loop(0, rows, plan.tile_rows) as r:
                 scales = (scratch + (plan.a.scales + 4 * r), scratch + plan.b.scales)
                 operands = (slab + r * pitches.a, *weight, columns, depth, *scales)
-                plan.multiply.call(pitches.address, *operands, totals + r * pitches.totals, k)
+                tile = totals + r * pitches.totals
+                plan.multiply.call(pitches.address, *operands, tile, k, upcoming)
             with f.when((k + depth).eq(plan.k)):
                 corners = [
                     word

@@ -14,11 +14,11 @@ from fewbits.cpu.matmul.orientation import orient
 from fewbits.cpu.matmul.reader import Reader, staged_panels
 from fewbits.cpu.matmul.strategy import (
     Strategy,
-    TileShape,
+    InnerLoop,
     choose,
     folds,
     is_native,
-    options,
+    inner_loops,
     runs_along_k,
 )
 from fewbits.cpu.memory import strides_of
@@ -48,12 +48,11 @@ class _Scratch:
         return offset
 
 
-def _inner_loop(
-    target: Target, loop: str, shape: TileShape, reader: Reader
-) -> tuple[Routine | None, Routine]:
+def _routines(target: Target, loop: InnerLoop) -> tuple[Routine | None, Routine]:
     """The routine that widens the weight, if any, and the one that multiplies."""
-    if loop != "wide":
-        return None, (micro.dots if loop == "dots" else micro.tile)(target, reader, *shape)
+    kind, reader, *shape = loop
+    if kind != "wide":
+        return None, (micro.dots if kind == "dots" else micro.tile)(target, reader, *shape)
     arithmetic = reader.arithmetic
     widened = Reader(arithmetic.operands, arithmetic, arithmetic.group)
     widen = None if reader == widened else staging.widen_panels(target, reader)
@@ -71,9 +70,9 @@ def _reorder(target: Target, factor: Factor, left: bool) -> Routine:
 def _compile_for_every_size(call: Matmul, target: Target) -> None:
     """So that a new shape compiles nothing."""
     routines = [] if is_native(call.b, target) else [_reorder(target, call.b, left=False)]
-    for loop, shape, reader in options(call, target):
-        routines += filter(None, _inner_loop(target, loop, shape, reader))
-        if reader.deficit:
+    for loop in inner_loops(call, target):
+        routines += filter(None, _routines(target, loop))
+        if loop.reader.deficit:
             routines.append(staging.lift_rows(target))
     for routine in routines:
         assert routine.address
@@ -106,7 +105,7 @@ def _side(
     return driver.Side.pack(
         strides=strides_of(_code_strides(factor, reorders)),
         itemsize=size,
-        group=strategy.reader.group,
+        group=strategy.loop.reader.group,
         reorder=_reorder(target, factor, left).address if reorders else 0,
         convert=convert.address if convert else 0,
         fold=staging.fold_scales(target, call.accumulator).address if folded else 0,
@@ -121,9 +120,9 @@ def _side(
 def _launch(call: Matmul, target: Target) -> Launch:
     _compile_for_every_size(call, target)
     strategy, scratch = choose(call, target), _Scratch()
-    reader, (rows, columns) = strategy.reader, strategy.task
+    reader, (rows, columns) = strategy.loop.reader, strategy.task
     operand_size = reader.arithmetic.operands.itemsize
-    widen, multiply = _inner_loop(target, strategy.loop, strategy.shape, reader)
+    widen, multiply = _routines(target, strategy.loop)
     stage = staging.stage_rows(target, call.a.codes.dtype, reader.arithmetic)
     # An extra cache line per row keeps rows out of each other's sets.
     a_pitch, b_pitch = strategy.depth * operand_size + 64, strategy.depth * operand_size
@@ -147,6 +146,8 @@ def _launch(call: Matmul, target: Target) -> Launch:
         out=strides_of(call.out.strides),
         pitches=micro.Pitches.pack(
             segment=strategy.segment,
+            source_size=strategy.depth * call.a.codes.dtype.itemsize * runs_along_k(call.a),
+            source=call.a.codes.strides[-2],
             a=a_pitch,
             totals=totals_pitch,
             a_scales=a_scales,
@@ -155,7 +156,7 @@ def _launch(call: Matmul, target: Target) -> Launch:
         k=call.a.codes.shape[-1],
         depth=strategy.depth,
         slab=strategy.slab,
-        tile_rows=strategy.shape.rows,
+        tile_rows=strategy.loop.rows,
         operand_size=operand_size,
         deficit=reader.deficit,
         segment_scales=staging.segment_scales(target).address,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 
 from fewbits.cpu import memory
@@ -24,9 +25,11 @@ _PREFETCH_AHEAD = 512  # bytes; on Zen 3 anything from 256 to 1024 does as well
 
 
 class Pitches(Record):
-    """The run-time shape of a task's scratch. All but `segment` are bytes from row to row."""
+    """The run-time shape of a task's scratch. Pitches are bytes from row to row."""
 
-    segment = Field()
+    segment = Field()  # values of K
+    source_size = Field()  # bytes of a row of `a` in one block, or 0 if it is not contiguous
+    source = Field()
     a = Field()
     totals = Field()
     a_scales = Field()
@@ -46,10 +49,11 @@ class _Call(NamedTuple):
     b_scales: Value
     totals: Value
     resume: Value  # whether the totals hold anything yet
+    upcoming: Value  # the source of the next rows, to prefetch
 
     @classmethod
     def of(cls, f: Function) -> _Call:
-        return cls(*f.parameters(PTR, PTR, PTR, I64, I64, I64, PTR, PTR, PTR, I64))
+        return cls(*f.parameters(PTR, PTR, PTR, I64, I64, I64, PTR, PTR, PTR, I64, PTR))
 
     @contextmanager
     def segments(self) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -78,6 +82,10 @@ def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) ->
         for row in totals:
             for offset in range(0, width * panels * real.size, 64):
                 (row + offset).prefetch()
+        if panels == 1:  # a little at a time, so that staging the next rows need not wait
+            with f.when(4 * column < pitches.source_size):
+                for r, offset in product(range(rows), range(0, 4 * width, 64)):
+                    (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
         with call.segments() as (start, stop, a_scales, b_scales):
             sums = [[f.variable(0, real[width]) for _ in range(panels)] for _ in range(rows)]
             with f.loop(start, stop, K_STEP) as k:

@@ -26,7 +26,7 @@ def panel_width(target: Target) -> int:
 
 
 def _shifts(target: Target, dtype: DType) -> bool:
-    small = isinstance(dtype, Format) and dtype.bits <= 8 and dtype.signed
+    small = isinstance(dtype, Format) and dtype.bits == 8 and dtype.signed
     return small and primitives.subnormals_are_free(target)
 
 
@@ -99,9 +99,7 @@ class Reader(NamedTuple):
         if self.route == "exact":
             return self.arithmetic.convert(target, codes, self.dtype)
         assert isinstance(self.dtype, Format)
-        if self.route == "half":
-            return through_half(codes, self.dtype, self.finite)
-        return by_shifting(codes, self.dtype)
+        return through_half(codes, self.dtype, self.finite)
 
     def read(self, target: Target, address: Value, width: int) -> list[Value]:
         """One step of a panel, as vectors of `width` lanes in order of K."""
@@ -109,4 +107,7 @@ class Reader(NamedTuple):
         if self.group == self.arithmetic.group:
             return [self.convert(target, address.load(code[width * self.group]))]
         words = address.load(uint(code.bits * self.group)[width])
+        if self.route == "shift":
+            assert isinstance(self.dtype, Format)
+            return by_shifting(words, self.dtype)
         return [self.convert(target, (words >> code.bits * i).to(code)) for i in range(self.group)]

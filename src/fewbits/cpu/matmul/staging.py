@@ -27,8 +27,6 @@ def stage_rows(f: Function, target: Target, dtype: DType, arithmetic: Arithmetic
     with f.loop(0, padded) as r:
         source_row, out_row = source + minimum(r, rows - 1) * stride, out + r * pitch
         with f.loop(0, depth, lanes) as k:
-            for offset in range(0, lanes * size, 64):
-                (source_row + (padded * stride + k * size + offset)).prefetch(2)
             codes = memory.load(source_row + k * size, code_type(dtype)[lanes], size, depth - k)
             values = arithmetic.convert(target, codes, dtype)
             (out_row + k * arithmetic.operands.itemsize).store(values)

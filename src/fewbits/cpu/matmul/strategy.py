@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from fewbits.calls import Factor, Matmul
 from fewbits.cpu.matmul.orientation import is_ready
@@ -20,23 +20,24 @@ from fewbits.schemes import WHOLE
 # Scales whose blocks along K are a multiple of this apply to sums. Finer ones apply to operands.
 SCALED_SEGMENT = 128
 
-_FEW_ROWS = 48  # up to here, decoding a weight again for each tile beats decoding it to memory
+# The most rows for which each loop is the fastest, measured on Zen 3.
+_DOT_ROWS = 8
+_NARROW_ROWS = 32
+
+Loop: TypeAlias = Literal["dots", "narrow", "wide"]
 
 
-class TileShape(NamedTuple):
+class InnerLoop(NamedTuple):
+    """One way to multiply.
+
+    "dots" runs along the rows of an unpacked weight. "narrow" runs down panels, decoding in
+    registers, and "wide" down panels that were decoded beforehand, a block at a time.
+    """
+
+    kind: Loop
+    reader: Reader
     rows: int
-    panels: int  # or, for `dots`, rows of the weight
-
-
-def tile_shapes(target: Target, accumulator: Format) -> list[TileShape]:
-    """Each keeps at least eight registers of sums in flight. The last is for many rows."""
-    if accumulator == FLOAT64:
-        return [TileShape(1, 2), TileShape(2, 1)]
-    shapes = [TileShape(1, 4), TileShape(2, 2), TileShape(4, 1), TileShape(6, 1)]
-    return shapes if target.vector_bits > 128 else shapes[:-1]
-
-
-DOT_SHAPES = [TileShape(1, 4), TileShape(2, 2)]
+    panels: int  # or, for "dots", rows of the weight
 
 
 def folds(factor: Factor, accumulator: Format) -> bool:
@@ -52,94 +53,89 @@ def runs_along_k(factor: Factor) -> bool:
     return dense and factor.panels is None
 
 
-@dataclass(frozen=True)
-class Strategy:
-    """ "dots" runs along rows of the weight; "narrow" and "wide" run down panels of it, decoding
-    in registers or a block at a time.
-    """
-
-    loop: Literal["dots", "narrow", "wide"]
-    shape: TileShape
-    reader: Reader
-    reorders: bool  # whether the weight is copied into panels, a block at a time
-    segment: int
-    depth: int
-    slab: int
-    task: tuple[int, int]
-    threads: int
-
-    def __str__(self) -> str:
-        operands = self.reader.arithmetic.operands
-        unit = "bfloat16 dot products" if operands == BFLOAT16 else f"{operands} multiply-adds"
-        how = {
-            "dots": "the weight is read in place and decoded in registers",
-            "narrow": "the weight's panels are decoded in registers",
-            "wide": "the weight is decoded a block at a time",
-        }[self.loop]
-        return f"{unit}, {self.shape.rows} row(s) at a time; {how}"
-
-
-def options(call: Matmul, target: Target) -> list[tuple[str, TileShape, Reader]]:
-    """Every inner loop that these operands may get, whatever their sizes."""
-    b, shapes = call.b, tile_shapes(target, call.accumulator)
-    arithmetic = Arithmetic(BFLOAT16 if has_bf16_dot(target) else call.accumulator)
-    panels = b.panels if is_native(b, target) else None
-    exact = Reader(
-        b.codes.dtype, arithmetic, (panels or staged_panels(target, b.codes.dtype)).group
-    )
-    if folds(b, call.accumulator):
-        return [("wide", shape, exact) for shape in shapes]
-    fast = exact.fastest(target, b.finite)
-    found = [("dots", shape, fast) for shape in DOT_SHAPES if runs_along_k(b)]
-    found += [("narrow", shape, fast) for shape in shapes]
-    # A packed weight keeps one reader, so that even its underflows are the same in any batch.
-    return [*found, ("wide", shapes[-1], fast if b.panels else exact)]
-
-
 def is_native(factor: Factor, target: Target) -> bool:
     """Whether the inner loops can read a packed weight where it lies."""
     return is_ready(factor) and factor.panels == packed_panels(target, factor.codes.dtype)
 
 
+def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
+    """Every inner loop that these operands may get, whatever their sizes."""
+    b, dtype = call.b, call.b.codes.dtype
+    # Each shape keeps eight or more registers of sums in flight, and leaves room to decode.
+    few, many = [(1, 4), (2, 2), (4, 1)], (6 if target.vector_bits > 128 else 4, 1)
+    if call.accumulator == FLOAT64:
+        few, many = [(1, 2)], (2, 1)
+    arithmetic = Arithmetic(BFLOAT16 if has_bf16_dot(target) else call.accumulator)
+    panels = (packed_panels if is_native(b, target) else staged_panels)(target, dtype)
+    exact = Reader(dtype, arithmetic, panels.group)
+    if folds(b, call.accumulator):
+        return [InnerLoop("wide", exact, *shape) for shape in (*few, many)]
+    fast = exact.fastest(target, b.finite)
+    # A packed weight keeps one reader, so that even its underflows are the same in any batch.
+    wide = InnerLoop("wide", fast if b.panels else exact, *many)
+    if runs_along_k(b):
+        return [*(InnerLoop("dots", fast, *shape) for shape in few[:2]), wide]
+    return [*(InnerLoop("narrow", fast, *shape) for shape in few), wide]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    loop: InnerLoop
+    reorders: bool  # whether the weight is copied into panels, a block at a time
+    segment: int  # values of K between additions to the totals
+    depth: int  # values of K staged at once
+    slab: int  # rows staged at once
+    task: tuple[int, int]
+    threads: int
+
+    def __str__(self) -> str:
+        operands = self.loop.reader.arithmetic.operands
+        unit = "bfloat16 dot products" if operands == BFLOAT16 else f"{operands} multiply-adds"
+        how = {
+            "dots": "the weight is read in place and decoded in registers",
+            "narrow": "the weight's panels are decoded in registers",
+            "wide": "the weight is decoded a block at a time",
+        }[self.loop.kind]
+        return f"{unit} on {self.loop.rows}-row tiles; {how}"
+
+
+def _best_loop(call: Matmul, target: Target) -> InnerLoop:
+    m, n = call.out.shape[-2:]
+    loops = inner_loops(call, target)
+    # Few outputs would leave most of a panel's lanes empty.
+    suits = {"dots": m <= _DOT_ROWS or 2 * n < panel_width(target), "narrow": m <= _NARROW_ROWS}
+    kind = loops[0].kind if suits.get(loops[0].kind) else "wide"
+    # Reading the weight costs about as much as two rows, and every tile pays it.
+    candidates = (loop for loop in loops if loop.kind == kind)
+    return min(candidates, key=lambda loop: -(-m // loop.rows) * (loop.rows + 2))
+
+
 def choose(call: Matmul, target: Target) -> Strategy:
     *batch, m, n = call.out.shape
-    k, width = call.a.codes.shape[-1], panel_width(target)
-    candidates = options(call, target)
-    thin = m <= 4 or n < width // 2
-    preferred = ("dots", "narrow") if thin else ("narrow",) if m <= _FEW_ROWS else ()
-    loop = next(name for name in (*preferred, "wide") if any(c[0] == name for c in candidates))
-    # Decoding costs about as much as two rows, and is paid again by each tile.
-    _, shape, reader = min(
-        (c for c in candidates if c[0] == loop), key=lambda c: -(-m // c[1].rows) * (c[1].rows + 2)
-    )
-    operand_size = reader.arithmetic.operands.itemsize
-    blocked = any(f.scales and f.scales.block[-1] != WHOLE for f in (call.a, call.b))
-    segment = SCALED_SEGMENT if blocked else 256 * reader.arithmetic.group
-    reorders = loop != "dots" and not is_native(call.b, target)
-    cache = 1 << (19 if target.vector_bits == 512 else 18)  # the share of L2 for a weight's block
-    if loop == "wide":
-        depth = 256 * reader.arithmetic.group
-        most = (528, cache // (depth * operand_size))
-    elif reorders:
-        depth, most = 512, (_FEW_ROWS, cache // 2 // (512 * reader.dtype.itemsize))
-    elif m <= shape.rows or loop == "dots":
-        depth, most = 4096, (_FEW_ROWS, 512)
+    k, loop = call.a.codes.shape[-1], _best_loop(call, target)
+    arithmetic, itemsize = loop.reader.arithmetic, loop.reader.dtype.itemsize
+    reorders = loop.kind != "dots" and not is_native(call.b, target)
+    cache = 1 << (19 if target.vector_bits == 512 else 18)  # half of a typical L2 cache
+    if loop.kind == "wide":
+        depth = 256 * arithmetic.group
+        largest = (1056, cache // (depth * arithmetic.operands.itemsize))
+    elif loop.kind == "dots" or (m <= loop.rows and not reorders):  # one pass: stream it
+        depth, largest = 4096, (48, 512 if m <= loop.rows else 64)
     else:
-        depth, most = 1024, (_FEW_ROWS, cache // 2 // (1024 * reader.dtype.itemsize))
-    if loop == "dots" and not blocked:
-        segment = depth
-    per_value = 0.03 * reader.dtype.itemsize + 0.02 * m * 256 / target.vector_bits  # nanoseconds
-    threads = threads_for(math.prod(batch) * n * k * per_value)
-    grain = (shape.rows, shape.panels * (1 if loop == "dots" else width))
+        depth, largest = 512, (48, cache // (1024 * itemsize))
+    segment = depth if loop.kind == "dots" else 256 * arithmetic.group
+    if any(factor.scales and factor.scales.block[-1] != WHOLE for factor in (call.a, call.b)):
+        segment = SCALED_SEGMENT
+    nanoseconds_per_weight = 0.03 * itemsize + 5 * m / target.vector_bits
+    threads = threads_for(math.prod(batch) * n * k * nanoseconds_per_weight)
+    grain = (loop.rows, loop.panels * (1 if loop.kind == "dots" else panel_width(target)))
     return Strategy(
-        loop=loop,  # type: ignore[arg-type]
-        shape=shape,
-        reader=reader,
+        loop=loop,
         reorders=reorders,
         segment=segment,
         depth=min(depth, round_up(k, ROW_STEP)),
-        slab=shape.rows if runs_along_k(call.a) else 48,
-        task=_task_shape((m, n), grain, most, -(-threads // max(1, math.prod(batch)))),
+        slab=loop.rows if runs_along_k(call.a) else 48,
+        task=_task_shape((m, n), grain, largest, -(-threads // math.prod(batch))),
         threads=threads,
     )
 
