@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.formats import DType, numpy_dtype, resolve
+from fewbits.formats import DType, in_numpy, numpy_dtype, resolve
 
 Array: TypeAlias = Any  # a NumPy array, a torch tensor or a JAX array
 Library: TypeAlias = Literal["numpy", "torch", "jax"]
@@ -55,8 +55,10 @@ class Spec:
         """The library's own dtype object, or None if it has none."""
         if self.library == "torch":
             return getattr(sys.modules["torch"], self.dtype.name, None)
+        if not in_numpy(self.dtype):
+            return None
         dtype = numpy_dtype(self.dtype)
-        if self.library == "jax" and dtype is not None:
+        if self.library == "jax":
             jax = sys.modules["jax"]
             if self.dtype.bits == 6 or not hasattr(jax.numpy, self.dtype.name):
                 return None

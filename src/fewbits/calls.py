@@ -100,11 +100,11 @@ class Factor:
 
 @dataclass(frozen=True)
 class Matmul:
-    """`out = activation(scale * a @ b.T + bias)`, run as `(a, a_grid, b, b_grid, bias, out, scale)`.
+    """Run as `(a, a_grid, b, b_grid, bias, out, scale) -> whether a NaN was lost`.
 
-    The shapes are (*batch, M, K), (*batch, N, K) and, for `bias` and `out`, (*batch, M, N).
-    `result` is the array that the user sees, of which `out` is a view. The function returns
-    whether a NaN was lost.
+    `out = activation(scale * a @ b.T + bias)`, where the shapes are (*batch, M, K), (*batch, N, K)
+    and, for `bias` and `out`, (*batch, M, N). `result` is the array that the user sees, of which
+    `out` is a view.
     """
 
     a: Factor

@@ -123,7 +123,7 @@ class Operation(Generic[Call]):
     def _choose(
         self, call: Call, device: Device, forced: str | None
     ) -> tuple[Kernel[Call] | None, dict[str, list[str]]]:
-        refused = {}
+        refused: dict[str, list[str]] = {}
         for kernel in self.kernels:
             reasons = kernel.refuses(call, device)
             if forced and not selects(forced, kernel.name):

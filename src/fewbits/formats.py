@@ -258,11 +258,14 @@ def resolve(operation: str, dtype: object) -> DType:
     return _BY_NAME[name]
 
 
+def in_numpy(dtype: DType) -> bool:
+    """Whether NumPy or the installed ml_dtypes can store `dtype`."""
+    return hasattr(ml_dtypes, dtype.name) or hasattr(np, dtype.name)
+
+
 @cache
-def numpy_dtype(dtype: DType) -> np.dtype[Any] | None:
-    """The NumPy or ml_dtypes dtype that stores `dtype`, if there is one."""
-    scalar = getattr(ml_dtypes, dtype.name, None) or getattr(np, dtype.name, None)
-    return None if scalar is None else np.dtype(scalar)
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(dtype.name)
 
 
 def holds(wide: Format, narrow: DType) -> bool:

@@ -1,0 +1,47 @@
+"""The `fewbits` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fewbits import __version__
+from fewbits.cli.compare import compare
+from fewbits.cli.info import info
+from fewbits.cli.terminal import printable
+from fewbits.errors import NoKernelError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(compare)
+app.command()(info)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Fast, exact kernels for fp16, bf16, fp8, fp6 and fp4 arrays."""
+    if version:
+        print(f"fewbits {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit status. Bad input is one line on standard error."""
+    try:
+        return app(arguments, prog_name="fewbits", standalone_mode=False) or 0
+    except (OSError, ValueError, ImportError, MemoryError, NoKernelError) as error:
+        message, status = str(error), 1
+    except typer.Abort:
+        return 130
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # a usage error, whose class Typer does not export
+            raise
+        message, status = f"{error.format_message().rstrip('.')}. See --help.", 2
+    print(f"fewbits: {printable(message)}", file=sys.stderr)
+    return status

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fewbits.arrays import Shape
-from fewbits.jit.ir import U64, I64, Value, Variable, minimum
+from fewbits.jit.ir import I64, U64, Value, Variable, minimum
 from fewbits.jit.record import Field, Record
 
 

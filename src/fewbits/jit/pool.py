@@ -24,7 +24,7 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _P, ctypes.c_int)(
 
 
 def _symbol(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(getattr(library, name, None), _P).value or 0
+    return ctypes.cast(getattr(library, name, 0), _P).value or 0
 
 
 class _Pages:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fewbits import arrays, rounding as rules
+from fewbits import arrays
+from fewbits import rounding as rules
 from fewbits.arrays import Array, Spec, as_buffer
 from fewbits.calls import Cast
 from fewbits.cpu import cast as cpu

@@ -65,7 +65,7 @@ class Packed:
     @property
     def scheme(self) -> Scheme | None:
         """The weight's scheme, or None if it was a plain array."""
-        return self._outline and self._outline.scheme
+        return self._outline.scheme if self._outline else None
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits import arrays, rounding as rules
+from fewbits import arrays
+from fewbits import rounding as rules
 from fewbits.arrays import Array, Spec, as_buffer
 from fewbits.calls import Cast, Factor, Quantize
 from fewbits.cpu import quantize as cpu

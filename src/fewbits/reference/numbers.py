@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,15 +60,15 @@ def noise(index: Values, key: int) -> Values:
 def _round_steps(
     whole: Values, fraction: Values, odd: Values, negative: Values, mode: Mode, random: Values
 ) -> Values:
-    away = {
+    away: dict[Mode, Callable[[], Values | bool]] = {
         "nearest": lambda: (fraction > 0.5) | ((fraction == 0.5) & odd),
         "nearest_away": lambda: fraction >= 0.5,
         "toward_zero": lambda: False,
         "up": lambda: (fraction > 0) & ~negative,
         "down": lambda: (fraction > 0) & negative,
         "stochastic": lambda: np.floor(fraction * 2**NOISE_BITS) + random >= 2**NOISE_BITS,
-    }[mode]()
-    rounded: Values = whole + away
+    }
+    rounded: Values = whole + away[mode]()
     return rounded
 
 
@@ -98,7 +99,7 @@ def round_to(values: Values, fmt: Format, rounding: Rounding, random: Values) ->
     whole = _round_steps(whole, fraction, odd | (not fmt.subnormals), negative, mode, random)
     result = np.ldexp(whole, exponent - fmt.mantissa_bits)
 
-    inward = {"toward_zero": True, "up": negative, "down": ~negative}.get(mode, False)
+    inward = np.where(negative, mode == "up", mode == "down") | (mode == "toward_zero")
     clamps = np.isfinite(size) & (inward | (saturation == "finite")) | (saturation == "all")
     overflow = np.where(clamps, fmt.max, np.inf if fmt.has_infinity else np.nan)
     result = np.where((result > fmt.max) | np.isinf(size), overflow, result)

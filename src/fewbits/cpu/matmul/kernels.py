@@ -13,12 +13,12 @@ from fewbits.cpu.matmul.epilogue import epilogue
 from fewbits.cpu.matmul.orientation import orient
 from fewbits.cpu.matmul.reader import Reader, staged_panels
 from fewbits.cpu.matmul.strategy import (
-    Strategy,
     InnerLoop,
+    Strategy,
     choose,
     folds,
-    is_native,
     inner_loops,
+    is_native,
     runs_along_k,
 )
 from fewbits.cpu.memory import strides_of

@@ -94,9 +94,9 @@ def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) ->
                         address = panel + (k + step) * line
                         _prefetch(address, step * line, reader.group * line)
                         for i, b in enumerate(reader.read(target, address, width)):
-                            offset = (k + (step + i * arithmetic.group)) * a_size
+                            along = (k + (step + i * arithmetic.group)) * a_size
                             for a_row, row_sums in zip(a_rows, sums, strict=True):
-                                a = (a_row + offset).load(arithmetic.lane)
+                                a = (a_row + along).load(arithmetic.lane)
                                 old = row_sums[p].value
                                 row_sums[p].value = arithmetic.accumulate(target, a, b, old)
             keep = (call.resume | start).ne(0)

@@ -51,7 +51,7 @@ def _reshaped(factor: Factor, change: Callable[[Spec], Spec | None]) -> Factor |
         if grid is None or (change is _merge_rows and scales.block[-2] not in (1, WHOLE)):
             return None
         scales = Scales(grid, scales.block[1:])
-    return codes and replace(factor, codes=codes, scales=scales)
+    return replace(factor, codes=codes, scales=scales) if codes else None
 
 
 def _merged(call: Matmul) -> Matmul:

@@ -1,0 +1,176 @@
+"""The size, error and speed of a set of weights in each format."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import fewbits as fb
+from fewbits.checkpoints import files
+from fewbits.schemes import SCHEMES
+
+BASELINE = "bf16"
+FORMATS = (BASELINE, *SCHEMES)
+ROUNDS = 7
+
+# Timing keeps every format in memory at once, so of a larger model it keeps an even sample.
+_TIMED_PARAMETERS = 256 << 20
+_PROBE_ROWS = 8
+_CHUNK = 1 << 20
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+
+def generated_layer(shape: tuple[int, int] = (14336, 4096)) -> Weight:
+    """An MLP layer of an 8B model: Gaussian values, with rows and columns of unequal size."""
+
+    def read() -> Any:
+        rng = np.random.default_rng(0)
+        values = rng.standard_normal(shape, np.float32)
+        values *= rng.lognormal(-4, 0.3, (shape[0], 1)).astype(np.float32)
+        values *= rng.lognormal(0, 0.3, shape[1]).astype(np.float32)
+        return fb.cast(values, BASELINE)
+
+    return Weight("generated", shape, read)
+
+
+def checkpoint_weights(source: str) -> list[Weight]:
+    """The float matrices of a checkpoint, each taken as (outputs, inputs)."""
+    entries = files.entries(source)
+    for entry in entries:
+        packed = entry.dtype in ("U8", "I8", "I32") and any("scale" in e.name for e in entries)
+        if entry.dtype.startswith(("F8", "F6", "F4")) or packed:
+            raise ValueError(
+                f"{source} is already quantized ({entry.name} is {entry.dtype}). "
+                "Compare the original weights."
+            )
+    weights = [
+        Weight(entry.name, entry.shape, entry.read)
+        for entry in entries
+        if len(entry.shape) == 2 and all(entry.shape) and entry.dtype.startswith(("F", "BF"))
+    ]
+    if not weights:
+        raise ValueError(f"{source} holds no float matrix, so there is nothing to compare.")
+    return weights
+
+
+def _squares(approximate: NDArray[Any], exact: NDArray[Any]) -> NDArray[np.float64]:
+    """The sums of squares of the error and of the exact values."""
+    sums = np.zeros(2)
+    for start in range(0, exact.size, _CHUNK):
+        a, b = (fb.cast(x.ravel()[start : start + _CHUNK], "float64") for x in (approximate, exact))
+        a -= b
+        sums += np.einsum("i,i", a, a), np.einsum("i,i", b, b)
+    return sums
+
+
+def _relative(squares: NDArray[np.float64]) -> float:
+    return math.sqrt(squares[0] / squares[1]) if squares[1] else 0.0
+
+
+def _activations(rows: int, width: int) -> Any:
+    return fb.cast(np.random.default_rng(1).standard_normal((rows, width), np.float32), BASELINE)
+
+
+@dataclass
+class _Tally:
+    """One format, over all the weights so far."""
+
+    nbytes: int = 0
+    weight_squares: NDArray[np.float64] = field(default_factory=lambda: np.zeros(2))
+    output_squares: NDArray[np.float64] = field(default_factory=lambda: np.zeros(2))
+    worst: tuple[float, str] = (0.0, "")
+    timed: list[fb.Packed] = field(default_factory=list)
+    seconds: dict[int, list[float]] = field(default_factory=dict)
+
+
+class Comparison:
+    """Call `add` for each weight, then `time` a few times for each batch size, then `report`."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._tallies = {name: _Tally() for name in FORMATS}
+        self._share = _TIMED_PARAMETERS / sum(math.prod(weight.shape) for weight in weights)
+        self._matrices = self._parameters = self._timed_parameters = 0
+        self._skipped: list[str] = []
+
+    def add(self, weight: Weight) -> None:
+        values = weight.read()
+        probe = _activations(_PROBE_ROWS, weight.shape[1])
+        exact = fb.linear(probe, values, out_dtype="float32")
+        if not np.isfinite(exact).all():
+            self._skipped.append(weight.name)
+            return
+        timed = self._timed_parameters <= self._share * self._parameters
+        self._matrices += 1
+        self._parameters += values.size
+        self._timed_parameters += values.size * timed
+        for name, tally in self._tallies.items():
+            narrow = fb.cast(values, name) if name == BASELINE else fb.quantize(values, name)
+            packed = fb.pack(narrow)
+            squares = _squares(fb.dequantize(packed), values)
+            tally.nbytes += narrow.nbytes
+            tally.weight_squares += squares
+            tally.output_squares += _squares(fb.linear(probe, packed, out_dtype="float32"), exact)
+            tally.worst = max(tally.worst, (_relative(squares), weight.name))
+            tally.timed += [packed] * timed
+
+    def time(self, rows: int) -> None:
+        """One round: every format in turn multiplies `rows` rows by each of its weights."""
+        if not self._matrices:
+            raise ValueError("every matrix holds NaN or infinity, so there is nothing to compare.")
+        widths = {weight.shape[1] for weight in self._tallies[BASELINE].timed}
+        inputs = {width: _activations(rows, width) for width in widths}
+        for tally in self._tallies.values():
+            work = [(inputs[weight.shape[1]], weight) for weight in tally.timed]
+            if rows not in tally.seconds:  # compile and plan, off the clock
+                for x, weight in {weight.shape: (x, weight) for x, weight in work}.values():
+                    fb.linear(x, weight)
+            passes, start = 0, time.perf_counter()
+            while time.perf_counter() - start < 0.03:
+                for x, weight in work:
+                    fb.linear(x, weight)
+                passes += 1
+            tally.seconds.setdefault(rows, []).append((time.perf_counter() - start) / passes)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "matrices": self._matrices,
+            "parameters": self._parameters,
+            "timed_parameters": self._timed_parameters,
+            "skipped": self._skipped,
+            "formats": [self._describe(name) for name in FORMATS],
+        }
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        tally, baseline = self._tallies[name], self._tallies[BASELINE]
+        weight = tally.timed[0]
+        return {
+            "name": name,
+            "bytes": tally.nbytes,
+            "weight_error": _relative(tally.weight_squares),
+            "output_error": _relative(tally.output_squares),
+            "worst_matrix": {"name": tally.worst[1], "weight_error": tally.worst[0]},
+            "kernel": fb.explain(fb.linear, np.zeros(weight.shape[1], "bfloat16"), weight).kernel,
+            "speed": [
+                {
+                    "rows": rows,
+                    "seconds": statistics.median(seconds),
+                    "fastest": min(seconds),
+                    "slowest": max(seconds),
+                    "speedup": statistics.median(baseline.seconds[rows])
+                    / statistics.median(seconds),
+                }
+                for rows, seconds in tally.seconds.items()
+            ],
+        }

@@ -1,0 +1,51 @@
+"""The chart of `fewbits compare --plot`."""
+
+from __future__ import annotations
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+_KINDS = (".png", ".svg", ".pdf")
+
+
+def check(path: Path) -> None:
+    """Refuse now, rather than after the measurements."""
+    if path.suffix.lower() not in _KINDS:
+        raise ValueError(f"--plot: {path} must end in {', '.join(_KINDS)}.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(f"--plot: cannot write {path}. It must be a file in a writable folder.")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise ImportError("--plot needs matplotlib. Install fewbits[plot].") from None
+
+
+def write(path: Path, title: str, report: dict[str, Any]) -> None:
+    from matplotlib.figure import Figure
+
+    formats = report["formats"]
+    panels = [
+        ("size, MB", "{:.3g}", [entry["bytes"] / 1e6 for entry in formats]),
+        ("output error, %", "{:.2f}", [entry["output_error"] * 100 for entry in formats]),
+    ]
+    for i, speed in enumerate(formats[0]["speed"]):
+        ratios = [entry["speed"][i]["speedup"] for entry in formats]
+        panels.append((f"speed over bf16, batch of {speed['rows']}", "{:.2f}x", ratios))
+    figure = Figure(figsize=(1 + 2.8 * len(panels), 2.8), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    names, colours = [e["name"] for e in formats], ["#9aa0a6"] + ["#1a73e8"] * (len(formats) - 1)
+    all_axes = figure.subplots(1, len(panels), sharey=True)
+    for axes, (label, style, values) in zip(all_axes, panels, strict=True):
+        axes.bar_label(axes.barh(names, values, color=colours), fmt=style, padding=3)
+        axes.set(xlabel=label, xticks=[], xmargin=0.25, ylim=(len(names) - 0.5, -0.5))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(image.getvalue())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
