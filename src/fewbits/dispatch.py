@@ -6,7 +6,6 @@ The first with no reasons runs. `explain`, `use` and `fewbits info` read the sam
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ from functools import lru_cache
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from fewbits.devices import Device
-from fewbits.errors import NoKernelError, PerformanceWarning
+from fewbits.errors import NoKernelError, PerformanceWarning, warn
 from fewbits.jit.compiler import host
 
 REFERENCE = "reference"
@@ -117,7 +116,7 @@ class Operation(Generic[Call]):
         if name == REFERENCE and not mode.forced and call.work >= _LARGE and not self._warned:
             self._warned = True
             message = f"{self.name}: falling back to the slow reference kernel.\n{explanation}"
-            warnings.warn(message, PerformanceWarning, stacklevel=5)
+            warn(message, PerformanceWarning)
         return call, kernel.prepare(call, device)
 
     def _choose(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Annotated
 
@@ -33,6 +34,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status. Bad input is one line on standard error."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         return app(arguments, prog_name="fewbits", standalone_mode=False) or 0
     except (OSError, ValueError, ImportError, MemoryError, NoKernelError) as error:

@@ -35,10 +35,11 @@ def _amount(number: float, units: list[str]) -> str:
 
 
 def _verdict(formats: list[dict[str, Any]]) -> str:
-    """The most accurate of the formats that are about as fast as the fastest."""
+    """The first of the formats that are about as fast as the fastest, and then as accurate."""
     speedups = {entry["name"]: entry["speed"][0]["speedup"] for entry in formats}
-    quick = [entry for entry in formats if speedups[entry["name"]] >= 0.9 * max(speedups.values())]
-    best = min(quick, key=lambda entry: entry["output_error"])
+    quick = [entry for entry in formats if speedups[entry["name"]] >= 0.85 * max(speedups.values())]
+    least = min(entry["output_error"] for entry in quick)
+    best = next(entry for entry in quick if entry["output_error"] <= 1.05 * least)
     start = f"For a batch of {best['speed'][0]['rows']} on this machine, use {best['name']}"
     if best["name"] == measure.BASELINE:
         return f"{start} unless memory is short: no narrower format is clearly faster."
@@ -54,7 +55,7 @@ def _show(report: dict[str, Any]) -> None:
     matrices = f"{count} {'matrix' if count == 1 else 'matrices'}, {parameters} weights"
     console.print(f"{terminal.printable(report['source'])}: {matrices}", soft_wrap=True)
     kernels = ", ".join(dict.fromkeys(entry["kernel"] for entry in formats))
-    console.print(f"{report['machine']}; kernel {kernels}")
+    console.print(f"{report['machine']}; kernel {kernels}", soft_wrap=True)
     batches = [f"batch of {speed['rows']}" for speed in formats[0]["speed"]]
     table = terminal.table(
         "format", "size", "weight\nerror", "output\nerror", *batches, numeric_from=1

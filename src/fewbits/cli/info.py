@@ -40,8 +40,8 @@ def _calls() -> Iterator[tuple[str, str, Callable[[], object]]]:
         yield "dequantize", name, partial(fb.dequantize, weights[name])
     for name, weight in weights.items():
         yield "pack", name, partial(fb.pack, weight)
-        yield "matmul, bf16 by", name, partial(fb.linear, half, weight)
-        yield "matmul, float32 by", name, partial(fb.linear, single, weight)
+        yield "matmul with bf16", name, partial(fb.linear, half, weight)
+        yield "matmul with float32", name, partial(fb.linear, single, weight)
 
 
 def _gather(name: str | None) -> dict[str, Any]:
@@ -82,10 +82,13 @@ def _show(report: dict[str, Any]) -> None:
         features = " ".join(device["features"]) or "baseline"
         devices.add_row(device["name"], device["processor"], str(device["threads"] or ""), features)
     served = terminal.table("operation", "kernel", "formats")
+    rows: dict[tuple[str, str], list[str]] = {}
     for operation, formats in report["kernels"].items():
         for kernel in dict.fromkeys(formats.values()):
-            names = [name for name in formats if formats[name] == kernel]
-            served.add_row(operation, kernel, " ".join(names))
+            names = " ".join(name for name in formats if formats[name] == kernel)
+            rows.setdefault((kernel, names), []).append(operation)
+    for (kernel, names), operations in rows.items():
+        served.add_row("\n".join(operations), kernel, names)
     unavailable = terminal.table("not used", "why")
     for kernel, reasons in report["unavailable"].items():
         unavailable.add_row(kernel, "; ".join(reasons))

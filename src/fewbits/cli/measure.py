@@ -50,7 +50,7 @@ def checkpoint_weights(source: str) -> list[Weight]:
     entries = files.entries(source)
     for entry in entries:
         packed = entry.dtype in ("U8", "I8", "I32") and any("scale" in e.name for e in entries)
-        if entry.dtype.startswith(("F8", "F6", "F4")) or packed:
+        if entry.dtype.startswith(("F8", "F6_", "F4")) or packed:
             raise ValueError(
                 f"{source} is already quantized ({entry.name} is {entry.dtype}). "
                 "Compare the original weights."

@@ -40,7 +40,7 @@ def has_byte_lookup(target: Target) -> bool:
 
 def subnormals_are_free(target: Target) -> bool:
     """Whether FMA takes subnormal operands at full speed, as measured on Zen 3."""
-    return devices.AMD in target.features
+    return devices.AMD in target.features and target.vector_bits == 256
 
 
 def multiply_add(target: Target, a: Operand, b: Operand, c: Operand) -> Value:

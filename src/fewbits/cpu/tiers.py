@@ -35,12 +35,11 @@ class Tier(NamedTuple):
         return reasons
 
 
-AVX512_BF16 = Tier(
-    "avx512_bf16", "avx512", 512, devices.AVX512 | {"avx512bf16"}, frozenset({"avx512vbmi"})
-)
+_VBMI, _AMD = frozenset({"avx512vbmi"}), frozenset({devices.AMD})
+AVX512_BF16 = Tier("avx512_bf16", "avx512", 512, devices.AVX512 | {"avx512bf16"}, _VBMI | _AMD)
 TIERS = (
-    Tier("avx512", "avx512", 512, devices.AVX512, frozenset({"avx512vbmi"})),
-    Tier("avx2", "avx2", 256, devices.AVX2, frozenset({devices.AMD})),
+    Tier("avx512", "avx512", 512, devices.AVX512, _VBMI | _AMD),
+    Tier("avx2", "avx2", 256, devices.AVX2, _AMD),
     Tier("generic", "generic", 128, frozenset()),
 )
 

@@ -91,8 +91,7 @@ def _default_float_mode(f: Function, target: Target) -> Iterator[None]:
 def _leave_cpu(f: Function, system: System, cpu: Value) -> None:
     """Move this thread off `cpu`, leaving its affinity as it was.
 
-    In a virtual machine Linux often wakes a thread on the waker's own CPU, and leaves the two
-    sharing it for seconds beside an idle one.
+    Linux may wake a thread on the waker's own CPU, and leave the two sharing it beside an idle one.
     """
     allowed, this_thread = f.stack(U8[_CPU_SET_BYTES]), f.value(0, I32)
     failed = system.sched_getaffinity.call(this_thread, _CPU_SET_BYTES, allowed, returns=I32)

@@ -78,7 +78,7 @@ def cast(
     if given and not (in_step and source.spec.dtype.itemsize == record.itemsize):
         source = outputs.detached(source, given)
     if run(source, result, None, key):
-        outputs.warn_lost_nan("cast", record, stacklevel=2)
+        outputs.warn_lost_nan("cast", record)
     return outputs.delivered(out) if given else arrays.publish(result)
 
 
@@ -105,5 +105,5 @@ def round_to(
     result = arrays.allocate(call.out)
     if run(source, result, None, key):
         lacking = source.spec.dtype if call.via and call.via.has_nan else record
-        outputs.warn_lost_nan("round_to", lacking, stacklevel=2)
+        outputs.warn_lost_nan("round_to", lacking)
     return arrays.publish(result)

@@ -60,7 +60,7 @@ def use(name: str) -> AbstractContextManager[None]:
     current thread or task.
 
     >>> with use("reference"):
-    ...     explain(fb.cast, np.ones(2), "bf16").kernel
+    ...     fb.explain(fb.cast, np.ones(2), "bf16").kernel
     'reference'
     """
     known = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))

@@ -66,7 +66,7 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
     call, run = FULL.plan(source.spec, record, device)
     code = arrays.allocate(call.out)
     if run(source._replace(spec=call.source), code, None, 0):
-        outputs.warn_lost_nan(operation, record, stacklevel=3)
+        outputs.warn_lost_nan(operation, record)
     result, bits = arrays.allocate(spec), f"u{record.itemsize}"
     result.numpy().view(bits).fill(code.owner.view(bits))
     return arrays.publish(result)

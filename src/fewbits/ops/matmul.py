@@ -157,7 +157,7 @@ def _product(
     if run(
         *([x and outputs.detached(x, given) for x in inputs] if given else inputs), result, scale
     ):
-        outputs.warn_lost_nan(name, call.result.dtype, stacklevel=3)
+        outputs.warn_lost_nan(name, call.result.dtype)
     return outputs.delivered(out) if given else arrays.publish(result)
 
 

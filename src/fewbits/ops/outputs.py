@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import warnings
 
 import numpy as np
 
 from fewbits import arrays
 from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
+from fewbits.errors import warn
 from fewbits.formats import UINT8, DType
 
 
@@ -72,6 +72,5 @@ def delivered(out: Array) -> Array:
     return out
 
 
-def warn_lost_nan(operation: str, dtype: DType, stacklevel: int) -> None:
-    message = f"{operation}: {dtype} has no NaN, so NaN became {dtype.max}."
-    warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
+def warn_lost_nan(operation: str, dtype: DType) -> None:
+    warn(f"{operation}: {dtype} has no NaN, so NaN became {dtype.max}.", RuntimeWarning)

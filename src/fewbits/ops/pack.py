@@ -10,10 +10,11 @@ import numpy as np
 
 from fewbits import arrays
 from fewbits.arrays import Array, Shape, Spec, as_buffer
-from fewbits.calls import Factor, Pack
+from fewbits.calls import Factor, Pack, Scales
 from fewbits.cpu import pack as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import numpy_dtype, resolve
+from fewbits.layouts import Panels
 from fewbits.quantized import Operand, Quantized, operand_of, require_version, with_arrays
 from fewbits.reference import pack as reference
 from fewbits.schemes import Scheme
@@ -31,6 +32,12 @@ def _describe(name: str, weight: Spec) -> Pack:
 
 
 PACK = Operation("pack", _describe, [*cpu.KERNELS, reference.KERNEL])
+
+
+@lru_cache(maxsize=4096)
+def _packed_factor(codes: Spec, scales: Scales | None, panels: Panels, finite: bool) -> Factor:
+    """One for all weights that are alike, so that a model's layers share their plans."""
+    return Factor(replace(codes, strides=(0, 0)), scales, panels, finite=finite)
 
 
 class Packed:
@@ -54,8 +61,7 @@ class Packed:
             )
             scaled, _, grid = operand_of("pack", self._outline)
             scales = scaled.scales
-        logical = replace(factor.codes, strides=(0, 0))
-        factor = Factor(logical, scales, panels, finite=finite)
+        factor = _packed_factor(factor.codes, scales, panels, finite)
         self._operand = Operand(factor, as_buffer("pack", storage), grid)
 
     @property

@@ -107,7 +107,7 @@ def quantize(
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
     """The values of a `Quantized` or a `Packed`: `code * scale` in float32, stored as `dtype`.
 
-    >>> dequantize(quantize(np.array([1.0, -3.5]), "fp8-tensor"), "bf16").tolist()
+    >>> dequantize(fb.quantize(np.array([1.0, -3.5]), "fp8-tensor"), "bf16").tolist()
     [1.0, -3.5]
     """
     if not isinstance(q, Quantized | Packed):
@@ -120,5 +120,5 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
     call, run = DEQUANTIZE.plan(factor, record)
     result = arrays.allocate(call.out)
     if run(codes, result, grid, 0):
-        outputs.warn_lost_nan("dequantize", record, stacklevel=2)
+        outputs.warn_lost_nan("dequantize", record)
     return arrays.publish(result)

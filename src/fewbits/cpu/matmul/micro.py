@@ -21,7 +21,7 @@ from fewbits.jit.ir import F32, I64, PTR, Function, Value, Variable, minimum, re
 from fewbits.jit.record import Field, Record
 from fewbits.layouts import K_STEP
 
-_PREFETCH_AHEAD = 512  # bytes; on Zen 3 anything from 256 to 1024 does as well
+_PREFETCH_AHEAD = 1024  # bytes: Zen 3 wants 256 to 1024, and Ice Lake 1024 to 2048
 
 
 class Pitches(Record):

@@ -11,6 +11,7 @@ from fewbits.cpu.matmul.orientation import is_ready
 from fewbits.cpu.matmul.reader import Arithmetic, Reader, packed_panels, panel_width, staged_panels
 from fewbits.cpu.matmul.staging import ROW_STEP
 from fewbits.cpu.primitives import has_bf16_dot
+from fewbits.devices import AMD
 from fewbits.formats import BFLOAT16, FLOAT64, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.pool import threads_for
@@ -20,9 +21,11 @@ from fewbits.schemes import WHOLE
 # Scales whose blocks along K are a multiple of this apply to sums. Finer ones apply to operands.
 SCALED_SEGMENT = 128
 
-# The most rows for which each loop is the fastest, measured on Zen 3.
+# The most rows for which each loop is the fastest, measured on Zen 3 and on Ice Lake, where
+# decoding takes the same ports as multiplying.
 _DOT_ROWS = 8
-_NARROW_ROWS = 32
+_NARROW_ROWS_AMD = 32
+_NARROW_ROWS = 12
 
 Loop: TypeAlias = Literal["dots", "narrow", "wide"]
 
@@ -102,8 +105,11 @@ class Strategy:
 def _best_loop(call: Matmul, target: Target) -> InnerLoop:
     m, n = call.out.shape[-2:]
     loops = inner_loops(call, target)
-    # Few outputs would leave most of a panel's lanes empty.
-    suits = {"dots": m <= _DOT_ROWS or 2 * n < panel_width(target), "narrow": m <= _NARROW_ROWS}
+    suits = {
+        # Few outputs would leave most of a panel's lanes empty.
+        "dots": m <= _DOT_ROWS or 2 * n < panel_width(target),
+        "narrow": m <= (_NARROW_ROWS_AMD if AMD in target.features else _NARROW_ROWS),
+    }
     kind = loops[0].kind if suits.get(loops[0].kind) else "wide"
     # Reading the weight costs about as much as two rows, and every tile pays it.
     candidates = (loop for loop in loops if loop.kind == kind)

@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pytest
+from harness import run_python
+from safetensors.numpy import save_file
+
+import fewbits as fb
+from fewbits.cli import main, measure
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        out, error = capsys.readouterr()
+        assert not status or (not out and error.count("\n") == 1)
+        return error if status else out
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+
+
+@pytest.fixture
+def model(tmp_path, rng):
+    shards = {
+        "one.safetensors": {"a": rng.standard_normal((64, 256)).astype("bfloat16")},
+        "two.safetensors": {"b": rng.standard_normal((32, 128), "float32"), "bias": np.ones(3)},
+    }
+    for name, tensors in shards.items():
+        save_file(tensors, tmp_path / name)
+    index = {"weight_map": {key: name for name in shards for key in shards[name]}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    return tmp_path
+
+
+def test_info_agrees_with_explain(run):
+    report = json.loads(run("info", "--json"))
+    kernel = fb.explain(fb.cast, np.ones(2, np.float32), "e4m3fn").kernel
+    assert report["kernels"]["cast"]["e4m3fn"] == kernel
+    assert kernel in run("info")
+    other = json.loads(run("info", "--device", "avx2", "--json"))
+    assert other["kernels"]["matmul with bf16"]["fp8"] == "cpu.avx2"
+    assert "lacks" in other["unavailable"]["cpu.avx512"][0]
+
+
+def test_compare_reports_size_error_and_speed(run, model):
+    report = json.loads(run("compare", model, "--json", "--batch", 2))
+    formats = {entry["name"]: entry for entry in report["formats"]}
+    assert (report["matrices"], report["parameters"]) == (2, 20480)
+    assert (formats["bf16"]["bytes"], formats["fp8"]["bytes"]) == (40960, 20480 + 4 * 96)
+    assert formats["fp8"]["weight_error"] == pytest.approx(0.026, rel=0.1)
+    assert formats["fp8"]["output_error"] == pytest.approx(0.026, rel=0.2)
+    assert [speed["rows"] for speed in formats["fp8"]["speed"]] == [2]
+
+
+def test_compare_says_when_its_layer_is_generated(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(measure.generated_layer, "__defaults__", ((64, 128),))
+    assert "built-in generated layer" in run("compare", "--plot", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_compare_needs_no_torch(model):
+    script = f"""
+        import sys
+        sys.modules["torch"] = None
+        from fewbits.cli import main
+        sys.exit(main(["compare", {str(model)!r}, "--batch", "1"]))
+    """
+    assert "fp8-block" in run_python(script)
+
+
+def test_names_are_never_markup(run, tmp_path):
+    tensors = {"[red]x\x1b[2J": np.full((2, 2), np.nan), "w": np.ones((2, 2))}
+    save_file(tensors, tmp_path / "m.safetensors")
+    assert "[red]x?[2J" in run("compare", tmp_path, "--batch", 1)
+
+
+def test_bad_input_is_one_line(run, model):
+    assert "does not exist" in run("compare", model / "absent.safetensors", status=1)
+    assert "must end in" in run("compare", model, "--plot", "chart.txt", status=1)
+    assert "unknown device" in run("info", "--device", "z80", status=1)
+    assert "--batch" in run("compare", "--batch", 0, status=2)
+    assert "No such command" in run("frobnicate", status=2)
+    (model / "two.safetensors").write_bytes((model / "two.safetensors").read_bytes()[:-9])
+    assert "two.safetensors" in run("compare", model, status=1)
+    (model / "one.safetensors").unlink()
+    assert "missing" in run("compare", model, status=1)

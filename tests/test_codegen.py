@@ -1,0 +1,87 @@
+"""The machine code of every tier, whether or not this host can run it."""
+
+import re
+from dataclasses import replace
+
+import machines
+import numpy as np
+import pytest
+from conftest import pretending
+
+import fewbits as fb
+from fewbits.devices import DEVICES
+from fewbits.jit import llvm, pool, scheduler
+from fewbits.jit.compiler import Routine, Target
+
+OTHERS = {
+    triple: replace(DEVICES["neon"], triple=triple, features=frozenset())
+    for triple in ("riscv64-unknown-linux-gnu", "powerpc64le-unknown-linux-gnu")
+}
+
+
+def routines_of(device, work):
+    """The routines that `work` would run on `device`. Nothing is compiled or run."""
+    found = {}
+    with pretending(device), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Routine, "address", property(lambda routine: found.setdefault(routine, 1)))
+        patch.setattr(pool.Launch, "__call__", lambda *_: 0)
+        work()
+    return list(found)
+
+
+def assembly(routine):
+    return llvm.assembly(machines.real_text(routine), routine.target.triple)
+
+
+def workload():
+    x = np.ones((40, 256), "bfloat16")
+    for source, dtype in [("float32", "e4m3fn"), ("float16", "bf16"), ("float64", "fp16")]:
+        fb.cast(x.astype(source), dtype)
+    fb.cast(x.astype("float8_e5m2"), "int32", rounding="stochastic")
+    fb.round_to(x, "e2m1", rounding="up")
+    q = fb.quantize(x, "fp8-block")
+    fb.linear(x, fb.pack(q), x[:, 0], activation="gelu", out_dtype="fp16")
+    fb.linear(x, q, activation="silu")
+
+
+@pytest.mark.parametrize("name", [*DEVICES, *OTHERS])
+def test_code_calls_no_library(name):
+    device = {**DEVICES, **OTHERS}[name]
+    if name.startswith("riscv"):
+        device = replace(device, cpu="generic-rv64")
+    baseline = Target(device.triple)
+    runtime = [make(baseline) for make in (scheduler.drain, scheduler.launch, scheduler.serve)]
+    routines = routines_of(device, workload)
+    assert len(routines) > 20
+    for routine in routines + runtime:
+        code = assembly(routine)
+        called = re.findall(r"^\s+(?:callq?|bl|tail|jmp)\s+([A-Za-z_]\S*)", code, re.MULTILINE)
+        addressed = re.findall(r"movabsq\s+\$([A-Za-z_]\S*),", code)
+        assert not called + addressed, routine.name
+
+
+def hot_loops(code):
+    """The bodies of the innermost loops that multiply."""
+    loops = re.findall(r"^(\.LBB\w+):((?:\n\t.*)+?)\n\tj\w+\t\1$", code, re.MULTILINE)
+    return [body for _, body in loops if re.search("vfmadd|vdpbf16ps", body)]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("zen4", ["vdpbf16ps", "vperm[it]2b"]),
+        ("avx512", ["vfmadd.*zmm", "vcvtph2ps.*zmm"]),
+        ("zen3", ["vfmadd.*ymm", "vpmaddubsw"]),
+        ("avx2", ["vfmadd.*ymm", "vcvtph2ps.*ymm"]),
+    ],
+)
+def test_inner_loops_use_the_intended_instructions(name, wanted):
+    def work():
+        weight = fb.Quantized(np.zeros((64, 64), np.uint8), np.ones(64), "fp8")
+        fb.linear(np.ones(64, "bfloat16"), fb.pack(weight))
+
+    tiles = [routine for routine in routines_of(DEVICES[name], work) if routine.name == "tile"]
+    (one_row,), *_, (many_rows,) = (hot_loops(assembly(tile)) for tile in tiles)
+    assert all(re.search(instruction, one_row) for instruction in wanted)
+    assert re.search(wanted[0], many_rows)
+    assert not re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d", many_rows), "a vector is spilled"

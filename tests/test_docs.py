@@ -1,0 +1,32 @@
+import doctest
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fewbits as fb
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(text, name, **names):
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed
+
+
+@pytest.mark.parametrize("name", fb.__all__)
+def test_docstrings(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(getattr(fb, name).__doc__, name, np=np, fb=fb, **{name: getattr(fb, name)})
+
+
+def test_the_first_example_of_the_readme(capsys):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    exec(code, {})
+    assert re.search(r"cpu\.\w+ +chosen", capsys.readouterr().out)
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in fb.__all__ if f"`{name}" not in text] == []

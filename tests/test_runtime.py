@@ -1,0 +1,171 @@
+"""The compiler's cache and the thread pool."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import run_python
+
+import fewbits as fb
+from fewbits.jit import cores
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+COUNTING = """
+    import numpy as np, fewbits as fb
+    from fewbits.jit import llvm
+    compiled, compile = [], llvm.object_code
+    llvm.object_code = lambda *arguments: compiled.append(1) or compile(*arguments)
+"""
+
+
+def compilations(folder):
+    script = f"""{COUNTING}
+    assert fb.cast(np.array([1.0625 + 2**-13]), "e4m3fn") == 1.125
+    print(len(compiled))
+    """
+    return int(run_python(script, {"FEWBITS_CACHE_DIR": str(folder)}))
+
+
+def test_importing_loads_nothing_heavy():
+    modules = run_python("import sys, fewbits; print(*sys.modules)").split()
+    assert not {"torch", "jax", "llvmlite", "triton", "typer", "huggingface_hub"} & set(modules)
+
+
+def test_the_cache_saves_compiling_and_survives_damage(tmp_path):
+    folder = tmp_path / "cache"
+    first = compilations(folder)
+    assert first > 0 == compilations(folder)
+    assert folder.stat().st_mode & 0o077 == 0
+    for i, file in enumerate(folder.iterdir()):
+        content = file.read_bytes()
+        file.write_bytes(content[:99] if i % 2 else content[:200] + b"\xcc" * 9 + content[209:])
+    assert compilations(folder) == first
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert compilations(tmp_path / "file" / "cache") > 0
+
+
+def test_a_new_shape_compiles_nothing(tmp_path):
+    script = f"""{COUNTING}
+    def run(m, n, k):
+        q = fb.quantize(fb.cast(np.ones((n, k), np.float32), "bf16"), "fp8")
+        for w in (q, fb.pack(q)):
+            fb.linear(fb.ones((m, k), "bf16"), w)
+    fb.set_num_threads(2)
+    run(3, 1000, 1000)
+    compiled.clear()
+    for shape in [(1, 7, 5), (2, 300, 64), (9, 64, 1), (33, 1, 900), (500, 129, 300)]:
+        run(*shape)
+    print(len(compiled))
+    """
+    assert run_python(script, {"FEWBITS_CACHE_DIR": str(tmp_path)}) == "0"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 64),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "1000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            4,
+        ),
+        ({}, 64),
+    ],
+)
+def test_container_quotas(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.available(tmp_path) == expected
+
+
+@linux
+def test_affinity_and_the_environment_set_the_thread_count():
+    script = """
+        import os, fewbits as fb
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(fb.get_num_threads())
+    """
+    assert run_python(script, {"FEWBITS_NUM_THREADS": ""}) == "1"
+    assert run_python(script, {"FEWBITS_NUM_THREADS": "5"}) == "5"
+
+
+@linux
+def test_workers_keep_their_affinity():
+    script = """
+        import os, time, numpy as np, fewbits as fb
+        fb.set_num_threads(4)
+        for _ in range(100):
+            time.sleep(0.002)
+            fb.cast(np.ones(1 << 20, np.float32), "bf16")
+        masks = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
+        print(len(masks) >= 4, all(mask == masks[0] for mask in masks))
+    """
+    assert run_python(script) == "True True"
+
+
+def test_the_gil_is_released():
+    """Python can only see a half-written output if it runs while the kernel does."""
+    x, out = np.broadcast_to(np.float64(1), 1 << 25), np.zeros(1 << 25, np.uint8)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(20):
+            out.fill(0)
+            call, seen = pool.submit(fb.cast, x, "uint8", out=out), set()
+            while not call.done():
+                seen.add((int(out[0]), int(out[-1]), int(out[0]), int(out[-1])))
+            if (1, 0, 1, 0) in seen:
+                return
+    pytest.fail("Python never ran during a cast")
+
+
+def test_many_callers_at_once(rng, threads):
+    threads(3)
+    weight = rng.integers(-3, 4, (500, 700)).astype("float8_e4m3fn")
+    packed = fb.pack(weight)
+    inputs = [rng.integers(-3, 4, (1 + i % 20, 700)).astype(np.float32) for i in range(100)]
+    with ThreadPoolExecutor(6) as pool:
+        for x, y in zip(inputs, pool.map(lambda x: fb.linear(x, packed), inputs), strict=True):
+            assert np.array_equal(y, x @ weight.astype(np.float32).T)
+
+
+@linux
+@pytest.mark.parametrize("first", ["", "import torch; torch.set_num_threads(2)"])
+def test_a_forked_child_can_work(first):
+    script = f"""
+        import os, signal, numpy as np, fewbits as fb
+        {first}
+        fb.set_num_threads(2)
+        work = lambda: (fb.cast(np.ones(1 << 22, np.float32), "fp16") == 1).all()
+        work()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(0 if work() else 1)
+        print(os.waitpid(child, 0)[1], work())
+    """
+    assert run_python(script) == "0 True"
+
+
+@linux
+def test_beside_torch_no_thread_is_added_and_flushing_is_ignored():
+    script = """
+        import os, torch, fewbits as fb
+        torch.set_num_threads(2), fb.set_num_threads(2)
+        tiny = torch.full((1 << 22,), 2.0**-130) * 1
+        before = os.listdir("/proc/self/task")
+        torch.set_flush_denormal(True)
+        kept = fb.cast(tiny, "float64") == 2.0**-130
+        print(os.listdir("/proc/self/task") == before, bool(kept.all()), float(tiny[0] * 2))
+    """
+    assert run_python(script) == "True True 0.0"
