@@ -124,11 +124,25 @@ def assert_same(actual, expected, inputs=None):
     assert not wrong.any(), (wrong.sum(), shown, actual[wrong][:5], expected[wrong][:5])
 
 
+def codes_of(q):
+    """A Quantized's codes, one per byte, by reading each row as one little-endian integer."""
+    data, element = np.asarray(q.data), q.scheme.element
+    if element.bits == 8:
+        return data
+    rows = data.reshape(math.prod(q.shape[:-1]), math.prod(data.shape[-1:]))
+    position = np.arange(math.prod(q.shape[-1:])) * element.bits
+    padded = np.pad(rows, ((0, 0), (0, 1))).astype(int)
+    pairs = padded[:, position // 8] + 256 * padded[:, position // 8 + 1]
+    codes = pairs // 2 ** (position % 8) % 2**element.bits
+    return codes.astype(np.uint8).view(element.name).reshape(q.shape)
+
+
 def dequantized(q):
     """A Quantized's values, by ml_dtypes and repetition."""
-    scale = np.asarray(q.scale)
+    scale = np.asarray(q.scale).astype(np.float32)
+    scale = scale * np.float32(q.global_scale or 1) / np.float32(q.global_divisor or 1)
     for axis, block in zip((-1, -2), reversed(q.scheme.block or ()), strict=False):
         if block and -axis <= scale.ndim:
             scale = scale.repeat(block, axis).take(range(q.shape[axis]), axis)
     with np.errstate(all="ignore"):
-        return np.asarray(q.data).astype(np.float32) * scale
+        return codes_of(q).astype(np.float32) * scale

@@ -134,6 +134,17 @@ def test_out_may_overlap_the_input(backend, rng):
     assert_same(x, original.astype("bfloat16"))
 
 
+def test_columns_of_one_matrix_are_not_copied():
+    x = np.arange(1 << 22, dtype=np.float32).reshape(2048, -1)
+    fb.cast(x[:, :8], "float32", out=x[:, 16:24])
+    tracemalloc.start()
+    fb.cast(x[:, :8], "float32", out=x[:, 8:16])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 16
+    assert np.array_equal(x[:, :8], x[:, 8:16])
+
+
 def test_a_cast_allocates_only_its_output():
     x = np.ones((2000, 2000), np.float32)[::2].T
     fb.cast(x, "e4m3fn")

@@ -42,6 +42,8 @@ def workload():
     q = fb.quantize(x, "fp8-block")
     fb.linear(x, fb.pack(q), x[:, 0], activation="gelu", out_dtype="fp16")
     fb.linear(x, q, activation="silu")
+    four, six = fb.quantize(x, "nvfp4"), fb.quantize(x, "mxfp6")
+    fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 
 
 @pytest.mark.parametrize("name", [*DEVICES, *OTHERS])

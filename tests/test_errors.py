@@ -9,7 +9,8 @@ import fewbits as fb
 X = np.ones((4, 100), np.float32)
 W = np.ones((64, 100), np.float32)
 CODES = np.zeros((4, 100), np.uint8)
-READ_ONLY = np.broadcast_to(X, X.shape)
+OUT = np.full((4, 100), 7, np.float32)
+READ_ONLY = np.broadcast_to(OUT, OUT.shape)
 ELSEWHERE = torch.ones(4, 100, device="meta")
 
 CASES = {
@@ -17,7 +18,7 @@ CASES = {
         "cast: unknown dtype 'fp7'": lambda: fb.cast(X, "fp7"),
         "cast: unknown rounding": lambda: fb.cast(X, "bf16", rounding="even"),
         "cast: out is read-only": lambda: fb.cast(X, "float32", out=READ_ONLY),
-        "cast: out has shape": lambda: fb.cast(X, "float32", out=W),
+        "cast: out has shape": lambda: fb.cast(W, "float32", out=OUT),
         "cast: out has strides": lambda: fb.cast(X, "f32", out=torch.ones(100).expand(4, 100)),
         "cast: its arrays are on different": lambda: fb.cast(X, "float32", out=ELSEWHERE),
         "full: shape is": lambda: fb.full((2, -1), 1, "bf16"),
@@ -27,6 +28,17 @@ CASES = {
         "quantize: scale has shape": lambda: fb.quantize(X, "fp8", scale=np.ones(3)),
         "quantize: every given scale": lambda: fb.quantize(X, "fp8", scale=0),
         "quantize: scale_rule": lambda: fb.quantize(X, "fp8", scale_rule="floor"),
+        "quantize: unknown scale_rule": lambda: fb.quantize(X, "mxfp4", scale_rule="round"),
+        "quantize: .* Pass only one": lambda: fb.quantize(X, "mxfp4", scale=1, scale_rule="even"),
+        "quantize: scale holds 3.0": lambda: fb.quantize(X, "mxfp4", scale=3),
+        "quantize: fp8 has no global": lambda: fb.quantize(X, "fp8", global_scale=1),
+        "quantize: global_scale is": lambda: fb.quantize(X, "nvfp4", global_scale=0),
+        "Quantized: .* takes data of": lambda: fb.Quantized(CODES, 1, "mxfp4", (4, 100)),
+        "Scheme: element is": lambda: fb.Scheme("bf16", None),
+        "Scheme: scale is": lambda: fb.Scheme("e2m1", None, "e2m1"),
+        "cast: got a ragged": lambda: fb.cast([[1], [1, 2]], "bf16"),
+        "cast: got the integer 1157": lambda: fb.cast([0.5, 2**60 + 2**52 + 1], "bf16"),
+        "cast: got the integer 1180": lambda: fb.cast(2**70, "bf16"),
         "Quantized: scale has shape": lambda: fb.Quantized(CODES, np.ones((1, 100)), "fp8"),
         "Quantized: shape is": lambda: fb.Quantized(CODES, np.ones(4), "fp8", (4, 101)),
         "Scheme: block is": lambda: fb.Scheme("e4m3fn", (0, 1)),
@@ -37,7 +49,7 @@ CASES = {
         "linear: bias has shape": lambda: fb.linear(X, W, np.ones(4)),
         "linear: scale has shape": lambda: fb.linear(X, W, scale=np.ones(64)),
         "linear: unknown activation": lambda: fb.linear(X, W, activation="tanh"),
-        "linear: out has shape": lambda: fb.linear(X, W, out=X),
+        "linear: out has shape": lambda: fb.linear(X, W, out=OUT),
         "linear: its arrays are on different": lambda: fb.linear(ELSEWHERE, fb.pack(W)),
         "pack: weight has shape": lambda: fb.pack(X[0]),
         "explain: unknown device": lambda: fb.explain(fb.cast, X, "bf16", device="z80"),
@@ -51,7 +63,7 @@ CASES = {
         "cast: None is not a supported dtype": lambda: fb.cast(X, None),
         "cast: .* Use round_to": lambda: fb.cast(X, fb.Format(3, 3)),
         "cast: a masked array": lambda: fb.cast(np.ma.array(X), "bf16"),
-        "cast: out is float32": lambda: fb.cast(X, "bf16", out=X),
+        "cast: out is float32": lambda: fb.cast(X, "bf16", out=OUT),
         "cast: out is list": lambda: fb.cast(X, "bf16", out=[]),
         "cast: saturate is": lambda: fb.cast(X, "bf16", saturate="yes"),
         "cast: seed is": lambda: fb.cast(X, "bf16", seed=0.5),
@@ -59,6 +71,9 @@ CASES = {
         "round_to: .* must be floats": lambda: fb.round_to(CODES, "bf16"),
         "ones: shape is": lambda: fb.ones(2.5, "bf16"),
         "Quantized: data is float32": lambda: fb.Quantized(X, np.ones(4), "fp8"),
+        "Quantized: .* packed in uint8": lambda: fb.Quantized(fb.ones(2, "e2m1"), 1, "mxfp4"),
+        "linear: scale is None": lambda: fb.linear(X, W, scale=None),
+        "explain: got 'matmul'": lambda: fb.explain("matmul", X, X),
         "dequantize: got ndarray": lambda: fb.dequantize(X),
         "linear: .* must be a float": lambda: fb.linear(CODES, CODES),
     },
@@ -73,5 +88,4 @@ CASES = {
 def test_bad_input(error, message):
     with pytest.raises(error, match=message):
         CASES[error][message]()
-    assert (X == 1).all()
-    assert (W == 1).all()
+    assert (OUT == 7).all()

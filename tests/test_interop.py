@@ -24,18 +24,24 @@ def test_views_share_memory_and_values(name):
 
 
 def test_a_view_keeps_its_memory_alive():
-    view = fb.to_numpy(torch.full((1 << 20,), 3.0, dtype=torch.bfloat16))
-    torch.zeros(1 << 20, dtype=torch.bfloat16)
+    tensor = torch.full((1 << 24,), 3.0, dtype=torch.bfloat16)
+    view = fb.to_numpy(tensor)
+    with pytest.raises(RuntimeError, match="resiz"):
+        tensor.untyped_storage().resize_(1 << 26)
+    tensor.data = torch.zeros(1 << 24, dtype=torch.bfloat16)
+    del tensor
     assert (view == 3).all()
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp6", "nvfp4"])
 @pytest.mark.parametrize("wrap", [torch.from_numpy, jnp.asarray], ids=["torch", "jax"])
-def test_results_are_the_same_kind_of_array(wrap, rng):
+def test_results_are_the_same_kind_of_array(wrap, rng, scheme):
     values = rng.standard_normal((5, 40), np.float32)
 
     def everything(x):
-        q = fb.quantize(x, "fp8")
+        q = fb.quantize(x, scheme)
         return [
+            *(q[::-2].data, q[wrap(np.array([3, 0]))].scale),
             *(fb.cast(x.T, "e4m3fn"), fb.round_to(x, "e2m1"), fb.full(3, 2, "e5m2", like=x)),
             *(q.data, q.scale, fb.dequantize(q), fb.dequantize(fb.pack(q), "bf16")),
             *(fb.linear(x, q, x[:, 0]), fb.linear(q, fb.pack(x)), fb.matmul(x[0], x[1])),
@@ -47,6 +53,19 @@ def test_results_are_the_same_kind_of_array(wrap, rng):
         assert type(result) is type(x)
         assert fb.to_numpy(result).dtype == expected.dtype
         assert_same(fb.to_numpy(result), expected)
+
+
+def test_scales_are_bytes_where_the_library_lacks_their_dtype():
+    scheme, x = fb.Scheme("e3m4", (1, 4), "e4m3"), torch.arange(8.0)
+    q = fb.quantize(x, scheme)
+    assert (q.data.dtype, q.scale.dtype) == (torch.uint8, torch.uint8)
+    for twin in (fb.to_numpy(q), fb.to_torch(fb.to_numpy(q)), pickle.loads(pickle.dumps(q))):
+        assert_same(fb.dequantize(twin), fb.dequantize(fb.quantize(x.numpy(), scheme)))
+
+
+def test_torch_fp4_pairs_are_adopted():
+    pairs = torch.tensor([[0x21]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    assert fb.dequantize(fb.Quantized(pairs, 2.0, "mxfp4")).tolist() == [[1, 2]]
 
 
 def test_jax_arrays_are_read_in_place():
@@ -76,6 +95,15 @@ def test_a_gradient_is_never_dropped_in_silence():
             call()
         with torch.no_grad():
             assert call().shape == (2, 2)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_gradients_and_traces_are_refused():
+    forward = torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(ValueError, match="requires a gradient"):
+        fb.cast(forward.make_dual(torch.ones(2), torch.ones(2)), "bf16")
+    with pytest.raises(TypeError, match="trace"):
+        torch.jit.trace(lambda x: fb.cast(x, "bf16"), torch.ones(2))
 
 
 def test_lazy_negation_is_resolved():

@@ -14,7 +14,7 @@ from oracles import E8M0, FLOATS, NARROW, assert_same, dequantized, every_code, 
 
 import fewbits as fb
 
-SCHEMES = ["fp8", "fp8-tensor", "fp8-block"]
+SCHEMES = ["fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
 ROWS = (1, 2, 3, 5, 13, 50)  # between them, every inner loop
 
 
@@ -71,6 +71,43 @@ def test_every_code_is_decoded_exactly(matmul_backend, name):
                 assert_same(fb.linear(x, w, out_dtype="float32")[-1], wide(usable) + 0.0)
 
 
+@pytest.mark.parametrize("element", ["e2m1", "e2m3", "e3m2", "e4m3fn"])
+@pytest.mark.parametrize("scale", ["e8m0", "e4m3fn"])
+def test_every_code_times_every_scale(matmul_backend, element, scale):
+    scheme = fb.Scheme(element, (1, 16), scale)
+    scales = every_code(scheme.scale.name)[:, None]
+    scales = scales[~(np.abs(np.log2(np.abs(wide(scales[:, 0])) + 2.0**-120)) > 100)]
+    codes = every_code(scheme.element.name)
+    for start in range(0, codes.size, 15):  # so that codes meet every position in a run
+        row = np.nan_to_num(wide(np.roll(codes, -start)[:16]))
+        data = fb.quantize(np.tile(row, (len(scales), 1)), scheme, scale=1).data
+        q = fb.Quantized(data, scales, scheme)
+        for w, m in itertools.product((q, fb.pack(q)), (4, 48)):
+            x = np.resize(np.eye(16, dtype="bfloat16"), (48, 16))
+            y = np.concatenate([fb.linear(x[i : i + m], w, out_dtype="f32") for i in (0, 4, 8, 12)])
+            assert_same(y[:16].T + 0, dequantized(q) + 0)
+
+
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp6", "nvfp4"])
+def test_block_scales_in_every_orientation(matmul_backend, rng, kind):
+    flips = itertools.product([False, True], repeat=2)
+    for (flip_a, flip_b), (m, k, n) in itertools.product(flips, [(101, 555, 77), (3, 70, 601)]):
+        a = make(rng, (k, m) if flip_a else (m, k), kind)
+        b = make(rng, (n, k) if flip_b else (k, n), kind)
+        left, right = values(a).T if flip_a else values(a), values(b).T if flip_b else values(b)
+        for x, y in itertools.product((a, fb.pack(a)), (b, fb.pack(b))):
+            z = fb.matmul(x, y, transpose_a=flip_a, transpose_b=flip_b, out_dtype="float32")
+            assert_within_bound(z, left, right)
+
+
+@pytest.mark.parametrize("kind", ["fp8-block", "mxfp6", "nvfp4"])
+def test_float64_meets_the_dequantized_values(backend, rng, kind):
+    x, q = make(rng, (5, 300), "float64"), make(rng, (70, 300), kind)
+    for w in (q, fb.pack(q)):
+        assert_within_bound(fb.linear(x, w), x, values(q).T, 2.0**-53)
+        assert_within_bound(fb.linear(w, np.tile(x, (9, 1)))[:, :5], values(q), x.T, 2.0**-53)
+
+
 @st.composite
 def problems(draw):
     sizes = st.sampled_from([1, 2, 3, 5, 16, 17, 49, 64, 65, 130])
@@ -82,7 +119,9 @@ def problems(draw):
         flip = draw(st.booleans())
         shape = (*batch, *(shape[::-1] if flip else shape))
         kind = draw(st.sampled_from(["bfloat16", "float32", "float8_e4m3fn", *SCHEMES]))
-        x = rng.integers(-4, 5, shape).astype("float8_e4m3fn" if kind in SCHEMES else kind)
+        x = rng.integers(-4, 5, shape)
+        q = fb.quantize(x, kind, scale=1) if kind in SCHEMES else None
+        x = q.data if q else x.astype(kind)
         at_end, layout = (
             draw(st.booleans()),
             draw(st.sampled_from(["C", "C", "F", "odd", "packed"])),
@@ -93,15 +132,15 @@ def problems(draw):
             x = guarded(x.repeat(2, -1), at_end)[..., ::-1, ::2]
         else:
             x = guarded(x, at_end)
-        if kind in SCHEMES:
-            grid = fb.quantize(x, kind).scale.shape
-            x = fb.Quantized(x, guarded(2 ** rng.integers(0, 3, grid).astype("f4"), at_end), kind)
+        if q:
+            scale = (2.0 ** rng.integers(0, 3, q.scale.shape)).astype(q.scale.dtype)
+            x = fb.Quantized(x, guarded(scale, at_end), kind, shape, global_divisor=0.5)
         exact = values(x).swapaxes(-1, -2) if flip else values(x)
         operands.append((x, layout == "packed" and not batch, flip, exact))
     return operands
 
 
-@settings(max_examples=250)
+@settings(max_examples=400)
 @given(problem=problems())
 def test_small_integers_are_exact_in_any_arrangement(matmul_backend, problem):
     (_, _, flip_a, left), (_, _, flip_b, right) = problem
@@ -124,7 +163,13 @@ def test_larger_than_every_block(matmul_backend, rng, kind, flip_a, flip_b):
 
 @pytest.mark.parametrize(
     "scheme",
-    [fb.Scheme("e4m3fn", block) for block in [(1, 128), (1, 32), (None, 1), (3, 256), (7, 5)]],
+    [
+        *(fb.Scheme("e4m3fn", block) for block in [(1, 128), (1, 32), (None, 1), (3, 256), (7, 5)]),
+        fb.Scheme("e2m1", (1, None)),
+        fb.Scheme("e2m1", (16, 16), "e4m3fn"),
+        fb.Scheme("e3m2", (1, 64), "bf16"),
+        fb.Scheme("e5m2", (128, 128), "e8m0"),
+    ],
     ids=str,
 )
 def test_custom_blocks_on_both_sides(matmul_backend, rng, scheme):
@@ -135,7 +180,7 @@ def test_custom_blocks_on_both_sides(matmul_backend, rng, scheme):
 
 
 @pytest.mark.parametrize("x_kind", ["bfloat16", "float32"])
-@pytest.mark.parametrize("kind", ["fp8", "fp8-block", "bfloat16", "float16", "float4_e2m1fn"])
+@pytest.mark.parametrize("kind", ["fp8", *SCHEMES[2:], "bfloat16", "float16", "float4_e2m1fn"])
 def test_a_row_gives_the_same_bits_in_any_batch(tier, rng, threads, kind, x_kind):
     weight, x = fb.pack(make(rng, (150, 4500), kind)), make(rng, (61, 4500), x_kind)
     x[1] *= 1e-37  # products underflow
@@ -311,8 +356,9 @@ def test_a_packed_weight_is_a_snapshot_and_an_unpacked_one_is_not():
     assert (fb.linear(x, q)[0], fb.linear(x, packed)[0]) == (8, 4 * 448)
 
 
-def test_a_weight_packed_for_another_tier(matmul_backend, rng):
-    weight, x = make(rng, (70, 131), "fp8-block"), make(rng, (5, 131), "bfloat16")
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8", "mxfp6"])
+def test_a_weight_packed_for_another_tier(matmul_backend, rng, scheme):
+    weight, x = make(rng, (70, 131), scheme), make(rng, (5, 131), "bfloat16")
     pickles = set()
     for packer in ("reference", *machines.MACHINES):
         with running_on(packer):
@@ -323,8 +369,9 @@ def test_a_weight_packed_for_another_tier(matmul_backend, rng):
 
 
 @pytest.mark.parametrize("shape", [(576, 576), (1536, 576), (50257, 768)])
-def test_packing_adds_little(tier, shape):
-    q = fb.Quantized(np.zeros(shape, np.uint8), np.ones(shape[0]), "fp8")
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp6", "nvfp4"])
+def test_packing_adds_little(shape, scheme):
+    q = fb.quantize(np.broadcast_to(np.float32(1), shape), scheme)
     assert q.nbytes <= fb.pack(q).nbytes <= 1.05 * q.nbytes
 
 

@@ -43,7 +43,7 @@ def test_scales_and_codes(backend, rng, scheme, shape):
     assert_same(fb.dequantize(adopted, "bf16"), dequantized(q).astype("bfloat16"))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp6", "nvfp4"])
 @given(x=views())
 def test_any_view_is_as_its_contiguous_copy(backend, scheme, x):
     q = fb.quantize(x, scheme, rounding="stochastic", seed=3)
@@ -106,7 +106,7 @@ def test_given_scales_saturate(backend):
 
 def test_threads_change_nothing(threads, rng):
     x = rng.standard_normal((900, 700), np.float32)
-    for scheme in SCHEMES:
+    for scheme in [*SCHEMES, "mxfp4", "nvfp4"]:
         results = set()
         for count in (1, 5):
             threads(count)
@@ -146,7 +146,8 @@ def test_arrays_reshaped_behind_its_back_are_refused():
 def test_copies_and_pickles(rng, clone):
     x = rng.standard_normal((130, 9), np.float32)
     q = fb.quantize(x, "fp8-block")
-    for original in (q, fb.quantize(x, CUSTOM[2]), fb.pack(q), fb.pack(x.astype("float6_e2m3fn"))):
+    originals = [fb.quantize(x, scheme) for scheme in (CUSTOM[2], "mxfp8", "mxfp6", "nvfp4")]
+    for original in (q, *originals, *map(fb.pack, (q, *originals, x.astype("float6_e2m3fn")))):
         twin = clone(original)
         assert (type(twin), twin.shape, twin.scheme) == (type(original), x.shape, original.scheme)
         assert_same(fb.dequantize(twin), fb.dequantize(original))

@@ -10,6 +10,7 @@ import ctypes
 import importlib
 import math
 import mmap
+import operator
 import sys
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -81,13 +82,23 @@ def contiguous(dtype: DType, shape: Shape, library: Library = "numpy", device: s
     return Spec(dtype, shape, strides, library, device)
 
 
+def checked_shape(operation: str, shape: Any) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise TypeError(f"{operation}: shape is {shape!r}, but must be integers.") from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"{operation}: shape is {lengths}, but no length may be negative.")
+    return lengths
+
+
 class Buffer(NamedTuple):
     spec: Spec
     address: int
     owner: Array  # keeps the memory alive
 
     def numpy(self, spec: Spec | None = None) -> NDArray[Any]:
-        """The memory as a NumPy array, seen through `spec` if that is given."""
+        """The memory, seen through `spec` if that is given. It is valid only during a call."""
         spec = spec or self.spec
         if not spec.size:
             return np.empty(spec.shape, numpy_dtype(spec.dtype))
@@ -156,6 +167,18 @@ def as_buffer(operation: str, x: Array) -> Buffer:
     return Buffer(spec, _address(x), x)
 
 
+def as_numpy(operation: str, x: Array) -> NDArray[Any]:
+    """A view that may outlive the call: it holds a tensor's storage, which can then not move."""
+    buffer = as_buffer(operation, x)
+    if buffer.spec.device != "cpu":
+        raise ValueError(f"{operation}: an array is on {buffer.spec.device}. Move it to the CPU.")
+    array: NDArray[Any] = buffer.owner
+    if buffer.spec.library == "torch":
+        integer = getattr(sys.modules["torch"], f"int{8 * buffer.spec.dtype.itemsize}")
+        array = buffer.owner.detach().view(integer).numpy().view(numpy_dtype(buffer.spec.dtype))
+    return array
+
+
 def _from_python(operation: str, x: object) -> NDArray[Any]:
     if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{operation}: a masked array would lose its mask. Pass x.filled(...).")
@@ -164,7 +187,21 @@ def _from_python(operation: str, x: object) -> NDArray[Any]:
             f"{operation}: got {type(x).__name__}, but needs a NumPy, torch or JAX array, "
             "a number, or a list of numbers."
         )
-    return np.asarray(x)
+    if not isinstance(x, list | tuple | int):
+        return np.asarray(x)
+    try:
+        array = np.asarray(x)
+    except ValueError:
+        raise ValueError(f"{operation}: got a ragged list, but needs rows of one length.") from None
+    # NumPy rounds a list's large integers to float64, which would be one rounding too many.
+    if array.dtype == object or (array.dtype == float and (abs(array) >= 2**53).any()):
+        for item, number in zip(np.array(x, object).flat, array.ravel().tolist(), strict=True):
+            if isinstance(item, int) and (item != number or not -(2**63) <= item < 2**64):
+                raise ValueError(
+                    f"{operation}: got the integer {item}, but no NumPy dtype holds all of the "
+                    "input exactly. Convert it with float()."
+                )
+    return array
 
 
 def _from_jax(operation: str, x: Array) -> NDArray[Any]:
@@ -183,10 +220,16 @@ def _from_jax(operation: str, x: Array) -> NDArray[Any]:
 
 def _torch_buffer(operation: str, x: Array) -> Buffer:
     torch = sys.modules["torch"]
-    if x.requires_grad and torch.is_grad_enabled():
+    forward = torch.autograd.forward_ad
+    is_dual = forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None
+    if is_dual or (x.requires_grad and torch.is_grad_enabled()):
         raise ValueError(
             f"{operation}: got a tensor that requires a gradient, which this operation does not "
             "compute. Pass x.detach(), or call it under torch.no_grad()."
+        )
+    if torch._C._is_tracing():
+        raise TypeError(
+            f"{operation}: torch.jit.trace cannot record it. Call it outside the trace."
         )
     if x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{operation}: got a sparse or nested tensor, but needs a dense one.")

@@ -1,30 +1,48 @@
 """What a back end is told about a call. Arguments are valid by the time they get here.
 
 Each class names the arguments of the function that a kernel's `prepare` returns for it.
+
+Scaled codes of 4 and 6 bits are always stored as `Bits`. Their `Spec` has the logical shape, and
+the strides of the bytes.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from fewbits.arrays import Shape, Spec
-from fewbits.formats import Format
-from fewbits.layouts import Panels
+from fewbits.arrays import Buffer, Shape, Spec
+from fewbits.formats import UINT8, Format
+from fewbits.layouts import Bits, Panels
 from fewbits.rounding import Rounding
+from fewbits.schemes import ScaleRule
 
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
+# Every scale of a grid is multiplied by the first and then divided by the second, in float32.
+Globals: TypeAlias = tuple[float, float]
+NO_GLOBALS: Globals = (1.0, 1.0)
+
 
 class Scales(NamedTuple):
-    """Element `i` of an array has the float32 scale `grid[i // block]`, axis by axis.
+    """Element `i` of an array has the scale `grid[i // block]`, axis by axis.
 
     Along any axis but the last two, a block has length 1 or else the grid has stride 0.
     """
 
     grid: Spec
     block: Shape
+
+    @property
+    def format(self) -> Format:
+        assert isinstance(self.grid.dtype, Format)
+        return self.grid.dtype
+
+
+def as_bytes(codes: Spec) -> Spec:
+    """The array that holds sub-byte codes."""
+    return replace(codes, dtype=UINT8, shape=Bits(codes.dtype.bits).storage_shape(codes.shape))
 
 
 @dataclass(frozen=True)
@@ -42,10 +60,11 @@ class _OnSource:
 
 @dataclass(frozen=True)
 class Cast(_OnSource):
-    """`out = round(source)`, run as `(source, out, grid, key) -> whether a NaN was lost`.
+    """Run as `(source, out, key, [grid, globals]) -> whether a NaN was lost`.
 
-    With `scales` the source is first multiplied by them, or divided if `divide` is set. With
-    `via` it is rounded to that format under `rounding`, and then stored under `store`.
+    `out = round(source)`. With `scales` the source is first multiplied by them, or divided if
+    `divide` is set. With `via` it is rounded to that format under `rounding`, and then stored under
+    `store`.
     """
 
     out: Spec
@@ -55,40 +74,68 @@ class Cast(_OnSource):
     via: Format | None = None
     store: Rounding | None = None
 
+    @property
+    def sub_byte_source(self) -> bool:
+        return self.scales is not None and not self.divide and self.source.dtype.bits < 8
+
+    @property
+    def sub_byte_out(self) -> bool:
+        return self.divide and self.out.dtype.bits < 8
+
+
+class Fit(NamedTuple):
+    """The scale that brings a largest magnitude to `top`, kept within limits. Zero gets 1."""
+
+    top: float
+    lowest: float
+    highest: float
+
 
 @dataclass(frozen=True)
 class Quantize(_OnSource):
-    """Run as `(source, out, grid, key)`. Fills `grid` first, unless the scales were `given`.
+    """Run as `(source, out, key, grid, global scale or None) -> global scale`.
 
-    A block's scale is its largest finite magnitude over the element format's maximum, in float32,
-    kept within `scale_limits`; a block of zeros has scale 1.
+    A missing global scale comes from `global_fit`. Each block's scale then comes from `rule`, or
+    else from `fit` and rounding to nearest, unless `grid` already holds `given` ones. They all go
+    by finite magnitudes. Where the elements have no NaN, any other value makes its scale NaN.
     """
 
     encode: Cast
     scales: Scales
-    grid: Spec
     given: bool
-    scale_limits: tuple[float, float]
+    rule: ScaleRule | None
+    fit: Fit
+    global_fit: Fit | None
 
-
-@dataclass(frozen=True)
-class Pack(_OnSource):
-    """Run as `(source) -> (storage, panels, whether every code is finite)`."""
+    @property
+    def element(self) -> Format:
+        assert isinstance(self.encode.out.dtype, Format)
+        return self.encode.out.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Factor:
     """One side of a product, of logical shape `codes.shape`.
 
-    With `panels`, the strides of `codes` mean nothing: the storage holds the matrix in that
-    layout, or its transpose if `flipped`.
+    The storage holds that matrix, or its transpose if `flipped`. With `panels`, it holds `stored`
+    in that layout, and the strides mean nothing.
     """
 
     codes: Spec
     scales: Scales | None = None
     panels: Panels | None = None
     flipped: bool = False
-    finite: bool = False  # known to hold no infinity or NaN
+    finite: bool = False  # the codes are known to hold no infinity or NaN
+
+    @property
+    def sub_byte(self) -> bool:
+        return self.scales is not None and self.codes.dtype.bits < 8
+
+    @property
+    def stored(self) -> Spec:
+        """The array that the user gave: not flipped, and of bytes if the codes are sub-byte."""
+        codes = self.codes.transposed() if self.flipped else self.codes
+        return as_bytes(codes) if self.sub_byte else codes
 
     def transposed(self) -> Factor:
         scales = self.scales
@@ -98,9 +145,28 @@ class Factor:
         return Factor(self.codes.transposed(), scales, self.panels, not self.flipped, self.finite)
 
 
+class Operand(NamedTuple):
+    """An array as a kernel takes it, whether plain, quantized or packed."""
+
+    factor: Factor
+    codes: Buffer
+    grid: Buffer | None = None
+    globals: Globals = NO_GLOBALS
+
+
+@dataclass(frozen=True)
+class Pack(_OnSource):
+    """Run as `(operand) -> (storage, panels, whether every code is finite, a copy of the grid)`.
+
+    The copy's strides are the kernel's choice.
+    """
+
+    weight: Factor
+
+
 @dataclass(frozen=True)
 class Matmul:
-    """Run as `(a, a_grid, b, b_grid, bias, out, scale) -> whether a NaN was lost`.
+    """Run as `(a: Operand, b: Operand, bias, out, scale) -> whether a NaN was lost`.
 
     `out = activation(scale * a @ b.T + bias)`, where the shapes are (*batch, M, K), (*batch, N, K)
     and, for `bias` and `out`, (*batch, M, N). `result` is the array that the user sees, of which

@@ -23,9 +23,10 @@ class Panels(NamedTuple):
 
     width: int
     group: int
+    multiple: int = K_STEP  # what K is padded to
 
     def storage_shape(self, n: int, k: int) -> tuple[int, int, int, int]:
-        return -(-n // self.width), round_up(k, K_STEP) // self.group, self.width, self.group
+        return -(-n // self.width), round_up(k, self.multiple) // self.group, self.width, self.group
 
     def pack(self, matrix: NDArray[Any]) -> NDArray[Any]:
         panels, steps, width, group = self.storage_shape(*matrix.shape)
@@ -36,3 +37,22 @@ class Panels(NamedTuple):
     def unpack(self, storage: NDArray[Any], n: int, k: int) -> NDArray[Any]:
         panels, steps, width, group = storage.shape
         return storage.swapaxes(1, 2).reshape(panels * width, steps * group)[:n, :k]
+
+
+class Bits(NamedTuple):
+    """Codes side by side along the last axis, lowest bits first. Each row starts on a byte."""
+
+    bits: int
+
+    def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], *(-(-length * self.bits // 8) for length in shape[-1:]))
+
+    def pack(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        bits = np.unpackbits(codes[..., None], -1, self.bits, "little")
+        rows = bits.reshape(*codes.shape[:-1], codes.shape[-1] * self.bits)
+        return np.packbits(rows, -1, "little")
+
+    def unpack(self, storage: NDArray[np.uint8], length: int) -> NDArray[np.uint8]:
+        rows = np.unpackbits(storage, -1, length * self.bits, "little")
+        bits = rows.reshape(*storage.shape[:-1], length, self.bits)
+        return np.packbits(bits, -1, "little")[..., 0]

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fewbits import arrays
-from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
-from fewbits.calls import Factor, Scales
-from fewbits.formats import FLOAT32, UINT8
+from fewbits import arrays, slicing
+from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
+from fewbits.calls import Factor, Operand, Scales
+from fewbits.formats import FLOAT32, UINT8, Format, numpy_dtype
+from fewbits.layouts import Bits
 from fewbits.schemes import Scheme, block_shape, grid_shape, resolve_scheme
 
 _STATE_VERSION = 1
-
-
-class Operand(NamedTuple):
-    """An array as a kernel takes it, whether plain, quantized or packed."""
-
-    factor: Factor
-    codes: Buffer
-    grid: Buffer | None
 
 
 class Quantized:
@@ -31,17 +24,23 @@ class Quantized:
     A value is `code * (scale * global_scale / global_divisor)` in float32, an absent factor
     being 1.
 
-    Args:
-        data: the codes, in the scheme's element dtype or as uint8.
-        scale: the grid, with the rank of `data`. Edge blocks may be short. A number will do for a
-            single scale, and a last axis of length 1 may be left off. Other dtypes than float32
-            are converted.
-        scheme: a name such as "fp8", or a `Scheme`.
-        shape: the logical shape; for 8-bit codes, that of `data`.
+    Indexing gives another `Quantized` with exactly the same values. Any NumPy index will do for the
+    leading axes, and slices give views. The last axis takes a slice that starts on a block. Rows
+    taken from taller blocks get a scale each, and so a scheme with blocks of one row.
 
-    >>> codes = np.array([[0x38, 0x40], [0x44, 0xB8]], np.uint8)  # 1, 2, 3, -1 in e4m3fn
-    >>> fb.dequantize(Quantized(codes, [[0.5], [2.0]], "fp8")).tolist()
-    [[0.5, 1.0], [6.0, -2.0]]
+    Args:
+        data: the codes, in the scheme's element dtype or as uint8. 4- and 6-bit codes are uint8,
+            packed along the last axis from the lowest bits, each row starting on a byte.
+        scale: the grid, with the rank of `data`. Edge blocks may be short. A number will do for a
+            single scale, and a last axis of length 1 may be left off. 8-bit scales may be uint8
+            codes. Other dtypes are converted: to a narrow format, only if that is exact.
+        scheme: a name such as "fp8", or a `Scheme`.
+        shape: the logical shape. By default, as many codes as `data` holds.
+
+    >>> codes = np.array([[0x21, 0xF7]], np.uint8)  # 0.5, 1, 6, -6 in e2m1
+    >>> q = Quantized(codes, [[4.0]], "mxfp4")
+    >>> q.shape, fb.dequantize(q[0, :3]).tolist()
+    ((1, 4), [2.0, 4.0, 24.0])
     """
 
     def __init__(
@@ -55,35 +54,35 @@ class Quantized:
         global_divisor: Array | None = None,
     ) -> None:
         self._scheme = resolve_scheme("Quantized", scheme)
+        element = self._scheme.element
+        if str(getattr(data, "dtype", None)) == "torch.float4_e2m1fn_x2" and element.bits == 4:
+            data = data.view(Spec(UINT8, (), (), "torch").native_dtype)
         codes = as_buffer("Quantized", data)
-        library, element = codes.spec.library, self._scheme.element
-        if codes.spec.dtype not in (element, UINT8):
+        if codes.spec.dtype != UINT8 and (codes.spec.dtype != element or element.bits < 8):
+            needed = f"{element} or uint8 codes" if element.bits == 8 else "codes packed in uint8"
             raise TypeError(
-                f"Quantized: data is {codes.spec.dtype}, but {self._scheme} needs {element} or "
-                "uint8 codes. To quantize values, call quantize()."
+                f"Quantized: data is {codes.spec.dtype}, but {self._scheme} needs {needed}. "
+                "To quantize values, call quantize()."
             )
-        self._shape = codes.spec.shape
-        if shape is not None and tuple(shape) != self._shape:
-            raise ValueError(
-                f"Quantized: shape is {tuple(shape)}, but data holds {self._shape} codes."
-            )
-        self._data = data if library != "numpy" else codes.owner
-        if (native := replace(codes.spec, dtype=element).native_dtype) is not None:
-            self._data = self._data if codes.spec.dtype == element else self._data.view(native)
-        self._scale = adopt_grid("Quantized", scale, self._scheme, codes.spec)
+        self._shape = _logical_shape(shape, codes.spec.shape, element)
+        self._data = data if codes.spec.library != "numpy" else codes.owner
+        if element.bits == 8:
+            self._data = _typed(self._data, codes.spec, element, codes.spec.library)
+        like = replace(codes.spec, shape=self._shape)
+        self._scale = adopt_grid("Quantized", scale, self._scheme, like)
         self._globals = (
-            _checked_global("global_scale", global_scale),
-            _checked_global("global_divisor", global_divisor),
+            checked_global("Quantized", "global_scale", global_scale),
+            checked_global("Quantized", "global_divisor", global_divisor),
         )
 
     @property
     def data(self) -> Array:
-        """The codes."""
+        """The codes: uint8 if they are packed, or if the library lacks their dtype."""
         return self._data
 
     @property
     def scale(self) -> Array:
-        """The float32 grid of scales, with the array's rank."""
+        """The grid of scales, with the array's rank: uint8 if the library lacks their dtype."""
         return self._scale
 
     @property
@@ -111,22 +110,36 @@ class Quantized:
     def __repr__(self) -> str:
         return f"Quantized(shape={self._shape}, scheme={self._scheme.name!r})"
 
+    def __getitem__(self, key: Any) -> Quantized:
+        key = tuple(
+            item if arrays.library_of(item) == "numpy" else arrays.as_numpy("Quantized", item)
+            for item in (key if isinstance(key, tuple) else (key,))
+        )
+        data, scale = (arrays.as_numpy("Quantized", part) for part in (self._data, self._scale))
+        data, scale, *rest = slicing.take(slicing.Parts(data, scale, self.scheme, self.shape), key)
+        library = arrays.library_of(self._data)
+        if library == "torch":
+            data, scale = (x.copy() if min(x.strides) < 0 else x for x in (data, scale))
+        return with_arrays(self, arrays.wrap(data, library), arrays.wrap(scale, library), *rest)
+
     def __getstate__(self) -> dict[str, Any]:
-        data, scale = (as_buffer("pickle", part) for part in (self._data, self._scale))
+        data, scale = (arrays.as_numpy("pickle", part) for part in (self._data, self._scale))
         return {
             "version": _STATE_VERSION,
-            "library": data.spec.library,
-            "data": data.numpy().view(np.uint8),
-            "scale": scale.numpy(),
+            "library": arrays.library_of(self._data),
+            "shape": self._shape,
+            "data": data.view(np.uint8),
+            "scale": scale.view(f"u{scale.itemsize}"),
             "scheme": (self._scheme.element.name, self._scheme.block, self._scheme.scale.name),
             "globals": [None if factor is None else float(factor) for factor in self._globals],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version("Quantized", state, _STATE_VERSION)
-        data, scale = (arrays.wrap(state[part], state["library"]) for part in ("data", "scale"))
+        scheme, data = Scheme(*state["scheme"]), arrays.wrap(state["data"], state["library"])
+        scale = state["scale"].view(numpy_dtype(scheme.scale))
         factors = dict(zip(("global_scale", "global_divisor"), state["globals"], strict=True))
-        Quantized.__init__(self, data, scale, Scheme(*state["scheme"]), **factors)
+        Quantized.__init__(self, data, scale, scheme, state["shape"], **factors)
 
 
 def require_version(name: str, state: dict[str, Any], newest: int) -> None:
@@ -137,71 +150,102 @@ def require_version(name: str, state: dict[str, Any], newest: int) -> None:
         )
 
 
-def with_arrays(q: Quantized, data: Array, scale: Array) -> Quantized:
-    return Quantized(
-        data, scale, q.scheme, global_scale=q.global_scale, global_divisor=q.global_divisor
-    )
+def with_arrays(
+    q: Quantized, data: Array, scale: Array, scheme: Any = None, shape: Any = None
+) -> Quantized:
+    factors = {"global_scale": q.global_scale, "global_divisor": q.global_divisor}
+    return Quantized(data, scale, scheme or q.scheme, shape or q.shape, **factors)
 
 
-def _float32(operation: str, name: str, value: Array) -> Buffer:
-    buffer = as_buffer(operation, value)
-    if buffer.spec.dtype == FLOAT32 or buffer.spec.device != "cpu":
-        return buffer
-    if buffer.spec.dtype == UINT8:
-        raise TypeError(
-            f"{operation}: {name} is uint8, which may be exponents, but must be float values."
+def _logical_shape(shape: Shape | None, stored: Shape, element: Format) -> Shape:
+    if shape is None:
+        shape = (*stored[:-1], *(size * 8 // element.bits for size in stored[-1:]))
+    shape = arrays.checked_shape("Quantized", shape)
+    if (needed := Bits(element.bits).storage_shape(shape)) != stored:
+        raise ValueError(
+            f"Quantized: shape is {shape}, which takes data of shape {needed} in {element}, "
+            f"but data has {stored}."
         )
-    with np.errstate(over="ignore"):
-        return as_buffer(operation, buffer.numpy().astype(np.float32))
+    return shape
 
 
-def _checked_global(name: str, value: Array | None) -> np.float32 | None:
+def storable(spec: Spec) -> Spec:
+    """With uint8 in place of an 8-bit dtype that the library lacks."""
+    return replace(spec, dtype=UINT8) if spec.native_dtype is None else spec
+
+
+def _typed(array: Array, spec: Spec, fmt: Format, library: Library) -> Array:
+    """A view in the dtype that `library` keeps `fmt` in."""
+    dtype = storable(replace(spec, dtype=fmt, library=library)).dtype
+    return array if dtype == spec.dtype else array.view(replace(spec, dtype=dtype).native_dtype)
+
+
+def _converted(operation: str, name: str, buffer: Buffer, fmt: Format) -> Buffer:
+    if buffer.spec.dtype == fmt or (buffer.spec.dtype == UINT8 and fmt.bits == 8):
+        return buffer
+    if buffer.spec.dtype == UINT8 or buffer.spec.device != "cpu":
+        raise TypeError(f"{operation}: {name} is {buffer.spec.dtype}, but must be {fmt} values.")
+    with np.errstate(all="ignore"):
+        values = buffer.numpy().astype(np.float64)
+        result = values.astype(numpy_dtype(fmt))
+        inexact = fmt != FLOAT32 and (result.astype(np.float64) != values) & ~np.isnan(values)
+    if np.any(inexact):
+        raise ValueError(
+            f"{operation}: {name} holds {values[inexact][0]}, which is not a value of {fmt}. "
+            "Round it with cast first."
+        )
+    return as_buffer(operation, result)
+
+
+def checked_global(operation: str, name: str, value: Array | None) -> np.float32 | None:
     if value is None:
         return None
-    buffer = _float32("Quantized", name, value)
+    buffer = as_buffer(operation, value)
     if buffer.spec.size != 1 or buffer.spec.device != "cpu":
-        raise ValueError(f"Quantized: {name} must be one number, on the CPU.")
-    return np.float32(buffer.numpy().item())
+        raise ValueError(f"{operation}: {name} must be one number, on the CPU.")
+    number: np.float32 = _converted(operation, name, buffer, FLOAT32).numpy().ravel()[0]
+    return number
 
 
 def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Array:
-    """`scale` as the float32 grid for an array `like` this, in its library."""
-    grid, wanted = _float32(operation, "scale", scale), grid_shape(scheme, like.shape)
-    arrays.common_device(operation, like, grid.spec)
-    shape = grid.spec.shape
-    if wanted not in (shape, (*shape, 1)) and not (grid.spec.size == 1 and set(wanted) <= {1}):
+    """`scale` as the grid for an array `like` this, in its library."""
+    given, wanted = as_buffer(operation, scale), grid_shape(scheme, like.shape)
+    arrays.common_device(operation, like, given.spec)
+    shape = given.spec.shape
+    if wanted not in (shape, (*shape, 1)) and not (given.spec.size == 1 and set(wanted) <= {1}):
         raise ValueError(
             f"{operation}: scale has shape {shape}, but {scheme} on shape {like.shape} needs "
             f"{wanted}, one for each block."
         )
-    if grid.spec.library == like.library != "numpy":
-        return scale if shape == wanted else scale.reshape(wanted)
-    array = grid.owner if grid.spec.library == "numpy" else grid.numpy()
-    array = array if shape == wanted else array.reshape(wanted)
-    return array if like.library == "numpy" else arrays.wrap(array.copy(), like.library)
+    grid = _converted(operation, "scale", given, scheme.scale)
+    library: Library = grid.spec.library
+    if library != like.library or library == "numpy":
+        scale, library = arrays.as_numpy(operation, grid.owner), "numpy"
+    scale = scale if shape == wanted else scale.reshape(wanted)
+    scale = _typed(scale, replace(grid.spec, library=library), scheme.scale, like.library)
+    return scale if library == like.library else arrays.wrap(scale.copy(), like.library)
 
 
 def scales_of(scheme: Scheme, grid: Spec) -> Scales:
-    return Scales(grid.broadcast_to(grid.shape), block_shape(scheme, len(grid.shape)))
+    grid = replace(grid, dtype=scheme.scale).broadcast_to(grid.shape)
+    return Scales(grid, block_shape(scheme, len(grid.shape)))
 
 
 def operand_of(operation: str, q: Quantized) -> Operand:
     """Read the arrays afresh, since their owner can reshape or resize them at any time."""
     codes, grid = as_buffer(operation, q.data), as_buffer(operation, q.scale)
-    factor, divisor = q._globals
-    if factor is not None or divisor is not None:
-        with np.errstate(all="ignore"):
-            scales = grid.numpy() * (1 if factor is None else factor)
-            grid = as_buffer(operation, scales / (1 if divisor is None else divisor))
-    return Operand(_scaled_factor(operation, codes.spec, grid.spec, q.scheme), codes, grid)
+    factor, divisor = (1.0 if number is None else float(number) for number in q._globals)
+    described = _scaled_factor(operation, codes.spec, grid.spec, q.scheme, q.shape)
+    return Operand(described, codes, grid, (factor, divisor))
 
 
 @lru_cache(maxsize=4096)
-def _scaled_factor(operation: str, codes: Spec, grid: Spec, scheme: Scheme) -> Factor:
-    fits = grid.shape == grid_shape(scheme, codes.shape) and grid.dtype == FLOAT32
-    if not fits or codes.dtype.itemsize != 1:
+def _scaled_factor(operation: str, codes: Spec, grid: Spec, scheme: Scheme, shape: Shape) -> Factor:
+    shapes = Bits(scheme.element.bits).storage_shape(shape), grid_shape(scheme, shape)
+    sizes = codes.dtype.itemsize, grid.dtype.itemsize
+    if (codes.shape, grid.shape) != shapes or sizes != (1, scheme.scale.itemsize):
         raise ValueError(
             f"{operation}: a Quantized's arrays were changed in place, and its {grid.dtype} scales "
             f"of shape {grid.shape} no longer fit its {codes.dtype} codes of shape {codes.shape}."
         )
-    return Factor(replace(codes, dtype=scheme.element), scales_of(scheme, grid))
+    return Factor(replace(codes, dtype=scheme.element, shape=shape), scales_of(scheme, grid))

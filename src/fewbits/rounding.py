@@ -34,7 +34,7 @@ def checked_mode(operation: str, mode: Mode) -> Mode:
 
 def for_cast(operation: str, dtype: DType, mode: Mode, saturate: bool | None) -> Rounding:
     """The rule for an explicit conversion to `dtype`."""
-    if saturate not in (None, True, False):
+    if getattr(saturate, "ndim", 0) or saturate not in (None, True, False):
         raise TypeError(f"{operation}: saturate is {saturate!r}, but must be True, False or None.")
     if saturate is None:
         saturate = dtype.bits <= 8
@@ -54,7 +54,7 @@ def noise_key(operation: str, mode: Mode, seed: int | None) -> int:
     """The generator's 64-bit key. Neighbouring seeds give unrelated keys (SplitMix64)."""
     if seed is None:
         return int.from_bytes(os.urandom(8)) if mode == "stochastic" else 0
-    if not hasattr(seed, "__index__"):
+    if getattr(seed, "ndim", 0) or not hasattr(seed, "__index__"):
         raise TypeError(f"{operation}: seed is {seed!r}, but must be an integer or None.")
     key = (operator.index(seed) + 0x9E3779B97F4A7C15) % 2**64
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

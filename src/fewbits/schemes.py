@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
 
-from fewbits.formats import E4M3FN, FLOAT32, FLOATS, Format, resolve
+from fewbits.formats import E4M3FN, E8M0, FLOAT32, FLOATS, Format, resolve
 
 # The block extent that covers an axis of any length.
 WHOLE = 1 << 62
+
+ScaleRule: TypeAlias = Literal["floor", "ceil", "rceil", "even"]
+SCALE_RULES: tuple[ScaleRule, ...] = get_args(ScaleRule)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -16,13 +20,14 @@ class Scheme:
     """How an array is quantized.
 
     Args:
-        element: the codes' format, a signed 8-bit float.
+        element: the codes' format, a signed float of 8, 6 or 4 bits.
         block: the (rows, columns) of the last two axes that share a scale, None standing for a
             whole axis. `block=None` gives the whole array one scale.
-        scale: the scales' format, float32.
+        scale: the scales' format, a float of 8 to 32 bits. One with a smaller range than float32,
+            such as e4m3fn, is backed by a float32 `global_scale`.
 
-    >>> Scheme("e4m3fn", (1, None)).name
-    'fp8'
+    >>> Scheme("e4m3fn", (1, None)).name, Scheme("e2m1", (1, 32), "e8m0").name
+    ('fp8', 'mxfp4')
     """
 
     element: Format
@@ -36,10 +41,14 @@ class Scheme:
         scale: object = "float32",
     ) -> None:
         codes, scales = resolve("Scheme", element), resolve("Scheme", scale)
-        if codes not in FLOATS.values() or codes.bits != 8 or not codes.signed:
-            raise ValueError(f"Scheme: element is {codes}, but must be a signed 8-bit float.")
-        if scales != FLOAT32:
-            raise ValueError(f"Scheme: scale is {scales}, but must be float32.")
+        if codes not in FLOATS.values() or codes.bits > 8 or not codes.signed:
+            raise ValueError(
+                f"Scheme: element is {codes}, but must be a named, signed float of 8, 6 or 4 bits."
+            )
+        if scales not in FLOATS.values() or not 8 <= scales.bits <= 32:
+            raise ValueError(
+                f"Scheme: scale is {scales}, but must be a named float of 8 to 32 bits."
+            )
         self.__dict__.update(element=codes, block=_checked_block(block), scale=scales)
 
     @property
@@ -69,6 +78,10 @@ SCHEMES = {
     "fp8": Scheme(E4M3FN, (1, None)),
     "fp8-tensor": Scheme(E4M3FN, None),
     "fp8-block": Scheme(E4M3FN, (128, 128)),
+    "mxfp8": Scheme(E4M3FN, (1, 32), E8M0),
+    "mxfp6": Scheme("e2m3", (1, 32), E8M0),
+    "mxfp4": Scheme("e2m1", (1, 32), E8M0),
+    "nvfp4": Scheme("e2m1", (1, 16), E4M3FN),
 }
 
 
@@ -95,3 +108,27 @@ def grid_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of the scales of an array of this shape. Edge blocks may be short."""
     blocks = block_shape(scheme, len(shape))
     return tuple(1 if b == WHOLE else -(-n // b) for n, b in zip(shape, blocks, strict=True))
+
+
+def has_global_scale(scheme: Scheme) -> bool:
+    """Whether the scales have too little range to stand alone."""
+    return scheme.scale.max_exponent < FLOAT32.max_exponent
+
+
+def resolve_rule(operation: str, scheme: Scheme, rule: object) -> ScaleRule | None:
+    """How a power of two is chosen, or None for scales that are simply rounded to nearest."""
+    if scheme.scale != E8M0:
+        if rule is not None:
+            raise ValueError(
+                f"{operation}: scale_rule is {rule!r}, but {scheme} has {scheme.scale} scales, "
+                "and only e8m0 needs a rule. Leave it out."
+            )
+        return None
+    if rule is None:  # the least error, as `python -m benchmarks rules` measures it
+        return "even" if scheme.element.bits < 8 else "rceil"
+    for known in SCALE_RULES:
+        if isinstance(rule, str) and rule == known:
+            return known
+    raise ValueError(
+        f"{operation}: unknown scale_rule {rule!r}. Use one of {', '.join(SCALE_RULES)}."
+    )

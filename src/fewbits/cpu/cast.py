@@ -5,41 +5,48 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fewbits.arrays import Buffer, contiguous
-from fewbits.calls import Cast
-from fewbits.cpu import memory, scales, tiers
+from fewbits.calls import NO_GLOBALS, Cast, Globals
+from fewbits.cpu import bits, memory, scales, tiers
 from fewbits.cpu.decode import code_type, decode, float_type, integers
-from fewbits.cpu.encode import noise
+from fewbits.cpu.encode import encode, noise
 from fewbits.cpu.memory import Strides, strides_of
-from fewbits.cpu.tiling import locate
-from fewbits.cpu.walk import block_walk, plain_walk
+from fewbits.cpu.tiling import Tile, Tiling, locate
+from fewbits.cpu.walk import Walk, block_walk, plain_walk
 from fewbits.dispatch import Runner
-from fewbits.formats import FLOAT64, UINT8, DType, Format, Integer, holds, working_format
-from fewbits.jit.compiler import Target, routine
+from fewbits.formats import E8M0, FLOAT64, UINT8, DType, Format, Integer, holds, working_format
+from fewbits.jit.compiler import Routine, Target, routine
 from fewbits.jit.ir import F32, I64, PTR, U64, Function, Value, Variable, maximum, minimum, select
 from fewbits.jit.pool import Launch, threads_for
 from fewbits.jit.record import Field, Nested, Record
+from fewbits.layouts import round_up
 from fewbits.rounding import Rounding
 
-_SCALED_COLUMNS = 2048  # a row of spread scales stays in the L1 cache
 _PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
 _STREAM_FROM = 32 << 20  # output bytes, past which no last-level cache would keep them
 
 
-class _Arguments(Record):
+class Arguments(Record):
+    """Followed by whatever the plan's `choose` needs."""
+
     source = Field(PTR)
     out = Field(PTR)
     grid = Field(PTR)
     key = Field(U64)
+    globals = Nested(scales.Globals)
 
 
-class _Plan(Record):
+class Plan(Record):
     """Followed by the tiling."""
 
     source = Nested(Strides)
     out = Nested(Strides)
     index = Nested(Strides)
     grid = Nested(scales.Grid)
+    ahead = Field()  # bytes to prefetch
     stream = Field()
+    # If not null, fills a line of the grid just before it is read. It is called with (arguments,
+    # plan, the source's corner, rows, first column, columns, the line, scratch).
+    choose = Field(PTR)
 
 
 class _Recipe(NamedTuple):
@@ -48,10 +55,18 @@ class _Recipe(NamedTuple):
     source: DType
     out: DType
     rounding: Rounding
-    scaled: bool
+    scale: Format | None
     divide: bool
+    fits: bool  # whether no quotient can overflow
     via: Format | None
     store: Rounding | None
+    sub_byte_source: bool
+    sub_byte_out: bool
+
+    @property
+    def inverts(self) -> bool:
+        """Multiplying by the reciprocal of a power of two is dividing by it."""
+        return self.divide and self.scale == E8M0
 
 
 def _convert(
@@ -65,13 +80,20 @@ def _convert(
 ) -> Value:
     source, work, rounding = recipe.source, working_format(recipe.source), recipe.rounding
     stays_integer = isinstance(recipe.out, Integer) or not holds(FLOAT64, source)
-    if isinstance(source, Integer) and stays_integer and not recipe.scaled:
+    if isinstance(source, Integer) and stays_integer and not recipe.scale:
         values = integers(codes, source)
     else:
         values = decode(target, codes, source, work)
-    if recipe.scaled:
+    if recipe.scale:
         factors = scale.load(F32[codes.type.lanes]).to(float_type(work))
-        values = _divide(values, factors, work) if recipe.divide else values * factors
+        scaled = values / factors if recipe.divide and not recipe.inverts else values * factors
+        if recipe.divide and rounding.saturation != "all" and not recipe.fits:
+            # A quotient that overflows is still a finite overflow, to be saturated.
+            clamped = maximum(minimum(scaled, work.max), -work.max)
+            scaled = select(abs(values) > work.max, values, clamped)
+        values = scaled
+    if recipe.divide:  # a NaN that the codes cannot hold is in the scale
+        return encode(target, values, recipe.out, rounding, random)
     if recipe.via and recipe.store:
         codes = memory.encode_noting_nan(target, values, count, recipe.via, rounding, lost, random)
         values = decode(target, codes, recipe.via, working_format(recipe.via))
@@ -79,59 +101,87 @@ def _convert(
     return memory.encode_noting_nan(target, values, count, recipe.out, rounding, lost, random)
 
 
-def _divide(values: Value, factors: Value, work: Format) -> Value:
-    """A quotient that overflows is still a finite overflow, to be saturated."""
-    quotient = values / factors
-    clamped = maximum(minimum(quotient, work.max), -work.max)
-    return select(abs(values) > work.max, values, clamped)
+def _along(index: Value, step: Value, dtype: DType, sub_byte: bool) -> Value:
+    return (index * dtype.bits >> 3 if sub_byte else index) * step
 
 
-@routine
-def cast(f: Function, target: Target, recipe: _Recipe) -> None:
-    address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
-    arguments, plan = _Arguments(address), _Plan(plan_address)
-    tile = locate(
-        plan.end, task, [arguments.source, arguments.out, arguments.grid, f.value(0, I64)]
-    )
-    source, out, grid, index = tile.origins
-    lanes = _lanes(target, recipe)
+def _row(
+    target: Target,
+    recipe: _Recipe,
+    plan: Plan,
+    key: Value,
+    starts: tuple[Value, Value, Value],
+    columns: Value,
+    spread: Value,
+    lost: Variable,
+) -> None:
+    """Convert one row of a tile, given where its source, output and logical index start."""
+    f, lanes, (source, out, index) = key.f, _lanes(target, recipe), starts
     source_step, out_step, index_step = plan.source.column, plan.out.column, plan.index.column
-    out_size, key = recipe.out.itemsize, arguments.key
-    alignment = min(64, lanes * out_size)
-    lost, spread_line = f.variable(0), Variable(grid)
-
-    with f.loop(tile.row, tile.row + tile.rows) as row:
-        source_row = source + (row * plan.source.row + tile.column * source_step)
-        out_row = out + (row * plan.out.row + tile.column * out_step)
-        index_row = index + row * plan.index.row + tile.column * index_step
-        if recipe.scaled:
-            line = grid + plan.grid.row.offset(row)
-            with f.when(row.eq(tile.row) | line.to(I64).ne(spread_line.value.to(I64))):
-                scales.spread(line, plan.grid.column, tile.column, tile.columns, scratch)
-                spread_line.value = line
-        # To stream, a short first vector brings the output to alignment.
-        misalignment = out_row.to(I64) & (alignment - 1)
-        stream = plan.stream.ne(0) & (misalignment & (out_size - 1)).eq(0)
-        head = ((0 - misalignment) & (alignment - 1)) // out_size
-        done, step = f.variable(0), Variable(select(stream & (head > 0), head, lanes))
-        with f.repeat(lambda: done.value < tile.columns):
-            j = done.value
-            count = minimum(step.value, tile.columns - j)
-            codes_at, out_at = source_row + j * source_step, out_row + j * out_step
-            for offset in range(0, lanes * recipe.source.itemsize, 64):
-                (codes_at + (_PREFETCH_AHEAD + offset)).prefetch()
+    size, ahead = recipe.out.itemsize, plan.ahead
+    # To stream, a short first vector brings the output to alignment. It must end on a byte.
+    alignment, grain = min(64, lanes * size), size * (4 if recipe.sub_byte_source else 1)
+    misalignment = out.to(I64) & (alignment - 1)
+    stream = plan.stream.ne(0) & (misalignment & (grain - 1)).eq(0)
+    head = ((0 - misalignment) & (alignment - 1)) // size
+    done, step = f.variable(0), Variable(select(stream & (head > 0), head, lanes))
+    with f.repeat(lambda: done.value < columns):
+        j = done.value
+        count = minimum(step.value, columns - j)
+        codes_at = source + _along(j, source_step, recipe.source, recipe.sub_byte_source)
+        out_at = out + _along(j, out_step, recipe.out, recipe.sub_byte_out)
+        for offset in range(0, lanes * recipe.source.itemsize, 64):
+            (codes_at + ahead + offset).prefetch()
+        if recipe.sub_byte_source:
+            codes = bits.load(codes_at, recipe.source.bits, lanes, source_step, count)
+        else:
             codes = memory.load(codes_at, code_type(recipe.source)[lanes], source_step, count)
-            random = None
-            if recipe.rounding.mode == "stochastic":
-                offsets = f.vector(I64, range(lanes)) * index_step
-                random = noise((offsets + (index_row + j * index_step)).to(U64), key)
-            result = _convert(target, recipe, codes, count, scratch + 4 * j, random, lost)
+        random = None
+        if recipe.rounding.mode == "stochastic":
+            offsets = f.vector(I64, range(lanes)) * index_step
+            random = noise((offsets + (index + j * index_step)).to(U64), key)
+        result = _convert(target, recipe, codes, count, spread + 4 * j, random, lost)
+        if recipe.sub_byte_out:
+            bits.store(out_at, result, recipe.out.bits, out_step, count)
+        else:
             streamed = stream & count.eq(lanes)
             with f.when(streamed):
                 out_at.stream(result)
             with f.when(~streamed):
                 memory.store(out_at, result, out_step, count)
-            done.value, step.value = j + count, f.value(lanes, I64)
+        done.value, step.value = j + count, f.value(lanes, I64)
+
+
+def tile_of(arguments: Arguments, plan: Plan, task: Value) -> Tile:
+    """The origins are those of the source, the output, the grid and the logical index."""
+    bases = [arguments.source, arguments.out, arguments.grid, task.f.value(0, I64)]
+    return locate(plan.end, task, bases)
+
+
+@routine
+def cast(f: Function, target: Target, recipe: _Recipe) -> None:
+    address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
+    arguments, plan = Arguments(address), Plan(plan_address)
+    top, rows, column, columns, (source, out, grid, index) = tile_of(arguments, plan, task)
+    source += _along(column, plan.source.column, recipe.source, recipe.sub_byte_source)
+    out += _along(column, plan.out.column, recipe.out, recipe.sub_byte_out)
+    index += column * plan.index.column
+    lost = f.variable(0)
+    with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
+        if recipe.scale:
+            line = grid + plan.grid.row.offset(top + first)
+            with f.when(plan.choose.to(I64).ne(0)):
+                band = (source + (top + first) * plan.source.row, stop - first, column, columns)
+                plan.choose.call(address, plan_address, *band, line, scratch)
+            along = (line, plan.grid.column, arguments.globals, column, columns, scratch)
+            scales.spread(target, recipe.scale, *along, invert=recipe.inverts)
+        with f.loop(top + first, top + stop) as row:
+            starts = (
+                source + row * plan.source.row,
+                out + row * plan.out.row,
+                index + row * plan.index.row,
+            )
+            _row(target, recipe, plan, arguments.key, starts, columns, scratch, lost)
     f.exit(lost.value)
 
 
@@ -142,40 +192,62 @@ def _lanes(target: Target, recipe: _Recipe) -> int:
     return target.vector_bits // (8 * narrowest if quick else 16)
 
 
-def prepare(call: Cast, target: Target) -> Runner:
-    shape, source, out = call.source.shape, call.source, call.out
+def walk_of(call: Cast) -> Walk:
+    shape, source, out = call.source.shape, call.source.strides, call.out.strides
     nothing = (0,) * len(shape)
     index = contiguous(UINT8, shape).strides if call.rounding.mode == "stochastic" else nothing
-    if call.scales:
-        grid = call.scales.grid.strides
-        walk = block_walk(shape, [source.strides, out.strides, grid, index], call.scales.block)
-        tiling = walk.tiling(source.dtype.itemsize, _SCALED_COLUMNS)
-    else:
-        walk = plain_walk(shape, [source.strides, out.strides, nothing, index])
-        tiling = walk.tiling(source.dtype.itemsize)
-    source_strides, out_strides, grid, index = walk.strides
-    dense = out_strides[-1] == out.dtype.itemsize and tiling.tile[1] >= _SCALED_COLUMNS
-    plan = _Plan.pack(
-        source=strides_of(source_strides),
-        out=strides_of(out_strides),
-        index=strides_of(index),
-        grid=scales.grid_of(grid, walk.block),
-        stream=dense and out.size * out.dtype.itemsize >= _STREAM_FROM,
-    )
-    recipe = _Recipe(
-        source.dtype, out.dtype, call.rounding, bool(call.scales), call.divide, call.via, call.store
-    )
-    launch = Launch(
-        cast(target, recipe),
-        plan + tiling.pack(),
-        tiling.tasks,
-        threads_for(0.15 * source.size),
-        scratch_size=4 * (_SCALED_COLUMNS + 64),
+    if call.scales is None:
+        return plain_walk(shape, [source, out, nothing, index])
+    may_turn = not (call.sub_byte_source or call.sub_byte_out)
+    return block_walk(
+        shape, [source, out, call.scales.grid.strides, index], call.scales.block, may_turn
     )
 
-    def run(source: Buffer, out: Buffer, grid: Buffer | None, key: int) -> bool:
-        pack = _Arguments.layout.pack
-        return bool(launch(pack(source.address, out.address, grid.address if grid else 0, key)))
+
+def converter(call: Cast, target: Target, fits: bool = False) -> Routine:
+    formats = (call.source.dtype, call.out.dtype, call.rounding, call.scales and call.scales.format)
+    sub_byte = (call.sub_byte_source, call.sub_byte_out)
+    return cast(target, _Recipe(*formats, call.divide, fits, call.via, call.store, *sub_byte))
+
+
+def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 0) -> Launch:
+    (source, out, grid, index), (rows, columns) = walk.strides, tiling.tile
+    size = call.out.dtype.itemsize
+    dense = out[-1] == size and columns >= 2048 and not call.sub_byte_out
+    # In a tile of several rows, what comes next is below.
+    below = -(-_PREFETCH_AHEAD // (columns * call.source.dtype.itemsize)) * source[-2]
+    plan = Plan.pack(
+        source=strides_of(source),
+        out=strides_of(out),
+        index=strides_of(index),
+        grid=scales.grid_of(grid, walk.block),
+        ahead=below if call.scales and min(rows, walk.shape[-2]) > 1 else _PREFETCH_AHEAD,
+        stream=dense and call.out.size * size >= _STREAM_FROM,
+        choose=choose,
+    )
+    threads = threads_for(0.15 * call.source.size)
+    scratch = 8 * round_up(columns + 128, 64) if call.scales else 0
+    return Launch(task, plan + tiling.pack(), tiling.tasks, threads, scratch)
+
+
+def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals) -> bytes:
+    factors = scales.Globals.layout.pack(*globals)
+    return Arguments.layout.pack(source.address, out.address, grid, key, factors)
+
+
+def prepare(call: Cast, target: Target) -> Runner:
+    walk = walk_of(call)
+    tiling = walk.tiling(call.source.dtype.itemsize, scaled=call.scales is not None)
+    convert = launch(call, walk, tiling, converter(call, target))
+
+    def run(
+        source: Buffer,
+        out: Buffer,
+        key: int,
+        grid: Buffer | None = None,
+        globals: Globals = NO_GLOBALS,
+    ) -> bool:
+        return bool(convert(arguments(source, out, key, grid.address if grid else 0, globals)))
 
     return run
 

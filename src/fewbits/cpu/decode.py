@@ -112,6 +112,9 @@ def _by_arithmetic(codes: Value, fmt: Format, work: Format) -> Value:
     codes = codes.to(uint(work.bits))
     if (fmt.exponent_bits, fmt.bias, fmt.specials) == (work.exponent_bits, work.bias, "ieee"):
         return (codes << (point - fmt.mantissa_bits)).view(real)
+    if not fmt.subnormals and fmt.bias == work.bias:  # the two ends need a mantissa bit
+        ends = (codes - 1) >= max_code(fmt)
+        return select(ends, codes << point | 1 << point - 1, codes << point).view(real)
     magnitude = codes & (sign_bit(fmt) - 1)
     bits = (magnitude << (point - fmt.mantissa_bits)) + ((work.bias - fmt.bias) << point)
     # In the lowest exponent, supply an implicit bit at the smallest normal and then take it away.
@@ -139,7 +142,7 @@ def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
     ):
         return (decode(target, codes, dtype, FLOAT32).view(U32) >> 16).to(U16)
     # A look-up reads seven bits, which leaves out the sign of an 8-bit format and nothing else.
-    table = [_bfloat16_code(index, dtype) for index in range(128)]
+    table = [bfloat16_code(index, dtype) for index in range(128)]
     parts = []
     for part in codes.split(64):
         low = byte_lookup([code & 0xFF for code in table], part)
@@ -148,7 +151,7 @@ def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
     return concat(parts)
 
 
-def _bfloat16_code(code: int, fmt: Format) -> int:
+def bfloat16_code(code: int, fmt: Format) -> int:
     sign, magnitude = 0x8000 if code & sign_bit(fmt) else 0, code % sign_bit(fmt)
     if magnitude > max_code(fmt):
         return 0x7F80 if fmt.has_infinity and magnitude == max_code(fmt) + 1 else 0x7FC0

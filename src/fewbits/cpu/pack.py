@@ -7,22 +7,22 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fewbits.arrays import Buffer, allocate_aligned, contiguous
-from fewbits.calls import Pack
+from fewbits.calls import Operand, Pack
 from fewbits.cpu import tiers
 from fewbits.cpu.decode import code_type, decode
-from fewbits.cpu.matmul.reader import packed_panels
+from fewbits.cpu.matmul.reader import is_microscaled, packed_panels
 from fewbits.cpu.memory import Strides, strides_of
 from fewbits.cpu.reorder import reorder
 from fewbits.cpu.tiling import Tiling, locate
 from fewbits.dispatch import Runner
-from fewbits.formats import DType, working_format
+from fewbits.formats import DType, Integer, working_format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import I64, PTR, Function, uint
 from fewbits.jit.pool import Launch, threads_for
 from fewbits.jit.record import Field, Nested, Record
-from fewbits.layouts import K_STEP, Panels
+from fewbits.layouts import K_STEP, Panels, round_up
 
-_TILE_DEPTH = 2048
+_TILE_DEPTH = 1536  # whole runs of 6-bit codes
 
 
 class _Arguments(Record):
@@ -50,6 +50,8 @@ def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
     strides = (plan.source.column, plan.source.row)
     steps = (line * panels.group, panel_size)
     plan.reorder.call(arguments.source, k, n, depth, outputs, *strides, out, *steps)
+    if isinstance(dtype, Integer):
+        return
     special = f.variable(0)
     with (
         f.loop(0, (outputs + (width - 1)) // width) as panel,
@@ -61,22 +63,39 @@ def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
     f.exit(special.value)
 
 
+def _by_blocks(grid: Buffer) -> NDArray[Any]:
+    """A column-major copy, in which whole panels of scales can be read.
+
+    A column is an odd number of cache lines, which keeps them out of each other's sets.
+    """
+    outputs, blocks = grid.spec.shape
+    room = allocate_aligned(contiguous(grid.spec.dtype, (blocks, round_up(outputs, 64) | 64)))
+    room.owner.fill(1)
+    copy: NDArray[Any] = room.owner[:, :outputs].T
+    for start in range(0, outputs, 256):
+        copy[start : start + 256] = grid.numpy()[start : start + 256]
+    return copy
+
+
 def prepare(call: Pack, target: Target) -> Runner:
     dtype, shape = call.source.dtype, call.source.shape
-    panels = packed_panels(target, dtype)
+    panels = packed_panels(target, call.weight)
     storage = contiguous(dtype, panels.storage_shape(*shape))
     tiling = Tiling(shape, (64, _TILE_DEPTH), [])
     plan = _Plan.pack(
-        reorder=reorder(target, dtype.itemsize, panels, K_STEP, None).address,
+        reorder=reorder(target, dtype.itemsize, panels, None).address,
         source=strides_of(call.source.strides),
         panel_size=storage.strides[0],
     )
     threads = threads_for(0.3 * call.work)
     launch = Launch(pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, threads)
 
-    def run(source: Buffer) -> tuple[NDArray[Any], Panels, bool]:
+    copy = _by_blocks if is_microscaled(call.weight) else lambda grid: grid.numpy().copy()
+
+    def run(weight: Operand) -> tuple[NDArray[Any], Panels, bool, NDArray[Any] | None]:
         out = allocate_aligned(storage)
-        return out.owner, panels, not launch(_Arguments.layout.pack(source.address, out.address))
+        special = launch(_Arguments.layout.pack(weight.codes.address, out.address))
+        return out.owner, panels, not special, copy(weight.grid) if weight.grid else None
 
     return run
 

@@ -70,18 +70,39 @@ def scale_bytes(words: Value, even: int, odd: int) -> Value:
 
 def saturate_to_bytes(target: Target, integers: Value, byte: Type) -> Value:
     """Signed integers, clamped to I8 or U8."""
-    f = integers.f
-    if target.vector_bits != 256 or integers.type[1] != I32 or integers.type.lanes % 32:
+    f, lanes = integers.f, target.vector_bits // 32
+    if lanes == 4 or integers.type[1] != I32 or integers.type.lanes % (4 * lanes):
         low, high = (-128, 127) if byte == I8 else (0, 255)
         return minimum(maximum(integers, low), high).to(byte)
-    # The packs work within 128-bit halves. LLVM would restore the order after each; once will do.
-    name, parts = f"llvm.x86.avx2.pack{'ss' if byte == I8 else 'us'}wb", []
-    for part in integers.split(32):
-        a, b, c, d = part.split(8)
-        words = [f.external("llvm.x86.avx2.packssdw", I16[16], *p) for p in ((a, b), (c, d))]
-        quads = f.external(name, byte[32], *words).view(I32)
-        parts.append(shuffle(quads, quads, (0, 4, 1, 5, 2, 6, 3, 7)).view(byte))
+    # The packs work within 128-bit parts. LLVM would restore the order after each; once will do.
+    name, parts = "llvm.x86.avx2.pack{}" if lanes == 8 else "llvm.x86.avx512.pack{}.512", []
+    order = [4 * j + i for i in range(4) for j in range(lanes // 4)]
+    for part in integers.split(4 * lanes):
+        a, b, c, d = part.split(lanes)
+        words = [f.external(name.format("ssdw"), I16[2 * lanes], *p) for p in ((a, b), (c, d))]
+        packed = f.external(name.format("sswb" if byte == I8 else "uswb"), byte[4 * lanes], *words)
+        parts.append(shuffle(packed.view(I32), packed.view(I32), order).view(byte))
     return concat(parts)
+
+
+def float_lookup(table: Sequence[float], indices: Value) -> Value:
+    """With AVX-512, index a table of 16 or 32 by the low bits of each 32-bit lane."""
+    f, name = indices.f, "llvm.x86.avx512.{}.512"
+    low, high = f.vector(F32, table[:16]), f.vector(F32, table[-16:])
+    if len(table) == 16:
+        parts = [f.external(name.format("permvar.sf"), F32[16], low, i) for i in indices.split(16)]
+    else:
+        name = name.format("vpermi2var.ps")
+        parts = [f.external(name, F32[16], low, i, high) for i in indices.split(16)]
+    return concat(parts)
+
+
+def nibble_lookup(table: Sequence[int], indices: Value) -> Value:
+    """With AVX2, index a table of 16 bytes by bytes below 16."""
+    f, name = indices.f, "llvm.x86.avx2.pshuf.b"
+    return concat(
+        [f.external(name, U8[32], f.vector(U8, [*table] * 2), i) for i in indices.split(32)]
+    )
 
 
 def byte_lookup(table: Sequence[int], indices: Value) -> Value:

@@ -1,85 +1,194 @@
-"""Quantization: a pass to find each block's largest magnitude, then a scaled cast."""
+"""Quantization: a scaled cast that chooses each band's scales just before it needs them.
+
+So the source is read from memory once. Only a block too large for the cache, or a global scale,
+takes a survey beforehand.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
-from fewbits.arrays import Buffer, allocate, contiguous
-from fewbits.calls import Quantize
+from fewbits.arrays import Buffer, as_buffer, contiguous
+from fewbits.calls import NO_GLOBALS, Cast, Quantize, Scales
 from fewbits.cpu import cast, memory, scales, tiers
-from fewbits.cpu.decode import code_type, decode
-from fewbits.cpu.memory import Strides, strides_of
-from fewbits.cpu.tiling import locate
-from fewbits.cpu.walk import block_walk
+from fewbits.cpu.decode import code_type, float_type
+from fewbits.cpu.encode import encode
+from fewbits.cpu.peaks import SHORT_BLOCKS, raise_peaks
 from fewbits.dispatch import Runner
-from fewbits.formats import DType, max_code, sign_bit, working_format
+from fewbits.formats import FLOAT32, Format, max_code, nan_code, numpy_dtype, working_format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import I64, PTR, Function, maximum, reduce, select, sint
-from fewbits.jit.pool import Launch, threads_for
-from fewbits.jit.record import Field, Nested, Record
+from fewbits.jit.ir import F64, I64, PTR, U8, Function, Value, maximum, minimum, select, sint
+from fewbits.jit.record import Field, Record
+from fewbits.rounding import Rounding
+from fewbits.schemes import WHOLE, ScaleRule
 
 
-class _Arguments(Record):
-    source = Field(PTR)
-    peaks = Field(PTR)
+class _Context(Record):
+    """Follows the cast's arguments."""
+
+    raise_peaks = Field(PTR)
+    finite_only = Field()
+    surveyed = Field(PTR)  # the whole grid's peaks, or null
+    lowest = Field(F64)
+    highest = Field(F64)
 
 
-class _Plan(Record):
-    """Followed by the tiling."""
-
-    source = Nested(Strides)
-    peaks = Nested(scales.Grid)
+def _measure(
+    context: _Context, plan: cast.Plan, work: Format, band: tuple[Value, ...], peaks: Value
+) -> None:
+    """Write the peak of each block in a band: (its corner, rows, first column, columns)."""
+    f, (corner, rows, column, columns), block = peaks.f, band, plan.grid.column.block
+    with f.loop(0, scales.touched(block, column, columns)[1] * work.itemsize, 64) as offset:
+        (peaks + offset).store(f.value(0, U8[64]))
+    with f.loop(0, rows) as r:
+        row = (corner + r * plan.source.row, plan.source.column, column, columns)
+        context.raise_peaks.call(*row, block, context.finite_only, peaks)
 
 
 @routine
-def find_peaks(f: Function, target: Target, dtype: DType) -> None:
-    """Raise each block's entry to its largest finite magnitude, comparing floats as integers."""
-    address, plan_address, task, _ = f.parameters(PTR, PTR, I64, PTR)
-    arguments, plan = _Arguments(address), _Plan(plan_address)
-    tile = locate(plan.end, task, [arguments.source, arguments.peaks])
-    source, peaks = tile.origins
-    work, lanes, step = working_format(dtype), target.vector_bits // 8, plan.source.column
-    word = sint(work.bits)
-    with f.loop(tile.row, tile.row + tile.rows) as row:
-        source_row = source + (row * plan.source.row + tile.column * step)
-        line = peaks + plan.peaks.row.offset(row)
-        with scales.blocks(line, plan.peaks.column, tile.column, tile.columns) as block:
-            entry, first, stop = block
-            largest = f.variable(0, word[lanes])
-            with f.loop(first, stop, lanes) as j:
-                codes = memory.load(source_row + j * step, code_type(dtype)[lanes], step, stop - j)
-                size = decode(target, codes, dtype, work).view(word) & (sign_bit(work) - 1)
-                largest.value = maximum(largest.value, select(size > max_code(work), 0, size))
-            peak = reduce(largest.value, maximum)
+def survey(f: Function, target: Target, work: Format) -> None:
+    """Raise the peaks, which stand in for the grid, by one tile."""
+    address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
+    arguments, plan, word = cast.Arguments(address), cast.Plan(plan_address), sint(work.bits)
+    top, rows, column, columns, (source, _, peaks, _) = cast.tile_of(arguments, plan, task)
+    start, count = scales.touched(plan.grid.column.block, column, columns)
+    with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
+        corner = source + ((top + first) * plan.source.row + column * plan.source.column)
+        _measure(
+            _Context(arguments.end), plan, work, (corner, stop - first, column, columns), scratch
+        )
+        line = peaks + plan.grid.row.offset(top + first)
+        with f.loop(0, count) as i:
+            entry = line + (start + i) * plan.grid.column.stride
+            peak = (scratch + i * work.itemsize).load(word)
             with f.when(peak > entry.atomic_load(word)):
                 entry.atomic("umax", peak)
 
 
-def prepare(call: Quantize, target: Target) -> Runner:
-    encode = cast.prepare(call.encode, target)
-    if call.given:
-        return encode
-    source, element = call.source, call.encode.out.dtype
-    peaks_spec = contiguous(working_format(source.dtype), call.scales.grid.shape)
-    peak_strides = peaks_spec.broadcast_to(peaks_spec.shape).strides
-    walk = block_walk(source.shape, [source.strides, peak_strides], call.scales.block)
-    tiling = walk.tiling(source.dtype.itemsize)
-    plan = _Plan.pack(
-        source=strides_of(walk.strides[0]), peaks=scales.grid_of(walk.strides[1], walk.block)
-    )
-    threads = threads_for(0.1 * source.size)
-    launch = Launch(find_peaks(target, source.dtype), plan + tiling.pack(), tiling.tasks, threads)
-    lowest, highest = (limit * element.max for limit in call.scale_limits)
+def _power_of_two(peaks: Value, work: Format, element: Format, rule: ScaleRule) -> Value:
+    """e8m0 codes. Each rule is a significand from which the exponent steps up."""
+    one, places = 1 << work.mantissa_bits, work.mantissa_bits - element.mantissa_bits
+    carry = {
+        "floor": 0,
+        "ceil": one - 1,
+        "rceil": one - 1 - (max_code(element) << places) % one,
+        "even": 1 << places - 1,
+    }[rule]
+    exponent = ((peaks + carry) >> work.mantissa_bits) - work.bias
+    code = maximum(minimum(exponent, 127) + (127 - element.max_exponent), 0)
+    return select(peaks.eq(0), 127, code).to(U8)
 
-    def run(source: Buffer, out: Buffer, grid: Buffer, key: int) -> None:
-        buffer = allocate(peaks_spec)
-        peaks = buffer.owner
-        peaks.fill(0)
-        launch(_Arguments.layout.pack(source.address, buffer.address))
-        # Clamping before dividing keeps subnormals, and so the caller's flush mode, out of it.
-        wide = np.clip(peaks.astype(np.float64), lowest, highest)
-        grid.numpy()[...] = np.where(peaks.view(f"u{peaks.itemsize}"), wide / element.max, 1)
-        encode(source, out, grid, key)
+
+@routine
+def choose(
+    f: Function,
+    target: Target,
+    work: Format,
+    element: Format,
+    fmt: Format,
+    rule: ScaleRule | None,
+    given: bool,
+) -> None:
+    """Fill the part of a line of the grid that a band uses."""
+    address, plan_address, *band, line, scratch = f.parameters(PTR, PTR, PTR, *[I64] * 3, PTR, PTR)
+    arguments, plan = cast.Arguments(address), cast.Plan(plan_address)
+    context, stride, real = _Context(arguments.end), plan.grid.column.stride, float_type(work)
+    start, count = scales.touched(plan.grid.column.block, *band[2:])
+    line += start * stride
+    local, ratio = context.surveyed.to(I64).eq(0), work.itemsize // fmt.itemsize
+    with f.when(local):
+        _measure(context, plan, work, tuple(band), scratch)
+    peaks = select(
+        local, scratch, context.surveyed + (line.to(I64) - arguments.grid.to(I64)) * ratio
+    )
+    step, lanes = select(local, work.itemsize, stride * ratio), 16
+    with f.loop(0, count, lanes) as i:
+        peak = memory.load(peaks + i * step, sint(work.bits)[lanes], step, count - i)
+        if given:
+            codes = memory.load(line + i * stride, code_type(fmt)[lanes], stride, count - i)
+        elif rule:
+            codes = _power_of_two(peak, work, element, rule)
+        else:
+            scale = peak.view(real) / (arguments.globals.factor.to(real) * element.max)
+            scale = minimum(maximum(scale, context.lowest.to(real)), context.highest.to(real))
+            codes = encode(target, select(peak.eq(0), 1.0, scale), fmt, Rounding("nearest", "none"))
+        codes = select(peak > max_code(work), nan_code(fmt), codes)
+        memory.store(line + i * stride, codes, stride, count - i)
+
+
+def _surveyor(
+    call: Cast, target: Target, grid: Scales, finite_only: bool
+) -> Callable[[Buffer], NDArray[Any]]:
+    """A function from the source to the peaks of its blocks."""
+    source, shape, work = call.source, grid.grid.shape, working_format(call.source.dtype)
+    peaks_spec = contiguous(work, shape).broadcast_to(shape)
+    call = replace(call, scales=grid._replace(grid=peaks_spec))
+    walk = cast.walk_of(call)
+    tiling = walk.tiling(source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
+    launch = cast.launch(call, walk, tiling, survey(target, work))
+    context = _context(target, call, walk.block[-1], finite_only)
+
+    def run(buffer: Buffer) -> NDArray[Any]:
+        peaks = as_buffer("quantize", np.zeros(shape, numpy_dtype(work)))
+        launch(cast.arguments(buffer, buffer, 0, peaks.address, NO_GLOBALS) + context(0, 0, 0))
+        found: NDArray[Any] = peaks.owner
+        return found
+
+    return run
+
+
+def _context(target: Target, call: Cast, block: int, finite_only: bool) -> Callable[..., bytes]:
+    """A function that packs a `_Context` from its other fields."""
+    address = raise_peaks(
+        target, call.source.dtype, block if block in SHORT_BLOCKS else None
+    ).address
+    return lambda *rest: _Context.layout.pack(address, finite_only, *rest)
+
+
+def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
+    if call.global_fit is None:
+        return lambda _: 1.0
+    rank, (top, lowest, highest) = len(call.source.shape), call.global_fit
+    whole = Scales(contiguous(FLOAT32, (1,) * rank), (WHOLE,) * rank)
+    peak_of = _surveyor(call.encode, target, whole, finite_only=True)
+
+    def run(source: Buffer) -> float:
+        peak = peak_of(source)
+        if not peak.view(f"u{peak.itemsize}").any():  # as an integer, in case subnormals flush
+            return 1.0
+        return float(np.float32(min(max(peak.item() / top, lowest), highest)))
+
+    return run
+
+
+def prepare(call: Quantize, target: Target) -> Runner:
+    source, element, walk = call.source, call.element, cast.walk_of(call.encode)
+    work, size = working_format(source.dtype), source.dtype.itemsize
+    chooses = not (call.given and element.has_nan)
+    tiling = walk.whole_blocks(size) if chooses else None
+    peaks_of = None
+    if chooses and tiling is None:
+        peaks_of = _surveyor(call.encode, target, call.scales, element.has_nan)
+    chooser = choose(target, work, element, call.scales.format, call.rule, call.given)
+    fits = not (call.given or call.global_fit) and work == FLOAT32
+    task, tiling = cast.converter(call.encode, target, fits), tiling or walk.tiling(size, True)
+    launch = cast.launch(call.encode, walk, tiling, task, chooser.address if chooses else 0)
+    context = _context(target, call.encode, walk.block[-1], element.has_nan)
+    global_scale_of = _global_scale(call, target)
+
+    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float | None) -> float:
+        if not source.spec.size and not call.given:
+            grid.numpy(call.scales.grid).fill(1)
+        factor = factor or global_scale_of(source)
+        peaks = as_buffer("quantize", peaks_of(source)) if peaks_of else None
+        rest = context(peaks.address if peaks else 0, call.fit.lowest, call.fit.highest)
+        launch(cast.arguments(source, out, key, grid.address, (factor, 1.0)) + rest)
+        return factor
 
     return run
 

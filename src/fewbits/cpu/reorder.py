@@ -48,14 +48,13 @@ def reorder(
     target: Target,
     size: int,
     panels: Panels,
-    row_multiple: int,
     packed: PanelSource | None,
 ) -> None:
-    """Rows are padded to `row_multiple`. `size` is the bytes in a code."""
+    """Rows are padded to the panels' multiple. `size` is the bytes in a code."""
     base, row0, lane0, rows, lanes, row_stride, lane_stride, out, step, panel_step = f.parameters(
         PTR, *[I64] * 6, PTR, I64, I64
     )
-    width, group = panels
+    width, group, multiple = panels
 
     def source(row: Value, lane: Value) -> Value:
         if packed is None:
@@ -86,7 +85,7 @@ def reorder(
             with f.when(row_stride.eq(size) & lane_stride.ne(size)):
                 tiled_rows.value = rows & -block.tile_rows
                 _transpose(block, tiled_rows.value, tiled_lanes, lane_stride)
-    padded_rows = (rows + (row_multiple - 1)) & -row_multiple
+    padded_rows = (rows + (multiple - 1)) // multiple * multiple
     zero = f.stack(uint(8 * size))
     zero.store(f.value(0, uint(8 * size)))
     first_lane = select(tiled_rows.value.eq(padded_rows), tiled_lanes, 0)
@@ -101,7 +100,7 @@ def reorder(
 def _offset(
     panels: Panels, size: int, row: Value, lane: Value, step: Value | int, panel_step: Value
 ) -> Value:
-    width, group = panels  # both are powers of two
+    width, group, _ = panels  # both are powers of two
     within = ((lane & (width - 1)) * group + (row & (group - 1))) * size
     panel, groups = lane >> (width.bit_length() - 1), row >> (group.bit_length() - 1)
     return panel * panel_step + groups * step + within

@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fewbits.arrays import Shape
-from fewbits.jit.ir import F32, Value, Variable, minimum
+from fewbits.cpu import memory
+from fewbits.cpu.decode import code_type, decode
+from fewbits.formats import FLOAT32, Format
+from fewbits.jit.compiler import Target
+from fewbits.jit.ir import F32, F64, Value, Variable, minimum
 from fewbits.jit.record import Field, Nested, Record
 
 # `spread` may write this many scales past its end.
@@ -27,30 +31,65 @@ class Grid(Record):
     column = Nested(Axis)
 
 
+class Globals(Record):
+    factor = Field(F64)
+    divisor = Field(F64)
+
+
 def grid_of(strides: Shape, block: Shape) -> bytes:
     row, column = (Axis.pack(stride=strides[i], block=block[i]) for i in (-2, -1))
     return Grid.pack(row=row, column=column)
 
 
+def touched(block: Value, start: Value, count: Value) -> tuple[Value, Value]:
+    """The first block of `count` elements from `start`, and how many there are."""
+    first = start // block
+    return first, (start + count - 1) // block - first + 1
+
+
 @contextmanager
-def blocks(line: Value, axis: Axis, start: Value, count: Value) -> Iterator[tuple[Value, ...]]:
-    """Loop over the blocks of `count` elements from `start`: (scale's address, first, stop).
-
-    `first` and `stop` count from `start`.
-    """
-    f, block, stride = line.f, axis.block, axis.stride
-    scale, first = Variable(line + axis.offset(start)), f.variable(0)
-    stop = Variable(block - start % block)
+def blocks(block: Value, start: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Loop over the blocks of `count` elements from `start`: (number, first, stop), all from 0."""
+    f, step = block.f, minimum(block, count)
+    number, first, stop = f.variable(0), f.variable(0), Variable(block - start % block)
     with f.repeat(lambda: first.value < count):
-        yield scale.value, first.value, minimum(stop.value, count)
+        yield number.value, first.value, minimum(stop.value, count)
         first.value = stop.value
-        stop.value += minimum(block, count)
-        scale.value += stride
+        stop.value += step
+        number.value += 1
 
 
-def spread(line: Value, axis: Axis, start: Value, count: Value, out: Value) -> None:
-    """Write one scale per element, for `count` elements from `start` along one line of a grid."""
-    with blocks(line, axis, start, count) as (scale, first, stop):
-        vector = scale.load(F32).splat(OVERRUN)
-        with line.f.loop(first, stop, OVERRUN) as i:
-            (out + 4 * i).store(vector)
+def spread(
+    target: Target,
+    fmt: Format,
+    line: Value,
+    axis: Axis,
+    globals: Globals,
+    start: Value,
+    count: Value,
+    out: Value,
+    invert: bool = False,
+) -> None:
+    """Write one float32 per element, for `count` elements from `start` along one line of a grid."""
+    f, block, stride = line.f, axis.block, axis.stride
+    first, total = touched(block, start, count)
+    decoded, step = f.stack(F32[OVERRUN]), minimum(block, count)
+    at, stop = f.variable(0), Variable(minimum(block - start % block, count))
+    factor, divisor = globals.factor.to(F32), globals.divisor.to(F32)
+    with f.loop(0, total, OVERRUN) as i:
+        codes = memory.load(line + (first + i) * stride, code_type(fmt)[OVERRUN], stride, total - i)
+        values = decode(target, codes, fmt, FLOAT32) * factor
+        decoded.store(values)
+        if invert:
+            decoded.store(divisor / values)
+        else:
+            with f.when(divisor.ne(1.0)):
+                decoded.store(values / divisor)
+        with f.when(block.eq(1)):
+            (out + 4 * i).store(decoded.load(F32[OVERRUN]))
+        with f.when(block.ne(1)), f.loop(0, minimum(total - i, OVERRUN)) as j:
+            vector = (decoded + 4 * j).load(F32).splat(OVERRUN)
+            (out + 4 * at.value).store(vector)
+            with f.loop(at.value + OVERRUN, stop.value, OVERRUN) as k:
+                (out + 4 * k).store(vector)
+            at.value, stop.value = stop.value, minimum(stop.value + step, count)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from fewbits.arrays import Shape
 from fewbits.cpu.tiling import Tiling
+from fewbits.layouts import round_up
 from fewbits.schemes import WHOLE
 
 _TILE = 1 << 16  # elements
+_SCALED_COLUMNS = 2048  # a row of spread scales stays in the L1 cache
 
 
 class Walk(NamedTuple):
@@ -25,22 +28,34 @@ class Walk(NamedTuple):
         )
         return Walk(shape, tuple(strides), block)
 
-    def tiling(self, source_size: int, max_columns: int = _TILE) -> Tiling:
+    def tiling(self, source_size: int, scaled: bool) -> Tiling:
         """Long rows where the source, the first operand, is contiguous, and squares elsewhere."""
         gathers = self.strides[0][-1] != source_size and self.shape[-2] > 1
-        columns = max(1, min(self.shape[-1], 128 if gathers else max_columns))
+        most = _SCALED_COLUMNS * (1 if self.shape[-2] >= 8 else 8) if scaled else _TILE
+        columns = max(1, min(self.shape[-1], 128 if gathers else most))
         return Tiling(
             self.shape, ((_TILE // 4 if gathers else _TILE) // columns, columns), self.strides
         )
 
+    def whole_blocks(self, source_size: int) -> Tiling | None:
+        """A tiling that cuts no block and no byte of codes, if its tiles would fit in a cache."""
+        tiling, (height, width) = self.tiling(source_size, scaled=True), self.block[-2:]
+        steps = zip(tiling.tile, (height, math.lcm(width, 8)), self.shape[-2:], strict=True)
+        rows, columns = (max(1, min(round_up(n, step), length)) for n, step, length in steps)
+        height = max(1, min(height, rows))
+        spans_batch = any(min(pair) > 1 for pair in zip(self.shape[:-2], self.block, strict=False))
+        if spans_batch or columns > _TILE // 2 or height * columns > 4 * _TILE:
+            return None
+        return tiling._replace(tile=(min(rows, round_up(_TILE // columns, height)), columns))
 
-def block_walk(shape: Shape, strides: list[Shape], block: Shape) -> Walk:
+
+def block_walk(shape: Shape, strides: list[Shape], block: Shape, may_turn: bool = True) -> Walk:
     """Pad to rank 2, and run along the rows unless they are much too short."""
     pad = max(0, 2 - len(shape))
     walk = Walk((1,) * pad + shape, tuple((0,) * pad + s for s in strides), (1,) * pad + block)
     *batch, rows, columns = range(len(walk.shape))
     height, width = (min(walk.shape[axis], walk.block[axis]) for axis in (rows, columns))
-    return walk.permuted([*batch, columns, rows]) if width < 8 <= height else walk
+    return walk.permuted([*batch, columns, rows]) if may_turn and width < 8 <= height else walk
 
 
 def plain_walk(shape: Shape, strides: list[Shape]) -> Walk:

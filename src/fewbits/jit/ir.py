@@ -260,7 +260,8 @@ class Function:
     def stack(self, type: Type) -> Value:
         """The address of uninitialized room for one `type`."""
         slot = Value(self, PTR, self._name())
-        self._stack.append(f"{slot.name} = alloca {type}, align {min(type.size, 16) or 1}")
+        alignment = min(type.size & -type.size, 16) or 1
+        self._stack.append(f"{slot.name} = alloca {type}, align {alignment}")
         return slot
 
     def _branch(self, condition: Value, rare: bool = False) -> str:

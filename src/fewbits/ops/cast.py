@@ -77,7 +77,7 @@ def cast(
     in_step = (source.address, source.spec.strides) == (result.address, result.spec.strides)
     if given and not (in_step and source.spec.dtype.itemsize == record.itemsize):
         source = outputs.detached(source, given)
-    if run(source, result, None, key):
+    if run(source, result, key):
         outputs.warn_lost_nan("cast", record)
     return outputs.delivered(out) if given else arrays.publish(result)
 
@@ -103,7 +103,7 @@ def round_to(
     key = rules.noise_key("round_to", rounding, seed)
     call, run = ROUND_TO.plan(source.spec, record, rule)
     result = arrays.allocate(call.out)
-    if run(source, result, None, key):
+    if run(source, result, key):
         lacking = source.spec.dtype if call.via and call.via.has_nan else record
         outputs.warn_lost_nan("round_to", lacking)
     return arrays.publish(result)

@@ -43,6 +43,8 @@ def explain(
     >>> e.kernel, e.refused["cpu.avx512"]
     ('cpu.avx2', ['the CPU lacks avx512bw, avx512dq, avx512f, avx512vl'])
     """
+    if not callable(function):
+        raise TypeError(f"explain: got {function!r}, but needs a function such as fb.matmul.")
     machine = None if device is None else resolve_device("explain", device)
     explanation = dispatch.dry_run(lambda: function(*args, **kwargs), machine)
     if explanation is None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fewbits import arrays, rounding
-from fewbits.arrays import Array, Library, Shape, Spec, as_buffer
+from fewbits.arrays import Array, Library, Spec, as_buffer
 from fewbits.calls import Cast
 from fewbits.dispatch import Operation
 from fewbits.formats import FLOAT64, DType, Format, resolve
@@ -27,16 +26,6 @@ def _describe(name: str, value: Spec, dtype: DType, device: str) -> Cast:
 
 
 FULL = Operation("full", _describe, KERNELS)
-
-
-def _checked_shape(operation: str, shape: Any) -> Shape:
-    try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    except TypeError:
-        raise TypeError(f"{operation}: shape is {shape!r}, but must be integers.") from None
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"{operation}: shape is {lengths}, but no length may be negative.")
-    return lengths
 
 
 def _from_big_integer(value: int, dtype: DType) -> float:
@@ -56,7 +45,7 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
         raise TypeError(f"{operation}: like is {type(like).__name__}, but must be an array.")
     device = str(like.device) if like is not None and library == "torch" else "cpu"
     spec = outputs.result_spec(
-        operation, record, _checked_shape(operation, shape), library, device, None
+        operation, record, arrays.checked_shape(operation, shape), library, device, None
     )
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         value = _from_big_integer(value, record)
@@ -65,7 +54,7 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
         raise ValueError(f"{operation}: value must be one number, on the CPU.")
     call, run = FULL.plan(source.spec, record, device)
     code = arrays.allocate(call.out)
-    if run(source._replace(spec=call.source), code, None, 0):
+    if run(source._replace(spec=call.source), code, 0):
         outputs.warn_lost_nan(operation, record)
     result, bits = arrays.allocate(spec), f"u{record.itemsize}"
     result.numpy().view(bits).fill(code.owner.view(bits))

@@ -37,12 +37,14 @@ def to_numpy(x: Array) -> Array:
         return with_arrays(x, to_numpy(x.data), to_numpy(x.scale))
     if isinstance(x, np.ndarray):
         return x
-    buffer = _shared("to_numpy", x)
-    return buffer.numpy() if buffer.spec.library == "torch" else buffer.owner
+    return arrays.as_numpy("to_numpy", _shared("to_numpy", x).owner)
 
 
 def to_torch(x: Array) -> Array:
     """A torch view of an array or a `Quantized`, narrow dtypes included. It never copies.
+
+    torch has no read-only tensors. It warns about a view of read-only memory, such as a JAX array,
+    which must then not be written to.
 
     Raises:
         TypeError: torch lacks the dtype, as for fp6.
@@ -52,7 +54,11 @@ def to_torch(x: Array) -> Array:
     torch.float8_e4m3fn
     """
     if isinstance(x, Quantized):
-        return with_arrays(x, to_torch(x.data), to_torch(x.scale))
+        data, scale = (
+            part.view(np.uint8) if isinstance(part, np.ndarray) and part.itemsize == 1 else part
+            for part in (x.data, x.scale)
+        )
+        return with_arrays(x, to_torch(data), to_torch(scale))
     if arrays.library_of(x) == "torch":
         return x
     try:
@@ -62,9 +68,10 @@ def to_torch(x: Array) -> Array:
     buffer = _shared("to_torch", x)
     spec = arrays.require_storable("to_torch", replace(buffer.spec, library="torch"))
     strides = spec.broadcast_to(spec.shape).strides
-    if any(s < 0 for s in strides) or any(
-        n % spec.dtype.itemsize for n in (*strides, buffer.address)
-    ):
+    if not spec.size:
+        return arrays.wrap(buffer.owner.copy(), "torch")
+    misaligned = any(n % spec.dtype.itemsize for n in (*strides, buffer.address))
+    if misaligned or min(strides, default=0) < 0:
         raise ValueError(
             f"to_torch: x has strides {spec.strides}, and torch cannot share memory that is "
             "reversed or misaligned. Pass x.copy()."

@@ -8,8 +8,8 @@ from typing import get_args
 import numpy as np
 
 from fewbits import arrays
-from fewbits.arrays import Array, Shape, Spec, as_buffer
-from fewbits.calls import Activation, Factor, Matmul, Scales
+from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
+from fewbits.calls import Activation, Factor, Matmul, Operand, Scales
 from fewbits.cpu.matmul import kernels as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
@@ -117,6 +117,8 @@ LINEAR = Operation("linear", _describe, MATMUL.kernels)
 
 
 def _number(name: str, scale: Array) -> float:
+    if scale is None:
+        raise TypeError(f"{name}: scale is None, but must be one number. For none, leave it out.")
     buffer = as_buffer(name, scale)
     if buffer.spec.size != 1 or buffer.spec.device != "cpu":
         raise ValueError(
@@ -124,6 +126,11 @@ def _number(name: str, scale: Array) -> float:
             "For a scale per row or block, pass a Quantized."
         )
     return float(buffer.numpy().item())
+
+
+def _detached(x: Operand, out: Buffer) -> Operand:
+    codes, grid = outputs.detached(x.codes, out), x.grid and outputs.detached(x.grid, out)
+    return Operand(x.factor, codes, grid, x.globals)
 
 
 def _product(
@@ -139,8 +146,7 @@ def _product(
     out: Array | None,
 ) -> Array:
     name = operation.name
-    a, a_codes, a_grid = operand(name, left)
-    b, b_codes, b_grid = operand(name, right)
+    a, b = operand(name, left), operand(name, right)
     if activation is not None and not (isinstance(activation, str) and activation in _ACTIVATIONS):
         error = ValueError if isinstance(activation, str) else TypeError
         known = ", ".join(_ACTIVATIONS)
@@ -149,14 +155,15 @@ def _product(
     offsets = None if bias is None else as_buffer(name, bias)
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
+    bias_spec, out_spec = offsets and offsets.spec, given and given.spec
     call, run = operation.plan(
-        a, b, flip_a, flip_b, offsets and offsets.spec, activation, dtype, given and given.spec
+        a.factor, b.factor, flip_a, flip_b, bias_spec, activation, dtype, out_spec
     )
-    inputs = (a_codes, a_grid, b_codes, b_grid, offsets)
     result = given or arrays.allocate(call.result)
-    if run(
-        *([x and outputs.detached(x, given) for x in inputs] if given else inputs), result, scale
-    ):
+    if given:
+        a, b = _detached(a, given), _detached(b, given)
+        offsets = offsets and outputs.detached(offsets, given)
+    if run(a, b, offsets, result, scale):
         outputs.warn_lost_nan(name, call.result.dtype)
     return outputs.delivered(out) if given else arrays.publish(result)
 

@@ -59,6 +59,11 @@ def detached(buffer: Buffer, out: Buffer) -> Buffer:
     """An input that writing to `out` cannot disturb: a copy of its bytes if the two overlap."""
     if not buffer.overlaps(out):
         return buffer
+    try:  # columns of one matrix share a span of bytes, but no element
+        if not np.shares_memory(buffer.numpy(), out.numpy(), max_work=10_000):  # type: ignore[arg-type]
+            return buffer
+    except np.exceptions.TooHardError:
+        pass
     low, high = buffer.spec.span
     span = Buffer(arrays.contiguous(UINT8, (high - low,)), buffer.address + low, buffer.owner)
     copy = as_buffer("copy", span.numpy().copy())

@@ -10,25 +10,25 @@ import numpy as np
 
 from fewbits import arrays
 from fewbits.arrays import Array, Shape, Spec, as_buffer
-from fewbits.calls import Factor, Pack, Scales
+from fewbits.calls import Factor, Operand, Pack, Scales
 from fewbits.cpu import pack as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import numpy_dtype, resolve
 from fewbits.layouts import Panels
-from fewbits.quantized import Operand, Quantized, operand_of, require_version, with_arrays
+from fewbits.quantized import Quantized, operand_of, require_version, with_arrays
 from fewbits.reference import pack as reference
 from fewbits.schemes import Scheme
 
 _STATE_VERSION = 1
 
 
-def _describe(name: str, weight: Spec) -> Pack:
-    if len(weight.shape) != 2:
+def _describe(name: str, weight: Factor) -> Pack:
+    if len(shape := weight.codes.shape) != 2:
         raise ValueError(
-            f"{name}: weight has shape {weight.shape}, but must be a matrix (outputs, inputs). "
+            f"{name}: weight has shape {shape}, but must be a matrix (outputs, inputs). "
             "Pack each matrix of a stack by itself."
         )
-    return Pack(weight)
+    return Pack(weight.stored, weight)
 
 
 PACK = Operation("pack", _describe, [*cpu.KERNELS, reference.KERNEL])
@@ -48,21 +48,19 @@ class Packed:
     """
 
     def __init__(self, weight: Array) -> None:
-        factor, codes, grid = operand("pack", weight)
-        _, run = PACK.plan(factor.codes)
-        storage, panels, finite = run(codes)
+        source = operand("pack", weight)
+        call, run = PACK.plan(source.factor)
+        storage, panels, finite, scale = run(source)
         # A Quantized that has the scales, and a single code repeated in place of the data.
         self._outline: Quantized | None = None
         scales, grid = None, None
         if isinstance(weight, Quantized):
-            nothing = np.broadcast_to(np.uint8(0), weight.shape)
-            self._outline = with_arrays(
-                weight, nothing, as_buffer("pack", weight.scale).numpy().copy()
-            )
-            scaled, _, grid = operand_of("pack", self._outline)
+            nothing = np.broadcast_to(np.uint8(0), call.source.shape)
+            self._outline = with_arrays(weight, nothing, scale)
+            scaled, _, grid, _ = operand_of("pack", self._outline)
             scales = scaled.scales
-        factor = _packed_factor(factor.codes, scales, panels, finite)
-        self._operand = Operand(factor, as_buffer("pack", storage), grid)
+        factor = _packed_factor(source.factor.codes, scales, panels, finite)
+        self._operand = Operand(factor, as_buffer("pack", storage), grid, source.globals)
 
     @property
     def shape(self) -> Shape:
@@ -99,10 +97,10 @@ class Packed:
 
 def _codes(packed: Packed) -> Array:
     """The row-major codes, as unsigned integers."""
-    factor, storage, _ = packed._operand
+    factor, storage, *_ = packed._operand
     assert factor.panels is not None
     bits = storage.owner.view(f"u{storage.owner.itemsize}")
-    return np.ascontiguousarray(factor.panels.unpack(bits, *packed.shape))
+    return np.ascontiguousarray(factor.panels.unpack(bits, *factor.stored.shape))
 
 
 def unpacked(packed: Packed) -> Array:
@@ -110,7 +108,7 @@ def unpacked(packed: Packed) -> Array:
     codes, outline = packed._operand.factor.codes, packed._outline
     if outline is None:
         return arrays.wrap(_codes(packed).view(numpy_dtype(codes.dtype)), codes.library)
-    return with_arrays(outline, arrays.wrap(_codes(packed), codes.library), outline.scale)
+    return with_arrays(outline, arrays.wrap(_codes(packed), codes.library), outline.scale.copy())
 
 
 _plain_factor = lru_cache(maxsize=4096)(Factor)
@@ -123,7 +121,7 @@ def operand(operation: str, x: Array) -> Operand:
     if isinstance(x, Quantized):
         return operand_of(operation, x)
     buffer = as_buffer(operation, x)
-    return Operand(_plain_factor(buffer.spec), buffer, None)
+    return Operand(_plain_factor(buffer.spec), buffer)
 
 
 def pack(weight: Array) -> Packed:

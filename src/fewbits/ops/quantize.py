@@ -3,38 +3,60 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewbits import arrays
 from fewbits import rounding as rules
 from fewbits.arrays import Array, Spec, as_buffer
-from fewbits.calls import Cast, Factor, Quantize
+from fewbits.calls import Cast, Factor, Fit, Quantize, as_bytes
 from fewbits.cpu import quantize as cpu
 from fewbits.dispatch import Operation
-from fewbits.formats import FLOAT32, UINT8, DType, Format, resolve
+from fewbits.formats import E8M0, FLOAT32, DType, resolve
 from fewbits.ops import cast, outputs
 from fewbits.ops.pack import Packed, operand, unpacked
-from fewbits.quantized import Quantized, adopt_grid, scales_of
+from fewbits.quantized import Quantized, adopt_grid, checked_global, scales_of, storable
 from fewbits.reference import quantize as reference
 from fewbits.rounding import Mode
-from fewbits.schemes import Scheme, grid_shape, resolve_scheme
+from fewbits.schemes import (
+    ScaleRule,
+    Scheme,
+    grid_shape,
+    has_global_scale,
+    resolve_rule,
+    resolve_scheme,
+)
 
 
-def _scale_limits(element: Format) -> tuple[float, float]:
-    """From the smallest normal float32 to the largest whose product with every code is finite."""
-    highest = np.float32(FLOAT32.max / element.max)
-    if float(highest) * element.max > FLOAT32.max:
-        highest = np.nextafter(highest, np.float32(0))
-    return FLOAT32.smallest_normal, float(highest)
+def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
+    """For the scales and for a global one: every code times them is finite, and none is lost."""
+    element, scale = scheme.element, scheme.scale
+
+    def highest(top: float, mantissa_bits: int) -> float:  # with room to be rounded up
+        return float(np.float32(FLOAT32.max / top * (1 - 2.0 ** (1 - mantissa_bits))))
+
+    if scale == E8M0:
+        return Fit(element.max, scale.smallest_normal, scale.max / 2**element.max_exponent), None
+    if not has_global_scale(scheme):
+        limit = highest(element.max, scale.mantissa_bits)
+        return Fit(element.max, scale.smallest_normal, limit), None
+    top, lowest = element.max * scale.max, FLOAT32.smallest_normal / scale.smallest_subnormal
+    whole = Fit(top, lowest, highest(top, FLOAT32.mantissa_bits))
+    return Fit(element.max, scale.smallest_subnormal, scale.max), whole
 
 
-def _describe_quantize(name: str, x: Spec, scheme: Scheme, mode: Mode, given: bool) -> Quantize:
-    grid = arrays.contiguous(FLOAT32, grid_shape(scheme, x.shape), x.library, x.device)
-    codes = arrays.contiguous(scheme.element, x.shape, x.library, x.device)
+def _describe_quantize(
+    name: str, x: Spec, scheme: Scheme, mode: Mode, rule: ScaleRule | None, given: bool
+) -> Quantize:
+    grid = arrays.contiguous(scheme.scale, grid_shape(scheme, x.shape), x.library, x.device)
+    stored = as_bytes(replace(x, dtype=scheme.element)).shape
+    codes = replace(arrays.contiguous(scheme.element, stored, x.library, x.device), shape=x.shape)
     scales, rounding = scales_of(scheme, grid), rules.for_store(scheme.element, mode)
+    fit, global_fit = _fits(scheme)
     encode = Cast(x, codes, rounding, scales, divide=True)
-    return Quantize(x, encode, scales, grid, given, _scale_limits(scheme.element))
+    return Quantize(x, encode, scales, given, rule, fit, None if given else global_fit)
 
 
 def _describe_dequantize(name: str, q: Factor, dtype: DType) -> Cast:
@@ -47,16 +69,31 @@ QUANTIZE = Operation("quantize", _describe_quantize, [*cpu.KERNELS, reference.KE
 DEQUANTIZE = Operation("dequantize", _describe_dequantize, cast.KERNELS)
 
 
-def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> Array:
+def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> NDArray[Any]:
     """The given scales in NumPy. One number serves every block."""
     given = as_buffer("quantize", scale)
     arrays.common_device("quantize", x, given.spec)
     if given.spec.size == 1:
         scale = np.broadcast_to(given.numpy().reshape(()), grid_shape(scheme, x.shape))
-    grid = adopt_grid("quantize", scale, scheme, replace(x, library="numpy"))
-    if not (np.isfinite(grid) & (grid > 0)).all():
-        raise ValueError("quantize: every given scale must be positive and finite in float32.")
+    grid: NDArray[Any] = adopt_grid("quantize", scale, scheme, replace(x, library="numpy"))
+    values = cast.cast(grid, "float64")
+    if not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError(
+            f"quantize: every given scale must be positive and finite in {scheme.scale}."
+        )
     return grid
+
+
+def _checked_global(global_scale: Array, scheme: Scheme) -> float:
+    number, (_, fit) = checked_global("quantize", "global_scale", global_scale), _fits(scheme)
+    if fit is None or number is None:
+        raise ValueError(f"quantize: {scheme} has no global scale. Leave global_scale out.")
+    if not fit.lowest <= number <= fit.highest:
+        raise ValueError(
+            f"quantize: global_scale is {number}, but must be from {fit.lowest:.3g} to "
+            f"{fit.highest:.3g}."
+        )
+    return float(number)
 
 
 def quantize(
@@ -64,48 +101,61 @@ def quantize(
     scheme: str | Scheme,
     *,
     scale: Array | None = None,
-    scale_rule: str | None = None,
+    scale_rule: ScaleRule | None = None,
     rounding: Mode = "nearest",
     seed: int | None = None,
+    global_scale: Array | None = None,
 ) -> Quantized:
-    """Store `x` as narrow codes, `x / scale`, with one float32 scale for each block.
+    """Store `x` as narrow codes, `x / scale`, with one scale for each block.
 
-    A computed scale is the block's largest finite magnitude over the largest code. It is always
-    finite and normal, and 1 for a block of zeros. Finite overflow saturates. NaN stays NaN, and an
-    infinity stays one, or becomes NaN in a format that has none.
+    A computed scale comes from the block's largest finite magnitude. It is finite and positive, and
+    1 for a block of zeros. Finite overflow saturates. NaN stays NaN, and an infinity stays one or
+    becomes NaN. fp4 and fp6 have neither, so there the block's scale becomes NaN.
 
     Args:
         x: an array of any float or integer type, shape and strides.
-        scheme: "fp8" (a scale per row), "fp8-tensor", "fp8-block" (128 x 128), or a `Scheme`.
+        scheme: "fp8" (a scale per row), "fp8-tensor", "fp8-block" (128 x 128), "mxfp8", "mxfp6",
+            "mxfp4", "nvfp4", or a `Scheme`.
         scale: scales to use instead: a positive number, or a grid as for `Quantized`.
-        scale_rule: must be None, since float32 scales need no rule for rounding them.
-        rounding, seed: as for `cast`.
+        scale_rule: how an e8m0 scale is chosen: "floor" (OCP's), "ceil", "rceil" (never clips) or
+            "even". The default has the least error: "rceil" for fp8, and "even" for fp6 and fp4.
+        rounding, seed: as for `cast`. They apply to the codes.
+        global_scale: for "nvfp4", the one to use. By default it is the largest finite magnitude
+            over 6 * 448, or absent if `scale` is given.
 
     >>> q = quantize(np.array([[1.0, -3.5], [0.0, 0.0]]), "fp8")
     >>> q.data.tolist(), q.scale.tolist()
     ([[128.0, -448.0], [0.0, 0.0]], [[0.0078125], [1.0]])
+    >>> fb.dequantize(quantize([7.9, 1.0], "mxfp4", scale_rule="floor")).tolist()
+    [6.0, 1.0]
     """
     source, record = as_buffer("quantize", x), resolve_scheme("quantize", scheme)
     mode = rules.checked_mode("quantize", rounding)
     key = rules.noise_key("quantize", mode, seed)
-    if scale_rule is not None:
+    if scale is not None and scale_rule is not None:
         raise ValueError(
-            f"quantize: scale_rule is {scale_rule!r}, but {record} has float32 scales, which need "
-            "no rule. Leave it out."
+            "quantize: scale_rule chooses scales, but scale gives them. Pass only one."
         )
-    call, run = QUANTIZE.plan(source.spec, record, mode, scale is not None)
+    rule = resolve_rule("quantize", record, scale_rule)
+    factor = None if global_scale is None else _checked_global(global_scale, record)
+    call, run = QUANTIZE.plan(source.spec, record, mode, rule, scale is not None)
     given = None if scale is None else _checked_scales(scale, record, source.spec)
-    spec = call.encode.out
-    codes = arrays.allocate(replace(spec, dtype=UINT8) if spec.native_dtype is None else spec)
-    grid = arrays.allocate(call.grid)
+    codes = arrays.allocate(as_bytes(call.encode.out))
+    grid = arrays.allocate(storable(call.scales.grid))
     if given is not None:
-        grid.numpy()[...] = given
-    run(source, codes, grid, key)
-    return Quantized(arrays.publish(codes), arrays.publish(grid), record)
+        grid.numpy(call.scales.grid)[...] = given
+    used = run(source, codes, key, grid, factor)
+    return Quantized(
+        arrays.publish(codes),
+        arrays.publish(grid),
+        record,
+        source.spec.shape,
+        global_scale=used if call.global_fit else factor,
+    )
 
 
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
-    """The values of a `Quantized` or a `Packed`: `code * scale` in float32, stored as `dtype`.
+    """The values of a `Quantized` or a `Packed`, computed in float32 and stored as `dtype`.
 
     >>> dequantize(fb.quantize(np.array([1.0, -3.5]), "fp8-tensor"), "bf16").tolist()
     [1.0, -3.5]
@@ -116,9 +166,9 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
             "For a plain array, use cast."
         )
     record = resolve("dequantize", dtype)
-    factor, codes, grid = operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
-    call, run = DEQUANTIZE.plan(factor, record)
+    source = operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
+    call, run = DEQUANTIZE.plan(source.factor, record)
     result = arrays.allocate(call.out)
-    if run(codes, result, grid, 0):
+    if run(source.codes, result, 0, source.grid, source.globals):
         outputs.warn_lost_nan("dequantize", record)
     return arrays.publish(result)

@@ -5,32 +5,51 @@ from __future__ import annotations
 import numpy as np
 
 from fewbits.arrays import Buffer
-from fewbits.calls import Cast
+from fewbits.calls import NO_GLOBALS, Cast, Globals, as_bytes
 from fewbits.dispatch import Kernel
 from fewbits.formats import working_format
+from fewbits.layouts import Bits
 from fewbits.reference import kernel, numbers
 from fewbits.reference.numbers import Values
 
 _CHUNK = 1 << 16
 
 
-def cast(call: Cast, source: Buffer, out: Buffer, grid: Buffer | None, key: int) -> bool:
-    array, result = np.atleast_1d(source.numpy(call.source), out.numpy(call.out))
+def cast(
+    call: Cast,
+    source: Buffer,
+    out: Buffer,
+    key: int,
+    grid: Buffer | None = None,
+    globals: Globals = NO_GLOBALS,
+) -> bool:
+    if not call.source.size:
+        return False
+    shape = call.source.shape or (1,)
+    array = np.atleast_1d(
+        source.numpy(as_bytes(call.source) if call.sub_byte_source else call.source)
+    )
+    if call.sub_byte_source:
+        array = Bits(call.source.dtype.bits).unpack(array, shape[-1])
+    result = np.empty(shape, np.uint8) if call.sub_byte_out else np.atleast_1d(out.numpy(call.out))
     lost = False
     for start in range(0, array.size, _CHUNK):
         index = np.arange(start, min(start + _CHUNK, array.size))
-        where = np.unravel_index(index, array.shape)
+        where = np.unravel_index(index, shape)
         values = numbers.values_of(array[where], call.source.dtype)
         if call.scales and grid:
             blocks = tuple(i // n for i, n in zip(where, call.scales.block or (1,), strict=True))
-            values = _scaled(call, values, np.atleast_1d(grid.numpy(call.scales.grid))[blocks])
+            codes = np.atleast_1d(grid.numpy(call.scales.grid))[blocks]
+            values = _scaled(call, values, numbers.scales_of(codes, call.scales.format, *globals))
         rounding = call.rounding
         random = numbers.noise(index, key) if rounding.mode == "stochastic" else index
         lost |= numbers.loses_nan(values, call.via or call.out.dtype)
         if call.via and call.store:
             values, rounding = numbers.round_to(values, call.via, rounding, random), call.store
             lost |= numbers.loses_nan(values, call.out.dtype)
-        result[where] = numbers.narrow(values, call.out.dtype, rounding, random)
+        result[where] = numbers.narrow(values, call.out.dtype, rounding, random).view(result.dtype)
+    if call.sub_byte_out:
+        np.atleast_1d(out.numpy(as_bytes(call.out)))[...] = Bits(call.out.dtype.bits).pack(result)
     return lost
 
 
@@ -39,8 +58,9 @@ def _scaled(call: Cast, values: Values, scales: Values) -> Values:
     values, scales = values.astype(work.name), scales.astype(work.name)
     if not call.divide:
         return (values * scales).astype(np.float64)
-    quotient = np.clip(values / scales, -work.max, work.max)
-    return np.where(np.isinf(values), values, quotient).astype(np.float64)
+    quotient = values / scales
+    finite = np.clip(quotient, -work.max, work.max)
+    return np.where(np.isinf(values), quotient, finite).astype(np.float64)
 
 
 KERNEL: Kernel[Cast] = kernel(cast)

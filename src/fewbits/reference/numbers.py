@@ -46,6 +46,11 @@ def values_of(array: Values, dtype: DType) -> Values:
     return np.where(codes & np.uint64(sign_bit(dtype) * dtype.signed), -values, values)
 
 
+def scales_of(array: Values, fmt: Format, factor: float, divisor: float) -> Values:
+    """What codes are multiplied by, in float32."""
+    return values_of(array, fmt).astype(np.float32) * np.float32(factor) / np.float32(divisor)
+
+
 def noise(index: Values, key: int) -> Values:
     def mix(state: Values) -> Values:
         for shift, multiplier in NOISE_MIXER:

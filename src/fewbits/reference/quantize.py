@@ -7,19 +7,61 @@ import numpy as np
 from fewbits.arrays import Buffer
 from fewbits.calls import Quantize
 from fewbits.dispatch import Kernel
+from fewbits.formats import Format, working_format
 from fewbits.reference import kernel, numbers
 from fewbits.reference.cast import cast
+from fewbits.reference.numbers import Values
+from fewbits.rounding import Rounding
+from fewbits.schemes import ScaleRule
 
 
-def quantize(call: Quantize, source: Buffer, out: Buffer, grid: Buffer, key: int) -> None:
-    if not call.given:
-        values = numbers.values_of(source.numpy(), call.source.dtype).astype(np.float64)
-        peaks = np.where(np.isfinite(values), np.abs(values), 0)
-        for axis, block in enumerate(call.scales.block if values.size else ()):
-            peaks = np.maximum.reduceat(peaks, range(0, peaks.shape[axis], block), axis)
-        scales = np.clip(peaks / call.encode.out.dtype.max, *call.scale_limits)
-        grid.numpy()[...] = np.where(peaks > 0, scales, 1) if values.size else 1
-    cast(call.encode, source, out, grid, key)
+def _per_block(call: Quantize, sizes: Values) -> Values:
+    """The maximum of each block."""
+    if not sizes.size:
+        return np.zeros(call.scales.grid.shape, sizes.dtype)
+    for axis, block in enumerate(call.scales.block):
+        sizes = np.maximum.reduceat(sizes, range(0, sizes.shape[axis], block), axis)
+    return sizes
+
+
+def _power_of_two(peaks: Values, element: Format, rule: ScaleRule) -> Values:
+    fraction, exponent = np.frexp(peaks)
+    significand, places = 2 * fraction, 2**element.mantissa_bits
+    steps_up = {
+        "floor": False,
+        "ceil": significand > 1,
+        "rceil": significand * 2**element.max_exponent > element.max,
+        "even": np.rint(significand * places) == 2 * places,
+    }[rule]
+    return np.asarray(np.ldexp(1.0, exponent - 1 + steps_up - element.max_exponent))
+
+
+def quantize(
+    call: Quantize, source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float | None
+) -> float:
+    sizes = np.abs(numbers.values_of(source.numpy(), call.source.dtype).astype(np.float64))
+    peaks = _per_block(call, np.where(np.isfinite(sizes), sizes, 0))
+    if factor is None:
+        factor = 1.0
+        if call.global_fit and peaks.any():
+            top, lowest, highest = call.global_fit
+            factor = float(np.float32(np.clip(peaks.max() / top, lowest, highest)))
+    fmt, (top, lowest, highest) = call.scales.format, call.fit
+    if call.given:
+        scales = numbers.values_of(grid.numpy(call.scales.grid), fmt)
+    else:
+        work = np.dtype(working_format(call.source.dtype).name).type
+        scales = peaks.astype(work) / (work(top) * work(factor))
+        if call.rule:
+            scales = _power_of_two(peaks, call.element, call.rule)
+        scales = np.where(peaks > 0, np.clip(scales.astype(np.float64), lowest, highest), 1)
+    if not call.element.has_nan:
+        scales = np.where(_per_block(call, ~np.isfinite(sizes)), np.nan, scales)
+    grid.numpy(call.scales.grid)[...] = numbers.narrow(
+        scales, fmt, Rounding("nearest", "all"), scales
+    )
+    cast(call.encode, source, out, key, grid, (factor, 1.0))
+    return factor
 
 
 KERNEL: Kernel[Quantize] = kernel(quantize)

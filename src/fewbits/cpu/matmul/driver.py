@@ -1,9 +1,9 @@
 """The one loop nest. It knows no format: a plan gives it routines, and it skips the null ones.
 
 for each block of K:
-    ready the weight's block         reorder, widen, fold, scales
+    ready the weight's block         unpack, reorder, widen, fold, scales
     for each slab of rows:
-        ready the slab               reorder, stage, fold, scales, lift
+        ready the slab               unpack, reorder, stage, fold, scales, lift
         for each tile of rows:       the inner loop, across the task's columns
         after the last block:        the epilogue
 """
@@ -12,11 +12,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
+from fewbits.cpu.bits import byte_count
 from fewbits.cpu.matmul.micro import Pitches
 from fewbits.cpu.matmul.reader import panel_width
 from fewbits.cpu.memory import Strides
-from fewbits.cpu.scales import Grid
+from fewbits.cpu.scales import Globals, Grid, touched
 from fewbits.cpu.tiling import locate
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import F64, I64, PTR, Function, Value, Variable, minimum, select
@@ -28,22 +30,38 @@ RAW_ROW_WIDTH = 32  # lanes per "panel" when the left operand is reordered into 
 class Arguments(Record):
     a = Field(PTR)
     a_grid = Field(PTR)
+    a_globals = Nested(Globals)
     b = Field(PTR)
     b_grid = Field(PTR)
+    b_globals = Nested(Globals)
     bias = Field(PTR)
     out = Field(PTR)
     scale = Field(F64)
 
 
+class Unpacking(Record):
+    """Giving sub-byte codes a byte each, in scratch."""
+
+    routine = Field(PTR)
+    stored = Nested(Strides)
+    flipped = Field()  # whether the bytes run across K
+    out = Field()  # an offset in scratch
+    pitch = Field()
+
+
 class Side(Record):
     """One operand, as a matrix whose columns run along K."""
 
+    unpack = Nested(Unpacking)
     strides = Nested(Strides)
     itemsize = Field()
+    bits = Field()  # of each code in a byte of the weight, or 8 if codes have items to themselves
     group = Field()
     reorder = Field(PTR)
     convert = Field(PTR)
     fold = Field(PTR)
+    folds_globals = Field()  # rather than leave them to the sums
+    segment_scales = Field(PTR)
     scaled = Field()  # whether segments take scales from `grid`, rather than ones
     grid = Nested(Grid)
     raw = Field()  # this and the rest are offsets in scratch
@@ -65,14 +83,26 @@ class Plan(Record):
     tile_rows = Field()
     operand_size = Field()
     deficit = Field()
-    segment_scales = Field(PTR)
+    reorder_grid = Field(PTR)  # into rows of blocks, for a reader
+    scale_size = Field()
     lift = Field(PTR)
     multiply = Field(PTR)
     epilogue = Field(PTR)
     one = Field()  # the bits of a float32 1, and a grid that repeats it
     ones = Nested(Grid)
+    no_globals = Nested(Globals)
     totals = Field()  # offsets in scratch
     spread = Field()
+    block_scales = Field()
+
+
+class _Source(NamedTuple):
+    """One matrix of an operand."""
+
+    side: Side
+    codes: Value
+    grid: Value
+    globals: Globals
 
 
 @contextmanager
@@ -88,53 +118,94 @@ class _Task:
         self.plan, self.scratch, self.k, self.depth = plan, scratch, k, depth
         self.width = panel_width(target)
 
-    def scales(self, side: Side, grid: Value, start: Value, count: Value, pitch: Value) -> None:
-        plan, scaled = self.plan, side.scaled.ne(0)
-        base = select(scaled, grid, plan.address + Plan.offset_of("one"))
-        layout = select(scaled, side.grid.address, plan.ones.address)
-        blocks = (self.k, self.depth, plan.pitches.segment)
-        plan.segment_scales.call(
-            base, layout, start, count, *blocks, self.scratch + side.scales, pitch
-        )
+    def codes(self, source: _Source, row: Value, rows: Value) -> Value:
+        """The matrix's origin. Of unpacked codes only these rows exist, within this block."""
+        origin, unpack = Variable(source.codes), source.side.unpack
+        with _present(unpack.routine) as routine:
+            ranges, flipped = (row, rows, self.k, self.depth), unpack.flipped.ne(0)
+            line, lines, start, count = (
+                select(flipped, ranges[i - 2], ranges[i]) for i in range(4)
+            )
+            out, aligned = self.scratch + unpack.out, start & -16
+            block = (line, lines, aligned, start + count - aligned)
+            routine.call(source.codes, unpack.stored.address, *block, out, unpack.pitch)
+            origin.value = out + (0 - line * unpack.pitch - aligned)
+        return origin.value
 
-    def weight(self, codes: Value, grid: Value, n: Value, columns: Value) -> tuple[Value, Value]:
-        """The address of the block's first panel, and the bytes per output."""
-        plan, side, k, depth, width = self.plan, self.plan.b, self.k, self.depth, self.width
-        block = Variable(codes + (n * side.strides.row + k * side.strides.column))
+    def fold(self, source: _Source, *values_and_axes: Value) -> None:
+        plan, side = self.plan, source.side
+        with _present(side.fold) as fold:
+            globals = select(
+                side.folds_globals.ne(0), source.globals.address, plan.no_globals.address
+            )
+            fold.call(source.grid, globals, self.scratch + plan.spread, *values_and_axes)
+
+    def scales(self, source: _Source, start: Value, count: Value, pitch: Value) -> None:
+        plan, side, scaled = self.plan, source.side, source.side.scaled.ne(0)
+        base = select(scaled, source.grid, plan.address + Plan.offset_of("one"))
+        layout = select(scaled, side.grid.address, plan.ones.address)
+        globals = select(side.folds_globals.ne(0), plan.no_globals.address, source.globals.address)
+        blocks, out = (self.k, self.depth, plan.pitches.segment), self.scratch + side.scales
+        side.segment_scales.call(base, layout, globals, start, count, *blocks, out, pitch)
+
+    def block_scales(self, grid: Value, n: Value, columns: Value) -> Value:
+        """Where a reader finds its first scale."""
+        plan, row, column = self.plan, self.plan.b.grid.row, self.plan.b.grid.column
+        first, count = touched(column.block, self.k, self.depth)
+        line = Variable(grid + (n * row.stride + first * column.stride))
+        with _present(plan.reorder_grid) as reorder:
+            line.value = self.scratch + plan.block_scales
+            block = (grid, first, n, count, columns, column.stride, row.stride)
+            reorder.call(
+                *block, line.value, plan.pitches.block_scales, plan.scale_size * RAW_ROW_WIDTH
+            )
+        return line.value
+
+    def weight(self, source: _Source, n: Value, columns: Value) -> tuple[Value, Value, Value]:
+        """The address of the block's first panel, the bytes per output, and a reader's scales."""
+        plan, side, k, depth, width = self.plan, source.side, self.k, self.depth, self.width
+        codes, block_scales = (
+            self.codes(source, n, columns),
+            self.block_scales(source.grid, n, columns),
+        )
+        first, items = k * side.bits >> 3, byte_count(depth, side.bits)
+        block = Variable(codes + (n * side.strides.row + first * side.strides.column))
         stride = Variable(side.strides.row)
         with _present(side.reorder) as reorder:
-            block.value, stride.value = self.scratch + side.raw, plan.depth * side.itemsize
-            source = (codes, k, n, depth, columns, side.strides.column, side.strides.row)
-            step = side.group * side.itemsize * width
-            reorder.call(*source, block.value, step, stride.value * width)
+            block.value = self.scratch + side.raw
+            stride.value = plan.depth * side.bits * side.itemsize >> 3
+            part = (codes, first, n, items, columns, side.strides.column, side.strides.row)
+            reorder.call(
+                *part, block.value, side.group * side.itemsize * width, stride.value * width
+            )
         with _present(side.convert) as widen:
             wide, wide_stride = self.scratch + side.converted, plan.depth * plan.operand_size
-            widen.call(block.value, stride.value, columns, depth, wide, wide_stride)
+            narrow = (block.value, stride.value, block_scales)
+            widen.call(plan.pitches.address, *narrow, columns, depth, wide, wide_stride)
             block.value, stride.value = wide, wide_stride
-        with _present(side.fold) as fold:
-            values = (block.value, plan.operand_size * width, stride.value * width)
-            lines, lanes = (side.grid.column.address, k, depth), (side.grid.row.address, n, columns)
-            fold.call(*values, grid, self.scratch + plan.spread, *lines, *lanes)
+        values = (block.value, plan.operand_size * width, stride.value * width)
+        lines, lanes = (side.grid.column.address, k, depth), (side.grid.row.address, n, columns)
+        self.fold(source, *values, *lines, *lanes)
         with k.f.when(k.eq(0) | (side.scaled.ne(0) & (side.grid.column.block < plan.k))):
-            self.scales(side, grid, n, columns, plan.pitches.b_scales)
-        return block.value, stride.value
+            self.scales(source, n, columns, plan.pitches.b_scales)
+        return block.value, stride.value, block_scales
 
-    def slab(self, codes: Value, grid: Value, m: Value, rows: Value) -> Value:
+    def slab(self, source: _Source, m: Value, rows: Value) -> Value:
         """The address of the first row."""
-        plan, side, k, depth = self.plan, self.plan.a, self.k, self.depth
-        source = Variable(codes + (m * side.strides.row + k * side.strides.column))
+        plan, side, k, depth = self.plan, source.side, self.k, self.depth
+        codes = self.codes(source, m, rows)
+        raw = Variable(codes + (m * side.strides.row + k * side.strides.column))
         stride, staged = Variable(side.strides.row), self.scratch + side.converted
         with _present(side.reorder) as reorder:
-            source.value, stride.value = self.scratch + side.raw, plan.depth * side.itemsize
+            raw.value, stride.value = self.scratch + side.raw, plan.depth * side.itemsize
             block = (codes, m, k, rows, depth, side.strides.row, side.strides.column)
-            reorder.call(*block, source.value, stride.value, side.itemsize * RAW_ROW_WIDTH)
+            reorder.call(*block, raw.value, stride.value, side.itemsize * RAW_ROW_WIDTH)
         padded = (rows + plan.tile_rows - 1) // plan.tile_rows * plan.tile_rows
-        side.convert.call(source.value, stride.value, rows, padded, depth, staged, plan.pitches.a)
-        with _present(side.fold) as fold:
-            values = (staged, plan.pitches.a, plan.operand_size * self.width)
-            lines, lanes = (side.grid.row.address, m, rows), (side.grid.column.address, k, depth)
-            fold.call(*values, grid, self.scratch + plan.spread, *lines, *lanes)
-        self.scales(side, grid, m, rows, plan.pitches.a_scales)
+        side.convert.call(raw.value, stride.value, rows, padded, depth, staged, plan.pitches.a)
+        values = (staged, plan.pitches.a, plan.operand_size * self.width)
+        lines, lanes = (side.grid.row.address, m, rows), (side.grid.column.address, k, depth)
+        self.fold(source, *values, *lines, *lanes)
+        self.scales(source, m, rows, plan.pitches.a_scales)
         with _present(plan.lift) as lift:
             scales = self.scratch + side.scales
             lift.call(plan.pitches.address, staged, padded, depth, plan.deficit, scales)
@@ -151,10 +222,10 @@ def matmul(f: Function, target: Target) -> None:
     with f.loop(0, plan.k, plan.depth) as k:
         depth = minimum(plan.depth, plan.k - k)
         task = _Task(target, plan, scratch, k, depth)
-        weight = task.weight(b, b_grid, n, columns)
+        weight = task.weight(_Source(plan.b, b, b_grid, given.b_globals), n, columns)
         with f.loop(0, height, plan.slab) as offset:
             m, rows = row0 + offset, minimum(plan.slab, height - offset)
-            slab = task.slab(a, a_grid, m, rows)
+            slab = task.slab(_Source(plan.a, a, a_grid, given.a_globals), m, rows)
             totals = scratch + (plan.totals + offset * pitches.totals)
             upcoming = a + ((m + rows) * pitches.source + k * plan.a.itemsize)
             with f.loop(0, rows, plan.tile_rows) as r:

@@ -7,19 +7,19 @@ of that depends on the tile's shape, so a row gives the same bits alone as in an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
 from fewbits.cpu import memory
-from fewbits.cpu.decode import code_type, float_type
+from fewbits.cpu.decode import code_type, decode, float_type
 from fewbits.cpu.matmul.reader import Reader, panel_width
 from fewbits.cpu.primitives import multiply_add
+from fewbits.formats import FLOAT32
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import F32, I64, PTR, Function, Value, Variable, minimum, reduce, select
 from fewbits.jit.record import Field, Record
-from fewbits.layouts import K_STEP
 
 _PREFETCH_AHEAD = 1024  # bytes: Zen 3 wants 256 to 1024, and Ice Lake 1024 to 2048
 
@@ -34,6 +34,36 @@ class Pitches(Record):
     totals = Field()
     a_scales = Field()
     b_scales = Field()
+    block = Field()  # values of K that share one of a reader's scales
+    block_scales = Field()
+
+
+@contextmanager
+def scale_blocks(
+    target: Target,
+    reader: Reader,
+    pitches: Pitches,
+    line: Variable,
+    columns: Sequence[Value],
+    start: Value,
+    stop: Value,
+) -> Iterator[tuple[Value, Value, Sequence[Value | None]]]:
+    """Loop over a reader's blocks: (start, stop, the scales of the panel at each of `columns`).
+
+    `line` moves down the grid, whose rows are blocks and whose columns are outputs.
+    """
+    if reader.scale is None:
+        yield start, stop, [None] * len(columns)
+        return
+    type, pitch = code_type(reader.scale)[panel_width(target)], pitches.block_scales
+    with start.f.loop(start, stop, pitches.block) as first:
+        addresses = [line.value + column * reader.scale.itemsize for column in columns]
+        for address in addresses:
+            (address + 2 * pitch).prefetch()
+            (address + len(columns) * type.size).prefetch(2)
+        scales = [decode(target, at.load(type), reader.scale, FLOAT32) for at in addresses]
+        yield first, minimum(first + pitches.block, stop), scales
+        line.value += pitch
 
 
 class _Call(NamedTuple):
@@ -43,6 +73,7 @@ class _Call(NamedTuple):
     a: Value
     b: Value
     b_stride: Value  # bytes per output
+    block_scales: Value
     columns: Value
     depth: Value
     a_scales: Value
@@ -53,7 +84,7 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, f: Function) -> _Call:
-        return cls(*f.parameters(PTR, PTR, PTR, I64, I64, I64, PTR, PTR, PTR, I64, PTR))
+        return cls(*f.parameters(PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR))
 
     @contextmanager
     def segments(self) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -70,14 +101,14 @@ class _Call(NamedTuple):
 @routine
 def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) -> None:
     """`rows` rows by `panels` panels at a time, with outputs across the lanes."""
-    call, width, arithmetic = _Call.of(f), panel_width(target), reader.arithmetic
-    pitches, real = Pitches(call.pitches_at), float_type(arithmetic.accumulator)
+    call, width = _Call.of(f), panel_width(target)
+    pitches, real = Pitches(call.pitches_at), float_type(reader.arithmetic.accumulator)
     a_rows = [call.a + r * pitches.a for r in range(rows)]
-    a_size, line = arithmetic.operands.itemsize, width * reader.dtype.itemsize
     with f.loop(0, call.columns, width * panels) as column:
         # Past the last panel, read it again. Nobody looks at those totals.
         last = (call.columns - 1) & -width
-        starts = [call.b + minimum(column + p * width, last) * call.b_stride for p in range(panels)]
+        columns = [minimum(column + p * width, last) for p in range(panels)]
+        starts = [call.b + first * call.b_stride for first in columns]
         totals = [call.totals + (r * pitches.totals + column * real.size) for r in range(rows)]
         for row in totals:
             for offset in range(0, width * panels * real.size, 64):
@@ -86,27 +117,46 @@ def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) ->
             with f.when(4 * column < pitches.source_size):
                 for r, offset in product(range(rows), range(0, 4 * width, 64)):
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
+        line = Variable(call.block_scales)
         with call.segments() as (start, stop, a_scales, b_scales):
-            sums = [[f.variable(0, real[width]) for _ in range(panels)] for _ in range(rows)]
-            with f.loop(start, stop, K_STEP) as k:
-                for step in range(0, K_STEP, reader.group):
-                    for p, panel in enumerate(starts):
-                        address = panel + (k + step) * line
-                        _prefetch(address, step * line, reader.group * line)
-                        for i, b in enumerate(reader.read(target, address, width)):
-                            along = (k + (step + i * arithmetic.group)) * a_size
-                            for a_row, row_sums in zip(a_rows, sums, strict=True):
-                                a = (a_row + along).load(arithmetic.lane)
-                                old = row_sums[p].value
-                                row_sums[p].value = arithmetic.accumulate(target, a, b, old)
+            sums = [[f.variable(0, real[width]) for _ in range(rows)] for _ in range(panels)]
+            with (
+                scale_blocks(target, reader, pitches, line, columns, start, stop) as block,
+                f.loop(block[0], block[1], reader.step) as k,
+            ):
+                for step in range(0, reader.step, reader.group):
+                    for panel in zip(starts, block[2], sums, strict=True):
+                        _multiply(target, reader, a_rows, k, step, *panel)
             keep = (call.resume | start).ne(0)
-            for r, (row, row_sums) in enumerate(zip(totals, sums, strict=True)):
+            for r, row in enumerate(totals):
                 a_scale = (a_scales + 4 * r).load(F32).to(real)
-                for p, partial in enumerate(row_sums):
+                for p in range(panels):
                     b_scale = (b_scales + 4 * (column + p * width)).load(F32[width]).to(real)
                     at = row + p * width * real.size
                     total = select(keep, at.load(real[width]), 0.0)
-                    at.store(multiply_add(target, partial.value * a_scale, b_scale, total))
+                    at.store(multiply_add(target, sums[p][r].value * a_scale, b_scale, total))
+
+
+def _multiply(
+    target: Target,
+    reader: Reader,
+    a_rows: list[Value],
+    k: Value,
+    step: int,
+    panel: Value,
+    scales: Value | None,
+    sums: list[Variable],
+) -> None:
+    """Add the products of one step of a panel, at `k + step`, to each row's sums."""
+    width, arithmetic = panel_width(target), reader.arithmetic
+    line = width * reader.bits // 8
+    address = panel + (k + step) * line
+    _prefetch(address, step * line, reader.group * line)
+    for i, b in enumerate(reader.read(target, address, width, scales)):
+        along = (k + (step + i * arithmetic.group)) * arithmetic.operands.itemsize
+        for a_row, partial in zip(a_rows, sums, strict=True):
+            a = (a_row + along).load(arithmetic.lane)
+            partial.value = arithmetic.accumulate(target, a, b, partial.value)
 
 
 def _prefetch(address: Value, position: int, size: int) -> None:

@@ -45,6 +45,8 @@ def _drop_batch(spec: Spec) -> Spec | None:
 
 
 def _reshaped(factor: Factor, change: Callable[[Spec], Spec | None]) -> Factor | None:
+    if change is _merge_rows and factor.sub_byte and factor.flipped:  # rows share their bytes
+        return None
     codes, scales = change(factor.codes), factor.scales
     if scales:
         grid = (change if scales.block[-2] == 1 else _drop_batch)(scales.grid)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from fewbits.cpu import primitives
+from fewbits.calls import Factor
+from fewbits.cpu import bits, primitives
 from fewbits.cpu.decode import (
     by_shifting,
     code_type,
@@ -17,7 +19,7 @@ from fewbits.cpu.decode import (
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.ir import U32, Type, Value, uint
-from fewbits.layouts import Panels
+from fewbits.layouts import K_STEP, Panels
 
 
 def panel_width(target: Target) -> int:
@@ -25,20 +27,30 @@ def panel_width(target: Target) -> int:
     return {128: 8, 256: 16, 512: 64}[target.vector_bits]
 
 
-def _shifts(target: Target, dtype: DType) -> bool:
-    small = isinstance(dtype, Format) and dtype.bits == 8 and dtype.signed
-    return small and primitives.subnormals_are_free(target)
+def in_words(weight: Factor) -> bool:
+    """Whether sub-byte codes run along K, so that each lane can take 32 bits of them."""
+    return weight.sub_byte and not weight.flipped
 
 
-def staged_panels(target: Target, dtype: DType) -> Panels:
+def is_microscaled(weight: Factor) -> bool:
+    """Whether the scales are short runs along K, which a reader multiplies in as it decodes."""
+    return weight.scales is not None and weight.scales.block[-2:] in ((1, 16), (1, 32), (1, 64))
+
+
+def staged_panels(target: Target, weight: Factor) -> Panels:
     """Whatever can become bfloat16 comes in pairs along K, as the dot instruction takes it."""
-    return Panels(panel_width(target), 2 if dtype.itemsize == 1 or dtype == BFLOAT16 else 1)
+    dtype, width = weight.codes.dtype, panel_width(target)
+    if in_words(weight):
+        return Panels(width, 4, bits.codes_per(32, dtype.bits) * dtype.bits // 8)
+    return Panels(width, 2 if dtype.itemsize == 1 or dtype == BFLOAT16 else 1)
 
 
-def packed_panels(target: Target, dtype: DType) -> Panels:
+def packed_panels(target: Target, weight: Factor) -> Panels:
     """Codes that are decoded by shifting come four to a 32-bit lane."""
-    panels = staged_panels(target, dtype)
-    return panels._replace(group=4) if _shifts(target, dtype) else panels
+    dtype, panels = weight.codes.dtype, staged_panels(target, weight)
+    small = isinstance(dtype, Format) and dtype.bits == 8 and dtype.signed
+    shifts = small and primitives.subnormals_are_free(target) and not is_microscaled(weight)
+    return panels._replace(group=4) if shifts else panels
 
 
 class Arithmetic(NamedTuple):
@@ -64,6 +76,14 @@ class Arithmetic(NamedTuple):
             return decode_to_bfloat16(target, codes, dtype).view(U32)
         return decode(target, codes, dtype, self.operands)
 
+    def from_float32(self, vectors: Iterator[Value]) -> Iterator[Value]:
+        """Successive values of K, which the operands hold exactly."""
+        for vector in vectors:
+            if self.operands == BFLOAT16:
+                yield vector.view(U32) >> 16 | next(vectors).view(U32) & 0xFFFF0000
+            else:
+                yield vector.to(self.lane)
+
     def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
         if self.operands == BFLOAT16:
             return primitives.bf16_dot(a, b, sums)
@@ -75,19 +95,31 @@ class Reader(NamedTuple):
 
     dtype: DType
     arithmetic: Arithmetic
-    group: int
-    route: Literal["exact", "half", "shift"] = "exact"
+    group: int  # values of K in one step of a panel
+    route: Literal["exact", "half", "shift", "words"] = "exact"
     finite: bool = False
+    scale: Format | None = None  # of the scales that it multiplies in
+
+    @property
+    def bits(self) -> int:
+        """Of a code, as it is stored."""
+        return self.dtype.bits if self.route == "words" else 8 * self.dtype.itemsize
+
+    @property
+    def step(self) -> int:
+        """Values of K in one turn of an inner loop."""
+        return max(K_STEP, self.group)
 
     @property
     def deficit(self) -> int:
-        if self.route == "exact":
+        if self.route in ("exact", "words"):
             return 0
         assert isinstance(self.dtype, Format)
         return (FLOAT16 if self.route == "half" else FLOAT32).bias - self.dtype.bias
 
     def fastest(self, target: Target, finite: bool) -> Reader:
-        if self.arithmetic.operands != FLOAT32 or not isinstance(self.dtype, Format):
+        plain = self.arithmetic.operands == FLOAT32 and self.route == "exact"
+        if not plain or not isinstance(self.dtype, Format):
             return self
         if finite and self.group == 4:
             return self._replace(route="shift", finite=True)
@@ -101,9 +133,22 @@ class Reader(NamedTuple):
         assert isinstance(self.dtype, Format)
         return through_half(codes, self.dtype, self.finite)
 
-    def read(self, target: Target, address: Value, width: int) -> list[Value]:
+    def read(
+        self, target: Target, address: Value, width: int, scales: Value | None = None
+    ) -> Iterable[Value]:
         """One step of a panel, as vectors of `width` lanes in order of K."""
+        if self.route != "words" and scales is None:
+            return self._read(target, address, width)
+        vectors = self._replace(arithmetic=Arithmetic(FLOAT32))._read(target, address, width)
+        return self.arithmetic.from_float32(v if scales is None else v * scales for v in vectors)
+
+    def _read(self, target: Target, address: Value, width: int) -> Iterable[Value]:
         code = code_type(self.dtype)
+        if self.route == "words":
+            assert isinstance(self.dtype, Format)
+            offsets = range(0, self.group * self.bits * width // 8, 4 * width)
+            runs = [(address + offset).load(U32[width]) for offset in offsets]
+            return bits.decode_words(target, runs, self.dtype)
         if self.group == self.arithmetic.group:
             return [self.convert(target, address.load(code[width * self.group]))]
         words = address.load(uint(code.bits * self.group)[width])

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from fewbits.cpu import memory, scales
-from fewbits.cpu.decode import code_type, float_type
-from fewbits.cpu.matmul.micro import Pitches
+from fewbits.cpu import bits, memory, scales
+from fewbits.cpu.decode import code_type, decode, float_type
+from fewbits.cpu.matmul.micro import Pitches, scale_blocks
 from fewbits.cpu.matmul.reader import Arithmetic, Reader, panel_width
-from fewbits.formats import DType, Format
+from fewbits.formats import BFLOAT16, FLOAT32, DType, Format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import F32, I32, I64, PTR, Function, maximum, minimum, reduce, select
-from fewbits.layouts import K_STEP
+from fewbits.jit.ir import (
+    F32,
+    I32,
+    I64,
+    PTR,
+    U8,
+    U16,
+    U32,
+    Function,
+    Variable,
+    maximum,
+    minimum,
+    reduce,
+    select,
+    uint,
+)
+from fewbits.layouts import Panels
 
 # Staged rows are padded with zeros to a multiple of the inner loops' steps, which divide this.
 ROW_STEP = 64
@@ -33,50 +48,82 @@ def stage_rows(f: Function, target: Target, dtype: DType, arithmetic: Arithmetic
 
 
 @routine
+def unpack_lines(f: Function, target: Target, width: int, panels: Panels) -> None:
+    """Give each code of `width` bits a byte. `start` is a multiple of 16."""
+    base, strides_at, line0, lines, start, count, out, pitch = f.parameters(
+        PTR, PTR, *[I64] * 4, PTR, I64
+    )
+    strides, group = memory.Strides(strides_at), panels.group
+    units = uint(8 * group)[ROW_STEP * width // (8 * group)]
+    with f.loop(0, lines) as i:
+        within = (line0 + i) & (panels.width - 1)
+        line = base + ((line0 + i - within) * strides.row + within * group)
+        with f.loop(0, count, ROW_STEP) as j:
+            at = line + (start + j) * width // (8 * group) * strides.column
+            needed = (bits.byte_count(count - j, width) + (group - 1)) // group
+            stored = memory.load(at, units, strides.column, needed)
+            (out + (i * pitch + j)).store(bits.unpack(stored.view(U8), width))
+
+
+@routine
 def widen_panels(f: Function, target: Target, reader: Reader) -> None:
     """Decode panels once, for many rows to use. Strides are bytes per output."""
-    source, stride, columns, depth, out, out_stride = f.parameters(PTR, I64, I64, I64, PTR, I64)
-    width, arithmetic = panel_width(target), reader.arithmetic
+    pitches_at, source, stride, block_scales, columns, depth, out, out_stride = f.parameters(
+        PTR, PTR, I64, PTR, I64, I64, PTR, I64
+    )
+    width, size = panel_width(target), reader.arithmetic.operands.itemsize
+    pitches, span = (
+        Pitches(pitches_at),
+        (f.value(0, I64), (depth + (reader.step - 1)) & -reader.step),
+    )
     with (
         f.loop(0, columns, width) as column,
-        f.loop(0, (depth + (K_STEP - 1)) & -K_STEP, reader.group) as k,
+        scale_blocks(target, reader, pitches, Variable(block_scales), [column], *span) as block,
+        f.loop(block[0], block[1], reader.group) as k,
     ):
-        address = source + (column * stride + k * (width * reader.dtype.itemsize))
-        (address + width * stride).prefetch(2)
-        step = out + (column * out_stride + k * (width * arithmetic.operands.itemsize))
-        for i, vector in enumerate(reader.read(target, address, width)):
+        address = source + (column * stride + k * (width * reader.bits // 8))
+        for offset in range(0, width * reader.group * reader.bits // 8, 64):
+            (address + (width * stride + offset)).prefetch(2)
+        step = out + (column * out_stride + k * (width * size))
+        for i, vector in enumerate(reader.read(target, address, width, block[2][0])):
             (step + i * vector.type.size).store(vector)
 
 
 @routine
-def segment_scales(f: Function, target: Target) -> None:
+def segment_scales(f: Function, target: Target, fmt: Format) -> None:
     """For each segment of K, the scales of `count` rows of an operand from `start`."""
-    base, grid_at, start, count, k0, depth, segment, out, pitch = f.parameters(
-        PTR, PTR, *[I64] * 5, PTR, I64
+    base, grid_at, globals_at, start, count, k0, depth, segment, out, pitch = f.parameters(
+        PTR, PTR, PTR, *[I64] * 5, PTR, I64
     )
-    grid = scales.Grid(grid_at)
+    grid, globals = scales.Grid(grid_at), scales.Globals(globals_at)
     with f.loop(0, (depth + segment - 1) // segment) as i:
         line = base + grid.column.offset(k0 + i * segment)
-        scales.spread(line, grid.row, start, count, out + i * pitch)
+        scales.spread(target, fmt, line, grid.row, globals, start, count, out + i * pitch)
 
 
 @routine
-def fold_scales(f: Function, target: Target, work: Format) -> None:
+def fold_scales(f: Function, target: Target, operands: Format, fmt: Format) -> None:
     """Multiply staged values by scales that change within a segment, in float32.
 
     The values are `lines` lines of `count`, each in chunks of a panel's width.
     """
-    values, line_step, chunk_step, base, spread, across, line0, lines, along, start, count = (
-        f.parameters(PTR, I64, I64, PTR, PTR, PTR, I64, I64, PTR, I64, I64)
+    base, globals_at, spread, values, line_step, chunk_step, *axes = f.parameters(
+        PTR, PTR, PTR, *[PTR, I64, I64] * 3
     )
-    width, real = panel_width(target), float_type(work)
+    (across, line0, lines, along, start, count), width = axes, panel_width(target)
+    globals = scales.Globals(globals_at)
     with f.loop(0, lines) as i:
         line = base + scales.Axis(across).offset(line0 + i)
-        scales.spread(line, scales.Axis(along), start, count, spread)
+        scales.spread(target, fmt, line, scales.Axis(along), globals, start, count, spread)
         with f.loop(0, count, width) as j:
             at = values + (i * line_step + j // width * chunk_step)
-            product = at.load(real[width]).to(F32) * (spread + 4 * j).load(F32[width])
-            at.store(select(memory.first_lanes(count - j, width), product, 0.0).to(real))
+            staged = decode(target, at.load(code_type(operands)[width]), operands, FLOAT32)
+            product = staged * (spread + 4 * j).load(F32[width])
+            product = select(memory.first_lanes(count - j, width), product, 0.0)
+            if operands == BFLOAT16:
+                at.store((product.view(U32) >> 16).to(U16))
+            else:
+                at.store(product.to(float_type(operands)))
 
 
 @routine

@@ -7,8 +7,17 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fewbits.calls import Factor, Matmul
+from fewbits.cpu.bits import codes_per
 from fewbits.cpu.matmul.orientation import is_ready
-from fewbits.cpu.matmul.reader import Arithmetic, Reader, packed_panels, panel_width, staged_panels
+from fewbits.cpu.matmul.reader import (
+    Arithmetic,
+    Reader,
+    in_words,
+    is_microscaled,
+    packed_panels,
+    panel_width,
+    staged_panels,
+)
 from fewbits.cpu.matmul.staging import ROW_STEP
 from fewbits.cpu.primitives import has_bf16_dot
 from fewbits.devices import AMD
@@ -44,13 +53,22 @@ class InnerLoop(NamedTuple):
 
 
 def folds(factor: Factor, accumulator: Format) -> bool:
-    """Whether the scales are multiplied into the operand, as `dequantize` would."""
+    """Whether the scales are multiplied into the operand, rather than into sums."""
     if factor.scales is None:
         return False
     return accumulator == FLOAT64 or factor.scales.block[-1] % SCALED_SEGMENT != 0
 
 
+def reader_scale(call: Matmul) -> Format | None:
+    """The format of the weight's scales, if they are folded in as it is decoded."""
+    in_registers = is_microscaled(call.b) and call.accumulator != FLOAT64
+    return call.b.scales.format if in_registers and call.b.scales else None
+
+
 def runs_along_k(factor: Factor) -> bool:
+    """Whether K is contiguous, once any sub-byte codes have been unpacked."""
+    if factor.sub_byte:
+        return not factor.flipped
     codes = factor.codes
     dense = codes.strides[-1] == codes.dtype.itemsize or codes.shape[-1] == 1
     return dense and factor.panels is None
@@ -58,7 +76,7 @@ def runs_along_k(factor: Factor) -> bool:
 
 def is_native(factor: Factor, target: Target) -> bool:
     """Whether the inner loops can read a packed weight where it lies."""
-    return is_ready(factor) and factor.panels == packed_panels(target, factor.codes.dtype)
+    return is_ready(factor) and factor.panels == packed_panels(target, factor)
 
 
 def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
@@ -69,14 +87,16 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
     if call.accumulator == FLOAT64:
         few, many = [(1, 2)], (2, 1)
     arithmetic = Arithmetic(BFLOAT16 if has_bf16_dot(target) else call.accumulator)
-    panels = (packed_panels if is_native(b, target) else staged_panels)(target, dtype)
-    exact = Reader(dtype, arithmetic, panels.group)
-    if folds(b, call.accumulator):
+    panels = (packed_panels if is_native(b, target) else staged_panels)(target, b)
+    exact = Reader(dtype, arithmetic, panels.group, scale=reader_scale(call))
+    if in_words(b):
+        exact = exact._replace(group=codes_per(32, dtype.bits), route="words")
+    if folds(b, call.accumulator) and not exact.scale:
         return [InnerLoop("wide", exact, *shape) for shape in (*few, many)]
     fast = exact.fastest(target, b.finite)
     # A packed weight keeps one reader, so that even its underflows are the same in any batch.
     wide = InnerLoop("wide", fast if b.panels else exact, *many)
-    if runs_along_k(b):
+    if runs_along_k(b) and not (b.sub_byte or exact.scale):
         return [*(InnerLoop("dots", fast, *shape) for shape in few[:2]), wide]
     return [*(InnerLoop("narrow", fast, *shape) for shape in few), wide]
 
@@ -119,7 +139,7 @@ def _best_loop(call: Matmul, target: Target) -> InnerLoop:
 def choose(call: Matmul, target: Target) -> Strategy:
     *batch, m, n = call.out.shape
     k, loop = call.a.codes.shape[-1], _best_loop(call, target)
-    arithmetic, itemsize = loop.reader.arithmetic, loop.reader.dtype.itemsize
+    arithmetic, itemsize = loop.reader.arithmetic, loop.reader.bits / 8
     reorders = loop.kind != "dots" and not is_native(call.b, target)
     cache = 1 << (19 if target.vector_bits == 512 else 18)  # half of a typical L2 cache
     if loop.kind == "wide":
@@ -128,9 +148,10 @@ def choose(call: Matmul, target: Target) -> Strategy:
     elif loop.kind == "dots" or (m <= loop.rows and not reorders):  # one pass: stream it
         depth, largest = 4096, (48, 512 if m <= loop.rows else 64)
     else:
-        depth, largest = 512, (48, cache // (1024 * itemsize))
+        depth, largest = 512, (48, cache // (128 * max(8, loop.reader.bits)))
     segment = depth if loop.kind == "dots" else 256 * arithmetic.group
-    if any(factor.scales and factor.scales.block[-1] != WHOLE for factor in (call.a, call.b)):
+    on_sums = (x.scales for x in (call.a, call.b) if x.scales and not folds(x, call.accumulator))
+    if any(scales.block[-1] != WHOLE for scales in on_sums):
         segment = SCALED_SEGMENT
     nanoseconds_per_weight = 0.03 * itemsize + 5 * m / target.vector_bits
     threads = threads_for(math.prod(batch) * n * k * nanoseconds_per_weight)

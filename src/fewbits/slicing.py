@@ -1,0 +1,84 @@
+"""Indexing codes and their scales together."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits.layouts import Bits
+from fewbits.schemes import WHOLE, Scheme, block_shape
+
+
+class Parts(NamedTuple):
+    data: NDArray[Any]
+    scale: NDArray[Any]
+    scheme: Scheme
+    shape: tuple[int, ...]
+
+
+def take(parts: Parts, key: tuple[Any, ...]) -> Parts:
+    """NumPy's indexing, on every axis but the last. No value changes."""
+    data, scale, scheme, shape = parts
+    *leading, last = _spelled_out(key, len(shape))
+    length, stored, blocks = _columns(last, scheme, shape[-1])
+    data = data[(*leading, stored)]
+    if scheme.block is None:
+        scale = scale.reshape((1,) * data.ndim)
+    elif len(shape) == 1 or scheme.block[0] == 1:
+        scale = scale[(*leading, blocks)]
+    elif (rows := _whole_blocks(leading[-1], shape[-2], scheme.block[0] or WHOLE)) is not None:
+        scale = scale[(*leading[:-1], rows, blocks)]
+    else:  # the rows part from their blocks, so each takes a copy of its scales
+        lines = np.arange(math.prod(scale.shape[:-1])).reshape(scale.shape[:-1])
+        line = lines[..., np.arange(shape[-2]) // (scheme.block[0] or WHOLE)][tuple(leading)]
+        scale = scale.reshape(lines.size, scale.shape[-1])[line, blocks]
+        scheme = Scheme(scheme.element, (1, scheme.block[1]), scheme.scale)
+    return Parts(data, scale, scheme, (*data.shape[:-1], length))
+
+
+def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
+    """With the ellipsis, written or implied, as slices."""
+    items = [np.asarray(item) if isinstance(item, list) and item else item for item in key]
+    axes = sum(
+        np.ndim(item) if np.asarray(item).dtype == bool else 1
+        for item in items
+        if item is not None and item is not ...
+    )
+    if axes > rank or not rank:
+        raise IndexError(f"Quantized: too many indices for an array of {rank} axes.")
+    at = next((i for i, item in enumerate(items) if item is ...), len(items))
+    return [*items[:at], *[slice(None)] * (rank - axes), *items[at + 1 :]]
+
+
+def _whole_blocks(item: object, length: int, block: int) -> slice | None:
+    """The scales of a slice that cuts no block but its last, if `item` is one."""
+    if not isinstance(item, slice):
+        return None
+    if block == WHOLE:
+        return slice(None)
+    start, stop, step = item.indices(length)
+    if not range(start, stop, step):
+        return slice(0)
+    return slice(start // block, -(-stop // block)) if step == 1 and start % block == 0 else None
+
+
+def _columns(item: object, scheme: Scheme, length: int) -> tuple[int, slice, slice]:
+    """The new length of the last axis, and its slices of the data and of the scales."""
+    bits, block = scheme.element.bits, block_shape(scheme, 1)[0]
+    blocks = _whole_blocks(item, length, block)
+    if blocks is not None and isinstance(item, slice):
+        start, stop, step = item.indices(length)
+        count = len(range(start, stop, step))
+        if bits == 8 or not count:
+            return count, item if count else slice(0), blocks
+        if step == 1 and start * bits % 8 == 0:
+            return count, slice(start * bits // 8, *Bits(bits).storage_shape((stop,))), blocks
+    grain = math.lcm(8 // math.gcd(8, bits), 1 if block == WHOLE else block)
+    needs = f" of step 1 that starts at a multiple of {grain}" if grain > 1 else ""
+    raise IndexError(
+        f"Quantized: the last axis is indexed by {item!r}, but in {scheme} it takes only a "
+        f"slice{needs}. Index the result of dequantize() instead."
+    )
