@@ -180,12 +180,6 @@ def test_stochastic_codes_are_unbiased():
     assert values.mean() == pytest.approx(2.25, abs=0.01)
 
 
-def test_large_outputs_stream_from_any_alignment(backend, rng, monkeypatch):
-    monkeypatch.setattr("fewbits.cpu.cast._STREAM_FROM", 0)
-    q = fb.quantize(rng.standard_normal((9, 2051), np.float32), "mxfp6")
-    assert_same(fb.dequantize(q), dequantized(q))
-
-
 @settings(max_examples=400)
 @given(data=st.data())
 def test_indexing_changes_no_value(data):

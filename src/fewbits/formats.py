@@ -193,6 +193,7 @@ FLOAT32 = Format(8, 23)
 FLOAT16 = Format(5, 10)
 BFLOAT16 = Format(8, 7)
 E4M3FN = Format(4, 3, specials="fn")
+E2M1 = Format(2, 1, specials="none")
 E8M0 = Format(8, 0, specials="fn", signed=False, subnormals=False)
 BOOL = Integer(1, signed=False)
 UINT8 = Integer(8, signed=False)
@@ -213,7 +214,7 @@ FLOATS = {
     "float8_e8m0fnu": E8M0,
     "float6_e2m3fn": Format(2, 3, specials="none"),
     "float6_e3m2fn": Format(3, 2, specials="none"),
-    "float4_e2m1fn": Format(2, 1, specials="none"),
+    "float4_e2m1fn": E2M1,
 }
 _NAMES = {fmt: name for name, fmt in FLOATS.items()}
 _INTEGERS = [BOOL, *(Integer(bits, signed) for bits in (8, 16, 32, 64) for signed in (True, False))]

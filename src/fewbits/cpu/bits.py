@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-import struct
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from fewbits.cpu import memory
-from fewbits.cpu.decode import bfloat16_code, decode
+from fewbits.cpu.decode import bfloat16_code, decode, table_of
 from fewbits.cpu.primitives import float_lookup, nibble_lookup
 from fewbits.formats import FLOAT32, Format, sign_bit
 from fewbits.jit.compiler import Target
@@ -79,15 +78,10 @@ def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterato
         if target.vector_bits < 512:
             yield decode(target, codes & (1 << fmt.bits) - 1, fmt, FLOAT32)
         elif fmt.bits == 4:
-            yield float_lookup(_values(fmt, 16), codes)
+            yield float_lookup(table_of(fmt, 16), codes)
         else:
-            sizes = float_lookup(_values(fmt, sign_bit(fmt)), codes).view(U32)
+            sizes = float_lookup(table_of(fmt, sign_bit(fmt)), codes).view(U32)
             yield (sizes | codes << 32 - fmt.bits & sign_bit(FLOAT32)).view(F32)
-
-
-def _values(fmt: Format, count: int) -> Sequence[float]:
-    words = (bfloat16_code(code, fmt) << 16 for code in range(count))
-    return struct.unpack(f"{count}f", struct.pack(f"{count}I", *words))
 
 
 def _by_byte_tables(words: Value, fmt: Format) -> Iterator[Value]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from fewbits.arrays import Buffer, contiguous
 from fewbits.calls import NO_GLOBALS, Cast, Globals
@@ -15,7 +16,18 @@ from fewbits.cpu.walk import Walk, block_walk, plain_walk
 from fewbits.dispatch import Runner
 from fewbits.formats import E8M0, FLOAT64, UINT8, DType, Format, Integer, holds, working_format
 from fewbits.jit.compiler import Routine, Target, routine
-from fewbits.jit.ir import F32, I64, PTR, U64, Function, Value, Variable, maximum, minimum, select
+from fewbits.jit.ir import (
+    F32,
+    I64,
+    PTR,
+    U64,
+    Function,
+    Value,
+    Variable,
+    maximum,
+    minimum,
+    select,
+)
 from fewbits.jit.pool import Launch, threads_for
 from fewbits.jit.record import Field, Nested, Record
 from fewbits.layouts import round_up
@@ -23,6 +35,9 @@ from fewbits.rounding import Rounding
 
 _PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
 _STREAM_FROM = 32 << 20  # output bytes, past which no last-level cache would keep them
+
+
+Factors: TypeAlias = Callable[[Value], Value | None]
 
 
 class Arguments(Record):
@@ -56,6 +71,7 @@ class _Recipe(NamedTuple):
     out: DType
     rounding: Rounding
     scale: Format | None
+    coarse: bool
     divide: bool
     fits: bool  # whether no quotient can overflow
     via: Format | None
@@ -74,7 +90,7 @@ def _convert(
     recipe: _Recipe,
     codes: Value,
     count: Value,
-    scale: Value,
+    factors: Value | None,
     random: Value | None,
     lost: Variable,
 ) -> Value:
@@ -84,8 +100,8 @@ def _convert(
         values = integers(codes, source)
     else:
         values = decode(target, codes, source, work)
-    if recipe.scale:
-        factors = scale.load(F32[codes.type.lanes]).to(float_type(work))
+    if factors is not None:
+        factors = factors.to(float_type(work))
         scaled = values / factors if recipe.divide and not recipe.inverts else values * factors
         if recipe.divide and rounding.saturation != "all" and not recipe.fits:
             # A quotient that overflows is still a finite overflow, to be saturated.
@@ -105,6 +121,15 @@ def _along(index: Value, step: Value, dtype: DType, sub_byte: bool) -> Value:
     return (index * dtype.bits >> 3 if sub_byte else index) * step
 
 
+def _factors(recipe: _Recipe, block: Value, column: Value, line: Value, lanes: int) -> Factors:
+    """How to read the scales of the vector at an offset from `column`."""
+    if not recipe.scale:
+        return lambda _: None
+    if not recipe.coarse:
+        return lambda j: (line + 4 * j).load(F32[lanes])
+    return lambda j: scales.coarse(line, block, (column & (block - 1)) + j, lanes)
+
+
 def _row(
     target: Target,
     recipe: _Recipe,
@@ -112,17 +137,17 @@ def _row(
     key: Value,
     starts: tuple[Value, Value, Value],
     columns: Value,
-    spread: Value,
+    factors: Factors,
     lost: Variable,
 ) -> None:
     """Convert one row of a tile, given where its source, output and logical index start."""
     f, lanes, (source, out, index) = key.f, _lanes(target, recipe), starts
     source_step, out_step, index_step = plan.source.column, plan.out.column, plan.index.column
     size, ahead = recipe.out.itemsize, plan.ahead
-    # To stream, a short first vector brings the output to alignment. It must end on a byte.
-    alignment, grain = min(64, lanes * size), size * (4 if recipe.sub_byte_source else 1)
+    # To stream, a short first vector brings the output to alignment.
+    alignment = min(64, lanes * size)
     misalignment = out.to(I64) & (alignment - 1)
-    stream = plan.stream.ne(0) & (misalignment & (grain - 1)).eq(0)
+    stream = plan.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not recipe.scale)
     head = ((0 - misalignment) & (alignment - 1)) // size
     done, step = f.variable(0), Variable(select(stream & (head > 0), head, lanes))
     with f.repeat(lambda: done.value < columns):
@@ -140,7 +165,7 @@ def _row(
         if recipe.rounding.mode == "stochastic":
             offsets = f.vector(I64, range(lanes)) * index_step
             random = noise((offsets + (index + j * index_step)).to(U64), key)
-        result = _convert(target, recipe, codes, count, spread + 4 * j, random, lost)
+        result = _convert(target, recipe, codes, count, factors(j), random, lost)
         if recipe.sub_byte_out:
             bits.store(out_at, result, recipe.out.bits, out_step, count)
         else:
@@ -166,6 +191,7 @@ def cast(f: Function, target: Target, recipe: _Recipe) -> None:
     source += _along(column, plan.source.column, recipe.source, recipe.sub_byte_source)
     out += _along(column, plan.out.column, recipe.out, recipe.sub_byte_out)
     index += column * plan.index.column
+    factors = _factors(recipe, plan.grid.column.block, column, scratch, _lanes(target, recipe))
     lost = f.variable(0)
     with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
         if recipe.scale:
@@ -174,14 +200,14 @@ def cast(f: Function, target: Target, recipe: _Recipe) -> None:
                 band = (source + (top + first) * plan.source.row, stop - first, column, columns)
                 plan.choose.call(address, plan_address, *band, line, scratch)
             along = (line, plan.grid.column, arguments.globals, column, columns, scratch)
-            scales.spread(target, recipe.scale, *along, invert=recipe.inverts)
+            scales.spread(target, recipe.scale, *along, recipe.inverts, recipe.coarse)
         with f.loop(top + first, top + stop) as row:
             starts = (
                 source + row * plan.source.row,
                 out + row * plan.out.row,
                 index + row * plan.index.row,
             )
-            _row(target, recipe, plan, arguments.key, starts, columns, scratch, lost)
+            _row(target, recipe, plan, arguments.key, starts, columns, factors, lost)
     f.exit(lost.value)
 
 
@@ -204,24 +230,30 @@ def walk_of(call: Cast) -> Walk:
     )
 
 
-def converter(call: Cast, target: Target, fits: bool = False) -> Routine:
+def converter(call: Cast, target: Target, walk: Walk, fits: bool = False) -> Routine:
     formats = (call.source.dtype, call.out.dtype, call.rounding, call.scales and call.scales.format)
     sub_byte = (call.sub_byte_source, call.sub_byte_out)
-    return cast(target, _Recipe(*formats, call.divide, fits, call.via, call.store, *sub_byte))
+    coarse = walk.block[-1] >= scales.COARSE and walk.block[-1].bit_count() == 1
+    return cast(
+        target, _Recipe(*formats, coarse, call.divide, fits, call.via, call.store, *sub_byte)
+    )
 
 
 def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 0) -> Launch:
     (source, out, grid, index), (rows, columns) = walk.strides, tiling.tile
     size = call.out.dtype.itemsize
-    dense = out[-1] == size and columns >= 2048 and not call.sub_byte_out
-    # In a tile of several rows, what comes next is below.
-    below = -(-_PREFETCH_AHEAD // (columns * call.source.dtype.itemsize)) * source[-2]
+    dense = out[-1] == size and columns >= 2048
+    ahead, row_size = _PREFETCH_AHEAD, columns * call.source.dtype.itemsize
+    if choose and min(rows, walk.block[-2]) > 1:  # this band is in cache, having been measured
+        ahead = row_size
+    elif call.scales and min(rows, walk.shape[-2]) > 1:
+        ahead = -(-ahead // row_size) * source[-2]
     plan = Plan.pack(
         source=strides_of(source),
         out=strides_of(out),
         index=strides_of(index),
         grid=scales.grid_of(grid, walk.block),
-        ahead=below if call.scales and min(rows, walk.shape[-2]) > 1 else _PREFETCH_AHEAD,
+        ahead=ahead,
         stream=dense and call.out.size * size >= _STREAM_FROM,
         choose=choose,
     )
@@ -238,7 +270,7 @@ def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals
 def prepare(call: Cast, target: Target) -> Runner:
     walk = walk_of(call)
     tiling = walk.tiling(call.source.dtype.itemsize, scaled=call.scales is not None)
-    convert = launch(call, walk, tiling, converter(call, target))
+    convert = launch(call, walk, tiling, converter(call, target, walk))
 
     def run(
         source: Buffer,

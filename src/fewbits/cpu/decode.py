@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import math
+import struct
 
-from fewbits.cpu.primitives import byte_lookup, converts_half, has_byte_lookup, scale_bytes
+from fewbits.cpu.primitives import (
+    byte_lookup,
+    converts_half,
+    float_lookup,
+    has_byte_lookup,
+    scale_bytes,
+)
 from fewbits.formats import (
     BFLOAT16,
+    E2M1,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -53,7 +61,9 @@ def decode(target: Target, codes: Value, dtype: DType, work: Format) -> Value:
     """The values in `work`, float32 or float64. Only a 64-bit integer can be rounded."""
     if isinstance(dtype, Integer):
         return integers(codes, dtype).to(float_type(work))
-    if converts_half(target) and fits_half(dtype):
+    if dtype == E2M1 and target.vector_bits == 512 and codes.type.lanes >= 16:
+        values = float_lookup(table_of(dtype, 16), codes.to(U32))
+    elif converts_half(target) and fits_half(dtype):
         values = through_half(codes, dtype)
         if deficit := FLOAT16.bias - dtype.bias:
             values *= 2.0**deficit
@@ -149,6 +159,12 @@ def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
         high = byte_lookup([code >> 8 for code in table], part)
         parts.append(interleave(low, high | (part & 0x80) if dtype.bits == 8 else high).view(U16))
     return concat(parts)
+
+
+def table_of(fmt: Format, count: int) -> tuple[float, ...]:
+    """The values of the first `count` codes of a format that bfloat16 holds."""
+    words = (bfloat16_code(code, fmt) << 16 for code in range(count))
+    return struct.unpack(f"{count}f", struct.pack(f"{count}I", *words))
 
 
 def bfloat16_code(code: int, fmt: Format) -> int:

@@ -176,7 +176,10 @@ def prepare(call: Quantize, target: Target) -> Runner:
         peaks_of = _surveyor(call.encode, target, call.scales, element.has_nan)
     chooser = choose(target, work, element, call.scales.format, call.rule, call.given)
     fits = not (call.given or call.global_fit) and work == FLOAT32
-    task, tiling = cast.converter(call.encode, target, fits), tiling or walk.tiling(size, True)
+    task, tiling = (
+        cast.converter(call.encode, target, walk, fits),
+        tiling or walk.tiling(size, True),
+    )
     launch = cast.launch(call.encode, walk, tiling, task, chooser.address if chooses else 0)
     context = _context(target, call.encode, walk.block[-1], element.has_nan)
     global_scale_of = _global_scale(call, target)

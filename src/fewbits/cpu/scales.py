@@ -10,11 +10,13 @@ from fewbits.cpu import memory
 from fewbits.cpu.decode import code_type, decode
 from fewbits.formats import FLOAT32, Format
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import F32, F64, Value, Variable, minimum
+from fewbits.jit.ir import F32, F64, I64, MASK, Value, Variable, concat, minimum
 from fewbits.jit.record import Field, Nested, Record
 
 # `spread` may write this many scales past its end.
 OVERRUN = 16
+# Blocks that are a power of two, and at least this long, need no spreading: see `coarse`.
+COARSE = 16
 
 
 class Axis(Record):
@@ -59,6 +61,13 @@ def blocks(block: Value, start: Value, count: Value) -> Iterator[tuple[Value, Va
         number.value += 1
 
 
+def coarse(per_block: Value, block: Value, index: Value, lanes: int) -> Value:
+    """The scales of `lanes` elements from `index`, read from one float32 per block."""
+    shift = block.f.external("llvm.cttz.i64", I64, block, block.f.value(0, MASK))
+    scales = ((per_block + 4 * (index + i >> shift)).load(F32) for i in range(0, lanes, COARSE))
+    return concat([scale.splat(min(lanes, COARSE)) for scale in scales])
+
+
 def spread(
     target: Target,
     fmt: Format,
@@ -69,11 +78,12 @@ def spread(
     count: Value,
     out: Value,
     invert: bool = False,
+    per_block: bool = False,
 ) -> None:
-    """Write one float32 per element, for `count` elements from `start` along one line of a grid."""
+    """Write a float32 per element or per block, for `count` elements from `start` along a line."""
     f, block, stride = line.f, axis.block, axis.stride
     first, total = touched(block, start, count)
-    decoded, step = f.stack(F32[OVERRUN]), minimum(block, count)
+    decoded, step, as_is = f.stack(F32[OVERRUN]), minimum(block, count), block.eq(1) | per_block
     at, stop = f.variable(0), Variable(minimum(block - start % block, count))
     factor, divisor = globals.factor.to(F32), globals.divisor.to(F32)
     with f.loop(0, total, OVERRUN) as i:
@@ -85,9 +95,9 @@ def spread(
         else:
             with f.when(divisor.ne(1.0)):
                 decoded.store(values / divisor)
-        with f.when(block.eq(1)):
+        with f.when(as_is):
             (out + 4 * i).store(decoded.load(F32[OVERRUN]))
-        with f.when(block.ne(1)), f.loop(0, minimum(total - i, OVERRUN)) as j:
+        with f.when(~as_is), f.loop(0, minimum(total - i, OVERRUN)) as j:
             vector = (decoded + 4 * j).load(F32).splat(OVERRUN)
             (out + 4 * at.value).store(vector)
             with f.loop(at.value + OVERRUN, stop.value, OVERRUN) as k:

@@ -11,7 +11,7 @@ from fewbits.layouts import round_up
 from fewbits.schemes import WHOLE
 
 _TILE = 1 << 16  # elements
-_SCALED_COLUMNS = 2048  # a row of spread scales stays in the L1 cache
+_SCALED_COLUMNS = 4096  # a row stays in the L1 cache between being measured and encoded
 
 
 class Walk(NamedTuple):
@@ -31,7 +31,7 @@ class Walk(NamedTuple):
     def tiling(self, source_size: int, scaled: bool) -> Tiling:
         """Long rows where the source, the first operand, is contiguous, and squares elsewhere."""
         gathers = self.strides[0][-1] != source_size and self.shape[-2] > 1
-        most = _SCALED_COLUMNS * (1 if self.shape[-2] >= 8 else 8) if scaled else _TILE
+        most = _SCALED_COLUMNS * (1 if self.shape[-2] >= 8 else 4) if scaled else _TILE
         columns = max(1, min(self.shape[-1], 128 if gathers else most))
         return Tiling(
             self.shape, ((_TILE // 4 if gathers else _TILE) // columns, columns), self.strides
@@ -40,9 +40,10 @@ class Walk(NamedTuple):
     def whole_blocks(self, source_size: int) -> Tiling | None:
         """A tiling that cuts no block and no byte of codes, if its tiles would fit in a cache."""
         tiling, (height, width) = self.tiling(source_size, scaled=True), self.block[-2:]
-        steps = zip(tiling.tile, (height, math.lcm(width, 8)), self.shape[-2:], strict=True)
+        steps = zip(tiling.tile, (height, math.lcm(width, 16)), self.shape[-2:], strict=True)
         rows, columns = (max(1, min(round_up(n, step), length)) for n, step, length in steps)
         height = max(1, min(height, rows))
+        columns = min(columns, round_up(max(1, _TILE // height), math.lcm(width, 16)))
         spans_batch = any(min(pair) > 1 for pair in zip(self.shape[:-2], self.block, strict=False))
         if spans_batch or columns > _TILE // 2 or height * columns > 4 * _TILE:
             return None

@@ -118,14 +118,18 @@ def drain(f: Function, target: Target) -> None:
         with f.when(cpu.eq(run.caller_cpu), rare=True):
             _leave_cpu(f, system, run.caller_cpu)
     scratch = run.scratch + thread * job.scratch_size
-    index, flags = f.variable(0), f.variable(0)
+    index, flags, threads = f.variable(0), f.variable(0), run.threads
+    share = (job.tasks + threads - 1) // threads
 
     def claim() -> Value:
         index.value = (address + _NEXT_TASK).atomic("add", 1)
-        return index.value < job.tasks
+        return index.value < share * threads
 
     with _default_float_mode(f, target), f.repeat(claim):
-        flags.value |= job.task.call(run.arguments, job.end, index.value, scratch)
+        # Tasks that run together lie far apart, or their threads would queue for the same new page.
+        task = index.value % threads * share + index.value // threads
+        with f.when(task < job.tasks):
+            flags.value |= job.task.call(run.arguments, job.end, task, scratch)
     (address + _FLAGS).atomic("or", flags.value)
 
 

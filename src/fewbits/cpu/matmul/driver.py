@@ -83,7 +83,7 @@ class Plan(Record):
     tile_rows = Field()
     operand_size = Field()
     deficit = Field()
-    reorder_grid = Field(PTR)  # into rows of blocks, for a reader
+    stage_grid = Field(PTR)  # for a reader that multiplies scales in
     scale_size = Field()
     lift = Field(PTR)
     multiply = Field(PTR)
@@ -153,10 +153,10 @@ class _Task:
         plan, row, column = self.plan, self.plan.b.grid.row, self.plan.b.grid.column
         first, count = touched(column.block, self.k, self.depth)
         line = Variable(grid + (n * row.stride + first * column.stride))
-        with _present(plan.reorder_grid) as reorder:
+        with _present(plan.stage_grid) as stage:
             line.value = self.scratch + plan.block_scales
             block = (grid, first, n, count, columns, column.stride, row.stride)
-            reorder.call(
+            stage.call(
                 *block, line.value, plan.pitches.block_scales, plan.scale_size * RAW_ROW_WIDTH
             )
         return line.value

@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
-from fewbits.cpu import memory
+from fewbits.cpu import bits, memory
 from fewbits.cpu.decode import code_type, decode, float_type
 from fewbits.cpu.matmul.reader import Reader, panel_width
 from fewbits.cpu.primitives import multiply_add
+from fewbits.cpu.scales import coarse
 from fewbits.formats import FLOAT32
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import F32, I64, PTR, Function, Value, Variable, minimum, reduce, select
@@ -173,10 +174,12 @@ def dots(f: Function, target: Target, reader: Reader, rows: int, outputs: int) -
     lanes = 2 * target.vector_bits // real.bits
     step, size = lanes * arithmetic.group, reader.dtype.itemsize
     a_rows = [call.a + r * pitches.a for r in range(rows)]
+    block = pitches.block
     pairs = [(r, j) for j in range(outputs) for r in range(rows)]
     with f.loop(0, call.columns, outputs) as column:
         columns = [minimum(column + j, call.columns - 1) for j in range(outputs)]
         b_rows = [call.b + index * call.b_stride for index in columns]
+        lines = [call.block_scales + index * pitches.block_scales for index in columns]
         totals = {pair: f.variable(0, real[lanes]) for pair in pairs}
         with call.segments() as (start, stop, a_scales, b_scales):
             sums = {pair: f.variable(0, real[lanes]) for pair in pairs}
@@ -184,11 +187,14 @@ def dots(f: Function, target: Target, reader: Reader, rows: int, outputs: int) -
             def multiply(k: Value, count: Value) -> None:
                 a_at = [row + k * arithmetic.operands.itemsize for row in a_rows]
                 for j, b_row in enumerate(b_rows):
-                    (b_row + (k * size + outputs * call.b_stride)).prefetch(2)
-                    codes = memory.load(
-                        b_row + k * size, code_type(reader.dtype)[step], size, count
-                    )
-                    b = reader.convert(target, codes)
+                    at = b_row + (k * reader.bits >> 3)
+                    (at + outputs * call.b_stride).prefetch(2)
+                    if reader.route == "words":
+                        codes = bits.load(at, reader.bits, step, 1, count)
+                    else:
+                        codes = memory.load(at, code_type(reader.dtype)[step], size, count)
+                    scales = coarse(lines[j], block, k, step) if reader.scale else None
+                    b = reader.convert(target, codes, scales)
                     for r in range(rows):
                         a = a_at[r].load(arithmetic.lane[lanes])
                         sums[r, j].value = arithmetic.accumulate(target, a, b, sums[r, j].value)

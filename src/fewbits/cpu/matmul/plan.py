@@ -57,11 +57,21 @@ def _reorder(target: Target, factor: Factor, left: bool) -> Routine:
     return reorder(target, factor.codes.dtype.itemsize, panels, packed)
 
 
+def _stage_grid(call: Matmul, target: Target, loop: InnerLoop) -> Routine | None:
+    """What brings a reader's scales into the order that it reads them in, unless `pack` has."""
+    fmt = loop.reader.scale
+    if fmt is None or is_native(call.b, target):
+        return None
+    if loop.kind == "dots":
+        return staging.decode_grid(target, fmt)
+    return reorder(target, fmt.itemsize, _ROWS, None)
+
+
 def _compile_for_every_size(call: Matmul, target: Target) -> None:
     """So that a new shape compiles nothing."""
     routines = [None if is_native(call.b, target) else _reorder(target, call.b, left=False)]
     for loop in inner_loops(call, target):
-        routines += _loop_routines(target, loop)
+        routines += (*_loop_routines(target, loop), _stage_grid(call, target, loop))
         routines.append(staging.lift_rows(target) if loop.reader.deficit else None)
     for routine in routines:
         _address(routine)
@@ -148,16 +158,19 @@ class _Planner:
             scales=self.take(-(-strategy.depth // strategy.segment) * scales_pitch),
         )
 
-    def reader_grid(self) -> tuple[Routine | None, int, int]:
-        """What reorders a reader's scales unless `pack` has, their block, and their pitch."""
-        grid = self.call.b.scales
+    def reader_grid(self) -> tuple[int, int, int]:
+        """The block of a reader's scales, their pitch, and their size in scratch."""
+        grid, columns = self.call.b.scales, self.strategy.task[1]
         if not (grid and self.reader.scale):
-            return None, WHOLE, 0
+            return WHOLE, 0, 0
+        block, blocks = grid.block[-1], self.strategy.depth // grid.block[-1]
         if is_native(self.call.b, self.target):
-            return None, grid.block[-1], grid.grid.strides[-1]
-        size = grid.format.itemsize
-        pitch = round_up(self.strategy.task[1], driver.RAW_ROW_WIDTH) * size
-        return reorder(self.target, size, _ROWS, None), grid.block[-1], pitch
+            return block, grid.grid.strides[-1], 0
+        if self.strategy.loop.kind == "dots":
+            pitch = 4 * round_up(blocks, 16) + 64
+            return block, pitch, columns * pitch
+        pitch = round_up(columns, driver.RAW_ROW_WIDTH) * grid.format.itemsize
+        return block, pitch, blocks * pitch
 
     def plan(self) -> bytes:
         call, target, strategy, reader = self.call, self.target, self.strategy, self.reader
@@ -168,7 +181,7 @@ class _Planner:
         a_pitch, b_pitch = strategy.depth * operand_size + 64, strategy.depth * operand_size
         totals_pitch = round_up(columns * call.accumulator.itemsize, 64) + 64
         a_scales, b_scales = (4 * (count + scales.OVERRUN) for count in (strategy.slab, columns))
-        reorder_grid, block, block_pitch = self.reader_grid()
+        block, block_pitch, grid_size = self.reader_grid()
         finish = (
             call.accumulator,
             call.bias.dtype if call.bias else None,
@@ -197,7 +210,7 @@ class _Planner:
             tile_rows=strategy.loop.rows,
             operand_size=operand_size,
             deficit=reader.deficit,
-            reorder_grid=_address(reorder_grid),
+            stage_grid=_address(_stage_grid(call, target, strategy.loop)),
             scale_size=reader.scale.itemsize if reader.scale else 0,
             lift=staging.lift_rows(target).address if reader.deficit else 0,
             multiply=multiply.address,
@@ -207,7 +220,7 @@ class _Planner:
             no_globals=scales.Globals.layout.pack(*NO_GLOBALS),
             totals=self.take(rows * totals_pitch),
             spread=self.take(4 * max(columns, strategy.depth)),
-            block_scales=self.take(strategy.depth // block * block_pitch if reorder_grid else 0),
+            block_scales=self.take(grid_size),
         )
 
 

@@ -18,7 +18,7 @@ from fewbits.cpu.decode import (
 )
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Format
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import U32, Type, Value, uint
+from fewbits.jit.ir import U16, U32, Type, Value, uint
 from fewbits.layouts import K_STEP, Panels
 
 
@@ -76,8 +76,14 @@ class Arithmetic(NamedTuple):
             return decode_to_bfloat16(target, codes, dtype).view(U32)
         return decode(target, codes, dtype, self.operands)
 
-    def from_float32(self, vectors: Iterator[Value]) -> Iterator[Value]:
-        """Successive values of K, which the operands hold exactly."""
+    def from_float32(self, values: Value) -> Value:
+        """Values that the operands hold exactly, with K across the lanes."""
+        if self.operands == BFLOAT16:
+            return (values.view(U32) >> 16).to(U16).view(U32)
+        return values.to(self.lane)
+
+    def from_steps(self, vectors: Iterator[Value]) -> Iterator[Value]:
+        """Likewise, with a vector for each value of K."""
         for vector in vectors:
             if self.operands == BFLOAT16:
                 yield vector.view(U32) >> 16 | next(vectors).view(U32) & 0xFFFF0000
@@ -127,8 +133,12 @@ class Reader(NamedTuple):
             return self._replace(route="half", finite=finite)
         return self
 
-    def convert(self, target: Target, codes: Value) -> Value:
-        if self.route == "exact":
+    def convert(self, target: Target, codes: Value, scales: Value | None = None) -> Value:
+        """Codes that have a lane each."""
+        if scales is not None:
+            values = self._replace(arithmetic=Arithmetic(FLOAT32)).convert(target, codes)
+            return self.arithmetic.from_float32(values * scales)
+        if self.route in ("exact", "words"):
             return self.arithmetic.convert(target, codes, self.dtype)
         assert isinstance(self.dtype, Format)
         return through_half(codes, self.dtype, self.finite)
@@ -140,7 +150,7 @@ class Reader(NamedTuple):
         if self.route != "words" and scales is None:
             return self._read(target, address, width)
         vectors = self._replace(arithmetic=Arithmetic(FLOAT32))._read(target, address, width)
-        return self.arithmetic.from_float32(v if scales is None else v * scales for v in vectors)
+        return self.arithmetic.from_steps(v if scales is None else v * scales for v in vectors)
 
     def _read(self, target: Target, address: Value, width: int) -> Iterable[Value]:
         code = code_type(self.dtype)

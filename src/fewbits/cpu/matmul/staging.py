@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from fewbits.cpu import bits, memory, scales
-from fewbits.cpu.decode import code_type, decode, float_type
+from fewbits.cpu.decode import code_type, decode
 from fewbits.cpu.matmul.micro import Pitches, scale_blocks
 from fewbits.cpu.matmul.reader import Arithmetic, Reader, panel_width
-from fewbits.formats import BFLOAT16, FLOAT32, DType, Format
+from fewbits.formats import FLOAT32, DType, Format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import (
     F32,
@@ -14,8 +14,6 @@ from fewbits.jit.ir import (
     I64,
     PTR,
     U8,
-    U16,
-    U32,
     Function,
     Variable,
     maximum,
@@ -90,6 +88,19 @@ def widen_panels(f: Function, target: Target, reader: Reader) -> None:
 
 
 @routine
+def decode_grid(f: Function, target: Target, fmt: Format) -> None:
+    """A float32 row of scales for each output. The parameters are those of `reorder`."""
+    base, block0, output0, blocks, outputs, block_stride, output_stride, out, pitch, _ = (
+        f.parameters(PTR, *[I64] * 6, PTR, I64, I64)
+    )
+    with f.loop(0, outputs) as n, f.loop(0, blocks, 16) as i:
+        at = base + ((output0 + n) * output_stride + (block0 + i) * block_stride)
+        (at + 8 * output_stride).prefetch()
+        codes = memory.load(at, code_type(fmt)[16], block_stride, blocks - i)
+        (out + (n * pitch + 4 * i)).store(decode(target, codes, fmt, FLOAT32))
+
+
+@routine
 def segment_scales(f: Function, target: Target, fmt: Format) -> None:
     """For each segment of K, the scales of `count` rows of an operand from `start`."""
     base, grid_at, globals_at, start, count, k0, depth, segment, out, pitch = f.parameters(
@@ -120,10 +131,7 @@ def fold_scales(f: Function, target: Target, operands: Format, fmt: Format) -> N
             staged = decode(target, at.load(code_type(operands)[width]), operands, FLOAT32)
             product = staged * (spread + 4 * j).load(F32[width])
             product = select(memory.first_lanes(count - j, width), product, 0.0)
-            if operands == BFLOAT16:
-                at.store((product.view(U32) >> 16).to(U16))
-            else:
-                at.store(product.to(float_type(operands)))
+            at.store(Arithmetic(operands).from_float32(product))
 
 
 @routine

@@ -96,7 +96,7 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
     fast = exact.fastest(target, b.finite)
     # A packed weight keeps one reader, so that even its underflows are the same in any batch.
     wide = InnerLoop("wide", fast if b.panels else exact, *many)
-    if runs_along_k(b) and not (b.sub_byte or exact.scale):
+    if runs_along_k(b) and not b.panels and (not b.sub_byte or b.codes.strides[-1] in (0, 1)):
         return [*(InnerLoop("dots", fast, *shape) for shape in few[:2]), wide]
     return [*(InnerLoop("narrow", fast, *shape) for shape in few), wide]
 
@@ -146,7 +146,10 @@ def choose(call: Matmul, target: Target) -> Strategy:
         depth = 256 * arithmetic.group
         largest = (1056, cache // (depth * arithmetic.operands.itemsize))
     elif loop.kind == "dots" or (m <= loop.rows and not reorders):  # one pass: stream it
-        depth, largest = 4096, (48, 512 if m <= loop.rows else 64)
+        depth, largest = (
+            4096,
+            (48, 512 if m <= loop.rows and not (loop.kind == "dots" and loop.reader.scale) else 64),
+        )
     else:
         depth, largest = 512, (48, cache // (128 * max(8, loop.reader.bits)))
     segment = depth if loop.kind == "dots" else 256 * arithmetic.group
