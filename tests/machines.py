@@ -86,6 +86,57 @@ _MODELS = {
     }""",
 }
 
+
+def _lanes(indices):
+    return f"<{len(indices)} x i32> <{', '.join(f'i32 {i}' for i in indices)}>"
+
+
+def _pack(bits, low, high):
+    """Saturate, and take 128 bits of each operand in turn."""
+    lanes, part = 512 // bits, 128 // bits
+    order = [i + j + k for i in range(0, lanes, part) for j in (0, lanes) for k in range(part)]
+    half, both, narrow = (f"<{n * lanes} x i{bits // d}>" for n, d in ((1, 1), (2, 1), (2, 2)))
+    return f"""
+    define internal {narrow} @NAME({half} %a, {half} %b) ATTRS {{
+      %x = shufflevector {half} %a, {half} %b, {_lanes(order)}
+      %below = icmp slt {both} %x, splat (i{bits} {low})
+      %above = icmp sgt {both} %x, splat (i{bits} {high})
+      %y = select <{2 * lanes} x i1> %below, {both} splat (i{bits} {low}), {both} %x
+      %z = select <{2 * lanes} x i1> %above, {both} splat (i{bits} {high}), {both} %y
+      %result = trunc {both} %z to {narrow}
+      ret {narrow} %result
+    }}"""
+
+
+def _permute(size):
+    second = ", <16 x float> %high" * (size == 32)
+    lookups = "".join(
+        f"""
+      %i{i} = extractelement <16 x i32> %low.bits, i32 {i}
+      %at{i} = getelementptr float, ptr %table, i32 %i{i}
+      %v{i} = load float, ptr %at{i}
+      %r{i} = insertelement <16 x float> {f"%r{i - 1}" if i else "poison"}, float %v{i}, i32 {i}"""
+        for i in range(16)
+    )
+    return f"""
+    define internal <16 x float> @NAME(<16 x float> %low, <16 x i32> %indices{second}) ATTRS {{
+      %table = alloca [32 x float]
+      %upper = getelementptr float, ptr %table, i32 16
+      store <16 x float> %low, ptr %table, align 4
+      store <16 x float> {"%high" if second else "%low"}, ptr %upper, align 4
+      %low.bits = and <16 x i32> %indices, splat (i32 31){lookups}
+      ret <16 x float> %r15
+    }}"""
+
+
+_MODELS |= {
+    "llvm.x86.avx512.packssdw.512": _pack(32, -32768, 32767),
+    "llvm.x86.avx512.packsswb.512": _pack(16, -128, 127),
+    "llvm.x86.avx512.packuswb.512": _pack(16, 0, 255),
+    "llvm.x86.avx512.permvar.sf.512": _permute(16),
+    "llvm.x86.avx512.vpermi2var.ps.512": _permute(32),
+}
+
 real_text = Routine.text
 
 
@@ -100,6 +151,8 @@ def _text(routine):
     if target.features - {AMD} <= host().features:
         return text
     for name, model in _MODELS.items():
+        if "avx512f" in host().features and "bf16" not in name and ".qi." not in name:
+            continue
         stand_in = name.replace("llvm.", "model.")
         definition = model.replace("NAME", stand_in).replace("ATTRS", runnable.attributes())
         text = re.sub(rf"declare [^\n]*@{re.escape(name)}\([^\n]*", definition, text)

@@ -106,6 +106,7 @@ class Quantize(_OnSource):
     rule: ScaleRule | None
     fit: Fit
     global_fit: Fit | None
+    results: tuple[Spec, Spec]  # the arrays that hold the codes and the scales
 
     @property
     def element(self) -> Format:
@@ -125,7 +126,7 @@ class Factor:
     scales: Scales | None = None
     panels: Panels | None = None
     flipped: bool = False
-    finite: bool = False  # the codes are known to hold no infinity or NaN
+    finite: bool = False  # known to hold no infinity or NaN, in its codes or its scales
 
     @property
     def sub_byte(self) -> bool:
@@ -156,9 +157,9 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack(_OnSource):
-    """Run as `(operand) -> (storage, panels, whether every code is finite, a copy of the grid)`.
+    """Run as `(operand) -> (storage, panels, finite, a copy of the grid)`.
 
-    The copy's strides are the kernel's choice.
+    `finite` is as for a `Factor`. The copy's strides are the kernel's choice.
     """
 
     weight: Factor

@@ -150,6 +150,16 @@ def require_version(name: str, state: dict[str, Any], newest: int) -> None:
         )
 
 
+def assembled(
+    data: Array, scale: Array, scheme: Scheme, shape: Shape, global_scale: float | None
+) -> Quantized:
+    """From a kernel's own results, which need none of the constructor's slow checks."""
+    q = object.__new__(Quantized)
+    q._data, q._scale, q._scheme, q._shape = data, scale, scheme, shape
+    q._globals = None if global_scale is None else np.float32(global_scale), None
+    return q
+
+
 def with_arrays(
     q: Quantized, data: Array, scale: Array, scheme: Any = None, shape: Any = None
 ) -> Quantized:

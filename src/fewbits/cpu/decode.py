@@ -37,6 +37,7 @@ from fewbits.jit.ir import (
     Value,
     concat,
     interleave,
+    maximum,
     select,
     sint,
     uint,
@@ -57,20 +58,20 @@ def integers(codes: Value, dtype: Integer) -> Value:
     return codes.to(sint(dtype.bits)) if dtype.signed else codes
 
 
-def decode(target: Target, codes: Value, dtype: DType, work: Format) -> Value:
+def decode(target: Target, codes: Value, dtype: DType, work: Format, finite: bool = False) -> Value:
     """The values in `work`, float32 or float64. Only a 64-bit integer can be rounded."""
     if isinstance(dtype, Integer):
         return integers(codes, dtype).to(float_type(work))
     if dtype == E2M1 and target.vector_bits == 512 and codes.type.lanes >= 16:
         values = float_lookup(table_of(dtype, 16), codes.to(U32))
     elif converts_half(target) and fits_half(dtype):
-        values = through_half(codes, dtype)
+        values = through_half(codes, dtype, finite)
         if deficit := FLOAT16.bias - dtype.bias:
             values *= 2.0**deficit
     else:
         # Rebiasing needs every exponent field to land on one of the wider format's.
         wider = working_format(dtype) if dtype.bias <= FLOAT32.bias else FLOAT64
-        values = _by_arithmetic(codes, dtype, wider)
+        values = _by_arithmetic(codes, dtype, wider, finite)
     return values.to(float_type(work))
 
 
@@ -117,12 +118,14 @@ def by_shifting(words: Value, fmt: Format) -> list[Value]:
     return [(part & mask).view(F32) for part in (even << 16, odd << 16, even, odd)]
 
 
-def _by_arithmetic(codes: Value, fmt: Format, work: Format) -> Value:
+def _by_arithmetic(codes: Value, fmt: Format, work: Format, finite: bool) -> Value:
     real, point = float_type(work), work.mantissa_bits
     codes = codes.to(uint(work.bits))
     if (fmt.exponent_bits, fmt.bias, fmt.specials) == (work.exponent_bits, work.bias, "ieee"):
         return (codes << (point - fmt.mantissa_bits)).view(real)
     if not fmt.subnormals and fmt.bias == work.bias:  # the two ends need a mantissa bit
+        if finite:
+            return maximum(codes << point, 1 << point - 1).view(real)
         ends = (codes - 1) >= max_code(fmt)
         return select(ends, codes << point | 1 << point - 1, codes << point).view(real)
     magnitude = codes & (sign_bit(fmt) - 1)

@@ -15,7 +15,7 @@ from fewbits.cpu.memory import Strides, strides_of
 from fewbits.cpu.reorder import reorder
 from fewbits.cpu.tiling import Tiling, locate
 from fewbits.dispatch import Runner
-from fewbits.formats import DType, Integer, working_format
+from fewbits.formats import DType, Format, Integer, max_code, sign_bit, working_format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import I64, PTR, Function, uint
 from fewbits.jit.pool import Launch, threads_for
@@ -63,6 +63,13 @@ def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
     f.exit(special.value)
 
 
+def _all_finite(grid: NDArray[Any], fmt: Format) -> bool:
+    codes = grid.view(f"u{grid.itemsize}")
+    if fmt.specials == "fnuz":
+        return not (codes == sign_bit(fmt)).any()
+    return bool((codes & (sign_bit(fmt) - 1)).max(initial=0) <= max_code(fmt))
+
+
 def _by_blocks(grid: Buffer) -> NDArray[Any]:
     """A column-major copy, in which whole panels of scales can be read.
 
@@ -90,12 +97,16 @@ def prepare(call: Pack, target: Target) -> Runner:
     threads = threads_for(0.3 * call.work)
     launch = Launch(pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, threads)
 
+    scales = call.weight.scales
     copy = _by_blocks if is_microscaled(call.weight) else lambda grid: grid.numpy().copy()
 
     def run(weight: Operand) -> tuple[NDArray[Any], Panels, bool, NDArray[Any] | None]:
         out = allocate_aligned(storage)
         special = launch(_Arguments.layout.pack(weight.codes.address, out.address))
-        return out.owner, panels, not special, copy(weight.grid) if weight.grid else None
+        if weight.grid is None or scales is None:
+            return out.owner, panels, not special, None
+        finite = not special and _all_finite(weight.grid.numpy(scales.grid), scales.format)
+        return out.owner, panels, finite, copy(weight.grid)
 
     return run
 

@@ -64,7 +64,8 @@ class Target:
             "min-legal-vector-width": self.vector_bits,
         }
         listed = " ".join(f'"{key}"="{value}"' for key, value in settings.items() if value)
-        return f'nounwind "no-builtins" {listed}'
+        # Without realignment, a spilled vector may straddle two cache lines.
+        return f'nounwind "no-builtins" "stackrealign" {listed}'
 
 
 @dataclass(frozen=True, eq=False)

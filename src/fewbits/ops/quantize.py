@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from fewbits import arrays
 from fewbits import rounding as rules
 from fewbits.arrays import Array, Spec, as_buffer
-from fewbits.calls import Cast, Factor, Fit, Quantize, as_bytes
+from fewbits.calls import Cast, Factor, Fit, Quantize
 from fewbits.cpu import quantize as cpu
 from fewbits.dispatch import Operation
-from fewbits.formats import E8M0, FLOAT32, DType, resolve
+from fewbits.formats import E8M0, FLOAT32, UINT8, DType, resolve
+from fewbits.layouts import Bits
 from fewbits.ops import cast, outputs
 from fewbits.ops.pack import Packed, operand, unpacked
-from fewbits.quantized import Quantized, adopt_grid, checked_global, scales_of, storable
+from fewbits.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of, storable
 from fewbits.reference import quantize as reference
 from fewbits.rounding import Mode
 from fewbits.schemes import (
@@ -51,12 +52,15 @@ def _describe_quantize(
     name: str, x: Spec, scheme: Scheme, mode: Mode, rule: ScaleRule | None, given: bool
 ) -> Quantize:
     grid = arrays.contiguous(scheme.scale, grid_shape(scheme, x.shape), x.library, x.device)
-    stored = as_bytes(replace(x, dtype=scheme.element)).shape
-    codes = replace(arrays.contiguous(scheme.element, stored, x.library, x.device), shape=x.shape)
+    element = scheme.element if scheme.element.bits == 8 else UINT8
+    stored = Bits(scheme.element.bits).storage_shape(x.shape)
+    data = arrays.contiguous(element, stored, x.library, x.device)
+    codes = replace(data, dtype=scheme.element, shape=x.shape)
     scales, rounding = scales_of(scheme, grid), rules.for_store(scheme.element, mode)
     fit, global_fit = _fits(scheme)
     encode = Cast(x, codes, rounding, scales, divide=True)
-    return Quantize(x, encode, scales, given, rule, fit, None if given else global_fit)
+    results = storable(data), storable(grid)
+    return Quantize(x, encode, scales, given, rule, fit, None if given else global_fit, results)
 
 
 def _describe_dequantize(name: str, q: Factor, dtype: DType) -> Cast:
@@ -140,18 +144,12 @@ def quantize(
     factor = None if global_scale is None else _checked_global(global_scale, record)
     call, run = QUANTIZE.plan(source.spec, record, mode, rule, scale is not None)
     given = None if scale is None else _checked_scales(scale, record, source.spec)
-    codes = arrays.allocate(as_bytes(call.encode.out))
-    grid = arrays.allocate(storable(call.scales.grid))
+    codes, grid = map(arrays.allocate, call.results)
     if given is not None:
         grid.numpy(call.scales.grid)[...] = given
     used = run(source, codes, key, grid, factor)
-    return Quantized(
-        arrays.publish(codes),
-        arrays.publish(grid),
-        record,
-        source.spec.shape,
-        global_scale=used if call.global_fit else factor,
-    )
+    factor = used if call.global_fit else factor
+    return assembled(arrays.publish(codes), arrays.publish(grid), record, source.spec.shape, factor)
 
 
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:

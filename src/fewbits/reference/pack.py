@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from fewbits.calls import Operand, Pack
 from fewbits.dispatch import Kernel
 from fewbits.layouts import Panels
-from fewbits.reference import kernel, numbers
+from fewbits.reference import kernel
 from fewbits.reference.numbers import Values
 
 
 def pack(call: Pack, weight: Operand) -> tuple[Values, Panels, bool, Values | None]:
     matrix, rows = weight.codes.numpy(call.source), Panels(width=1, group=1)
-    finite = all(np.isfinite(numbers.values_of(row, call.source.dtype)).all() for row in matrix)
-    return rows.pack(matrix), rows, finite, weight.grid.numpy().copy() if weight.grid else None
+    return rows.pack(matrix), rows, False, weight.grid.numpy().copy() if weight.grid else None
 
 
 KERNEL: Kernel[Pack] = kernel(pack)

@@ -1,28 +1,28 @@
 """The inner loops, which add a few rows of products to the float32 or float64 totals.
 
 `tile` fixes the order of summation. Each output has one accumulator, which starts at zero in every
-segment of K and takes the products in order; then `total += (sum * a's scale) * b's scale`. None
-of that depends on the tile's shape, so a row gives the same bits alone as in any batch.
+segment of K and takes the products in order, or for a microscaled weight the scaled sums of its
+blocks; then `total += (sum * a's scale) * b's scale`. None of that depends on the tile's shape, so
+a row gives the same bits alone as in any batch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
 from fewbits.cpu import bits, memory
-from fewbits.cpu.decode import code_type, decode, float_type
+from fewbits.cpu.decode import code_type, float_type
 from fewbits.cpu.matmul.reader import Reader, panel_width
 from fewbits.cpu.primitives import multiply_add
 from fewbits.cpu.scales import coarse
-from fewbits.formats import FLOAT32
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import F32, I64, PTR, Function, Value, Variable, minimum, reduce, select
+from fewbits.jit.ir import F32, I64, PTR, Function, Type, Value, Variable, minimum, reduce, select
 from fewbits.jit.record import Field, Record
 
-_PREFETCH_AHEAD = 1024  # bytes: Zen 3 wants 256 to 1024, and Ice Lake 1024 to 2048
+_PREFETCH_AHEAD = 1536  # bytes: Zen 3 is content with 256, but Ice Lake needs over 1024
 
 
 class Pitches(Record):
@@ -41,29 +41,15 @@ class Pitches(Record):
 
 @contextmanager
 def scale_blocks(
-    target: Target,
-    reader: Reader,
-    pitches: Pitches,
-    line: Variable,
-    columns: Sequence[Value],
-    start: Value,
-    stop: Value,
-) -> Iterator[tuple[Value, Value, Sequence[Value | None]]]:
-    """Loop over a reader's blocks: (start, stop, the scales of the panel at each of `columns`).
-
-    `line` moves down the grid, whose rows are blocks and whose columns are outputs.
-    """
+    reader: Reader, pitches: Pitches, line: Variable, start: Value, stop: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over a reader's blocks, moving `line` down a grid whose columns are outputs."""
     if reader.scale is None:
-        yield start, stop, [None] * len(columns)
+        yield start, stop
         return
-    type, pitch = code_type(reader.scale)[panel_width(target)], pitches.block_scales
-    with start.f.loop(start, stop, pitches.block) as first:
-        addresses = [line.value + column * reader.scale.itemsize for column in columns]
-        for address in addresses:
-            (address + 2 * pitch).prefetch()
-            (address + len(columns) * type.size).prefetch(2)
-        scales = [decode(target, at.load(type), reader.scale, FLOAT32) for at in addresses]
-        yield first, minimum(first + pitches.block, stop), scales
+    block, pitch = pitches.block, pitches.block_scales
+    with start.f.loop(start, stop, block) as first:
+        yield first, minimum(first + block, stop)
         line.value += pitch
 
 
@@ -120,14 +106,13 @@ def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) ->
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
         line = Variable(call.block_scales)
         with call.segments() as (start, stop, a_scales, b_scales):
-            sums = [[f.variable(0, real[width]) for _ in range(rows)] for _ in range(panels)]
-            with (
-                scale_blocks(target, reader, pitches, line, columns, start, stop) as block,
-                f.loop(block[0], block[1], reader.step) as k,
-            ):
-                for step in range(0, reader.step, reader.group):
-                    for panel in zip(starts, block[2], sums, strict=True):
-                        _multiply(target, reader, a_rows, k, step, *panel)
+            sums = _zeros(f, real[width], rows, panels)
+            with scale_blocks(reader, pitches, line, start, stop) as block:
+                scales = [line.value + first * reader.scale_size for first in columns]
+                for at in scales * bool(reader.scale):
+                    (at + 2 * pitches.block_scales).prefetch()
+                    (at + panels * width * reader.scale_size).prefetch(2)
+                _add_block(target, reader, a_rows, block, starts, scales, sums)
             keep = (call.resume | start).ne(0)
             for r, row in enumerate(totals):
                 a_scale = (a_scales + 4 * r).load(F32).to(real)
@@ -138,7 +123,35 @@ def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) ->
                     at.store(multiply_add(target, sums[p][r].value * a_scale, b_scale, total))
 
 
-def _multiply(
+def _zeros(f: Function, type: Type, rows: int, panels: int) -> list[list[Variable]]:
+    return [[f.variable(0, type) for _ in range(rows)] for _ in range(panels)]
+
+
+def _add_block(
+    target: Target,
+    reader: Reader,
+    a_rows: list[Value],
+    block: tuple[Value, Value],
+    panels: list[Value],
+    scales: list[Value],
+    sums: list[list[Variable]],
+) -> None:
+    """Add the products of a range of K, over which each panel's scales stay the same."""
+    f, width = panels[0].f, panel_width(target)
+    partials = _zeros(f, F32[width], len(a_rows), len(panels)) if reader.scales_sums else sums
+    folded = [reader.folded_scales(target, at, width) for at in scales]
+    with f.loop(*block, reader.step) as k:
+        for step in range(0, reader.step, reader.group):
+            for panel in zip(panels, folded, partials, strict=True):
+                _add_step(target, reader, a_rows, k, step, *panel)
+    if reader.scales_sums:
+        for at, panel_sums, panel_partials in zip(scales, sums, partials, strict=True):
+            scale = reader.scales(target, at, width)
+            for total, partial in zip(panel_sums, panel_partials, strict=True):
+                total.value = multiply_add(target, partial.value, scale, total.value)
+
+
+def _add_step(
     target: Target,
     reader: Reader,
     a_rows: list[Value],

@@ -7,7 +7,7 @@ from fewbits.calls import NO_GLOBALS, Factor, Matmul
 from fewbits.cpu import scales
 from fewbits.cpu.matmul import driver, micro, staging
 from fewbits.cpu.matmul.epilogue import epilogue
-from fewbits.cpu.matmul.reader import Reader, in_words, staged_panels
+from fewbits.cpu.matmul.reader import in_words, staged_panels
 from fewbits.cpu.matmul.strategy import (
     InnerLoop,
     choose,
@@ -39,10 +39,8 @@ def _loop_routines(target: Target, loop: InnerLoop) -> tuple[Routine | None, Rou
     kind, reader, *shape = loop
     if kind != "wide":
         return None, (micro.dots if kind == "dots" else micro.tile)(target, reader, *shape)
-    arithmetic = reader.arithmetic
-    widened = Reader(arithmetic.operands, arithmetic, arithmetic.group)
-    widen = None if reader == widened else staging.widen_panels(target, reader)
-    return widen, micro.tile(target, widened, *shape)
+    widen = None if reader == reader.widened else staging.widen_panels(target, reader)
+    return widen, micro.tile(target, reader.widened, *shape)
 
 
 def _unpacks(factor: Factor, left: bool) -> bool:
@@ -211,7 +209,7 @@ class _Planner:
             operand_size=operand_size,
             deficit=reader.deficit,
             stage_grid=_address(_stage_grid(call, target, strategy.loop)),
-            scale_size=reader.scale.itemsize if reader.scale else 0,
+            scale_size=reader.scale_size,
             lift=staging.lift_rows(target).address if reader.deficit else 0,
             multiply=multiply.address,
             epilogue=epilogue(target, *finish).address,

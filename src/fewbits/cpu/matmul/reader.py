@@ -33,7 +33,7 @@ def in_words(weight: Factor) -> bool:
 
 
 def is_microscaled(weight: Factor) -> bool:
-    """Whether the scales are short runs along K, which a reader multiplies in as it decodes."""
+    """Whether the scales are short runs along K, which the inner loops apply themselves."""
     return weight.scales is not None and weight.scales.block[-2:] in ((1, 16), (1, 32), (1, 64))
 
 
@@ -104,7 +104,20 @@ class Reader(NamedTuple):
     group: int  # values of K in one step of a panel
     route: Literal["exact", "half", "shift", "words"] = "exact"
     finite: bool = False
-    scale: Format | None = None  # of the scales that it multiplies in
+    scale: Format | None = None  # of a microscaled weight
+    scales_sums: bool = False  # whether the scale applies to each block's sum, or to each code
+
+    @property
+    def scale_size(self) -> int:
+        return self.scale.itemsize if self.scale else 0
+
+    @property
+    def widened(self) -> Reader:
+        """The reader of what this one has decoded."""
+        plain = Reader(self.arithmetic.operands, self.arithmetic, self.arithmetic.group)
+        if not self.scales_sums:
+            return plain
+        return plain._replace(finite=self.finite, scale=self.scale, scales_sums=True)
 
     @property
     def bits(self) -> int:
@@ -124,7 +137,9 @@ class Reader(NamedTuple):
         return (FLOAT16 if self.route == "half" else FLOAT32).bias - self.dtype.bias
 
     def fastest(self, target: Target, finite: bool) -> Reader:
-        plain = self.arithmetic.operands == FLOAT32 and self.route == "exact"
+        if self.route == "words":
+            return self._replace(finite=finite)
+        plain = self.arithmetic.operands == FLOAT32
         if not plain or not isinstance(self.dtype, Format):
             return self
         if finite and self.group == 4:
@@ -142,6 +157,15 @@ class Reader(NamedTuple):
             return self.arithmetic.convert(target, codes, self.dtype)
         assert isinstance(self.dtype, Format)
         return through_half(codes, self.dtype, self.finite)
+
+    def scales(self, target: Target, address: Value, width: int) -> Value:
+        assert self.scale is not None
+        codes = address.load(code_type(self.scale)[width])
+        return decode(target, codes, self.scale, FLOAT32, self.finite)
+
+    def folded_scales(self, target: Target, address: Value, width: int) -> Value | None:
+        """What `read` is to multiply the codes by, if anything."""
+        return self.scales(target, address, width) if self.scale and not self.scales_sums else None
 
     def read(
         self, target: Target, address: Value, width: int, scales: Value | None = None

@@ -70,21 +70,20 @@ def widen_panels(f: Function, target: Target, reader: Reader) -> None:
         PTR, PTR, I64, PTR, I64, I64, PTR, I64
     )
     width, size = panel_width(target), reader.arithmetic.operands.itemsize
-    pitches, span = (
-        Pitches(pitches_at),
-        (f.value(0, I64), (depth + (reader.step - 1)) & -reader.step),
-    )
-    with (
-        f.loop(0, columns, width) as column,
-        scale_blocks(target, reader, pitches, Variable(block_scales), [column], *span) as block,
-        f.loop(block[0], block[1], reader.group) as k,
-    ):
-        address = source + (column * stride + k * (width * reader.bits // 8))
-        for offset in range(0, width * reader.group * reader.bits // 8, 64):
-            (address + (width * stride + offset)).prefetch(2)
-        step = out + (column * out_stride + k * (width * size))
-        for i, vector in enumerate(reader.read(target, address, width, block[2][0])):
-            (step + i * vector.type.size).store(vector)
+    pitches, padded = Pitches(pitches_at), (depth + (reader.step - 1)) & -reader.step
+    with f.loop(0, columns, width) as column:
+        line = Variable(block_scales + column * reader.scale_size)
+        with scale_blocks(reader, pitches, line, f.value(0, I64), padded) as block:
+            if reader.scale:
+                (line.value + width * reader.scale_size).prefetch(2)
+            scales = reader.folded_scales(target, line.value, width)
+            with f.loop(*block, reader.group) as k:
+                address = source + (column * stride + k * (width * reader.bits // 8))
+                for offset in range(0, width * reader.group * reader.bits // 8, 64):
+                    (address + (width * stride + offset)).prefetch(2)
+                step = out + (column * out_stride + k * (width * size))
+                for i, vector in enumerate(reader.read(target, address, width, scales)):
+                    (step + i * vector.type.size).store(vector)
 
 
 @routine

@@ -21,7 +21,7 @@ from fewbits.cpu.matmul.reader import (
 from fewbits.cpu.matmul.staging import ROW_STEP
 from fewbits.cpu.primitives import has_bf16_dot
 from fewbits.devices import AMD
-from fewbits.formats import BFLOAT16, FLOAT64, Format
+from fewbits.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.pool import threads_for
 from fewbits.layouts import round_up
@@ -94,6 +94,10 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
     if folds(b, call.accumulator) and not exact.scale:
         return [InnerLoop("wide", exact, *shape) for shape in (*few, many)]
     fast = exact.fastest(target, b.finite)
+    # Scaling sums saves a quarter of the work on one row, and adds up to a fifth on many. The dot
+    # instruction finishes a block twice as soon, so there it would cost too much.
+    if fast.scale and arithmetic.operands == FLOAT32:
+        fast = fast._replace(scales_sums=True)
     # A packed weight keeps one reader, so that even its underflows are the same in any batch.
     wide = InnerLoop("wide", fast if b.panels else exact, *many)
     if runs_along_k(b) and not b.panels and (not b.sub_byte or b.codes.strides[-1] in (0, 1)):
@@ -146,10 +150,8 @@ def choose(call: Matmul, target: Target) -> Strategy:
         depth = 256 * arithmetic.group
         largest = (1056, cache // (depth * arithmetic.operands.itemsize))
     elif loop.kind == "dots" or (m <= loop.rows and not reorders):  # one pass: stream it
-        depth, largest = (
-            4096,
-            (48, 512 if m <= loop.rows and not (loop.kind == "dots" and loop.reader.scale) else 64),
-        )
+        staged_scales = loop.kind == "dots" and loop.reader.scale
+        depth, largest = 4096, (48, 512 if m <= loop.rows and not staged_scales else 64)
     else:
         depth, largest = 512, (48, cache // (128 * max(8, loop.reader.bits)))
     segment = depth if loop.kind == "dots" else 256 * arithmetic.group
