@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import fewbits as fb
-from benchmarks import startup
+from benchmarks import conversion, rules, startup
 from benchmarks.cases import CASES
 from fewbits.cli.machine import describe_machine
 
@@ -76,7 +76,7 @@ def main():
     if options.rounds < 2 or (options.write and options.pattern):
         parser.error("--rounds must be at least 2, and --write needs every row")
     torch.set_num_threads(fb.get_num_threads())
-    packages = ("numpy", "ml_dtypes", "llvmlite", "torch", "jax", "numkong")
+    packages = ("numpy", "ml_dtypes", "llvmlite", "torch", "jax", "numkong", "torchao")
     lines = [
         f"{describe_machine()}; {', '.join(f'{p} {version(p)}' for p in packages)}.",
         "",
@@ -86,8 +86,14 @@ def main():
     for name, make in CASES.items():
         if re.search(options.pattern, name):
             lines += rows(name, make(), options.rounds)
-    if re.search(options.pattern, "first call"):
-        lines += ["", startup.table(options.rounds)]
+    tables = {
+        "first call": lambda: startup.table(options.rounds),
+        "rules": rules.table,
+        "conversion": conversion.table,
+    }
+    for name, table in tables.items():
+        if re.search(options.pattern, name):
+            lines += ["", table()]
     print(report := "\n".join(lines))
     if options.write:
         before, _, after = DOCUMENT.read_text().split(MARK)

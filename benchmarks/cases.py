@@ -38,6 +38,16 @@ def cast(source, dtype, target):
     return Case(ours, wrong, [(target, peers.cast(x, out))], moved, limits.bandwidth(copy=True))
 
 
+def quantize(source, scheme):
+    x = fb.cast(normal(16384, 4096), source)
+    ours = partial(fb.quantize, x, scheme)
+    q = ours()
+    error = np.linalg.norm(fb.dequantize(q[:64]) - x[:64]) / np.linalg.norm(x[:64].astype(float))
+    moved = x.nbytes + q.nbytes
+    groups = [(0.5, peers.copy(moved))] + [(5, peers.torchao(x, scheme))] * (scheme[:2] != "fp")
+    return Case(ours, error, groups, moved, limits.bandwidth(copy=True))
+
+
 def linear(m, n, k, target=None, scheme="fp8", packed=True, numkong=None):
     x, dense = fb.cast(normal(m, k, seed=1), "bf16"), fb.cast(normal(n, k), "bf16")
     q = fb.quantize(dense, scheme)
@@ -46,6 +56,8 @@ def linear(m, n, k, target=None, scheme="fp8", packed=True, numkong=None):
     if numkong:
         groups.append((numkong, peers.numkong_fp8(x, q.data)))
     case = Case(ours, _relative_error(ours(), x, fb.dequantize(q)), groups)
+    if m == 2048 and target:  # on a CPU with no bf16 instruction, the bar is its fastest GEMM
+        case.peers = [(target, peers.product(x, dense, "bfloat16"))]
     if m > 4:
         case.amount, case.limits, case.unit = 2 * m * n * k, limits.arithmetic(True), "GFLOP/s"
     elif q.nbytes > 64 << 20:
@@ -62,6 +74,7 @@ def square(dtype, target, n=2048):
     return Case(ours, _relative_error(result, x, weight), rivals, 2 * n**3, peak, "GFLOP/s")
 
 
+_ONE_ROW_TARGETS = {"fp8-block": 2, "mxfp8": None, "mxfp6": None, "mxfp4": 3.5, "nvfp4": 3}
 CASES = {
     "float32 to e4m3fn, 64M": partial(cast, "float32", "e4m3fn", 1.8),
     "e4m3fn to float32, 64M": partial(cast, "e4m3fn", "float32", 2),
@@ -69,12 +82,30 @@ CASES = {
     "float32 to bf16, 64M": partial(cast, "float32", "bf16", 0.95),
     "1 row x packed fp8 65536x4096": partial(linear, 1, 65536, 4096, 2, numkong=1),
     "1 row x packed fp8 576x576": partial(linear, 1, 576, 576, 1),
-    "1 row x packed fp8-block 65536x4096": partial(linear, 1, 65536, 4096, scheme="fp8-block"),
-    "1 row x unpacked fp8 65536x4096": partial(linear, 1, 65536, 4096, packed=False),
+    **{
+        f"1 row x packed {scheme} 65536x4096": partial(linear, 1, 65536, 4096, target, scheme)
+        for scheme, target in _ONE_ROW_TARGETS.items()
+    },
+    **{
+        f"1 row x unpacked {scheme} 65536x4096": partial(
+            linear, 1, 65536, 4096, None, scheme, False
+        )
+        for scheme in ("fp8", "mxfp8", "mxfp6", "mxfp4")
+    },
     **{f"{m} rows x packed fp8 32768x4096": partial(linear, m, 32768, 4096) for m in (2, 4, 8, 32)},
     "8 rows x unpacked fp8 32768x4096": partial(linear, 8, 32768, 4096, packed=False),
-    "2048 rows x packed fp8 2048x2048": partial(linear, 2048, 2048, 2048),
+    "8 rows x packed mxfp4 32768x4096": partial(linear, 8, 32768, 4096, scheme="mxfp4"),
+    **{
+        f"2048^3 bf16 x packed {scheme}": partial(linear, 2048, 2048, 2048, 0.85, scheme)
+        for scheme in ("fp8", *_ONE_ROW_TARGETS)
+    },
+    "2048^3 bf16 x unpacked nvfp4": partial(linear, 2048, 2048, 2048, 0.85, "nvfp4", False),
     "2048^3 bf16": partial(square, "bf16", 0.95),
     "2048^3 fp8 x fp8": partial(square, "e4m3fn", 1.5),
     "2048^3 fp16": partial(square, "fp16", 1.15),
+    **{
+        f"quantize {source} to {scheme}, 64M": partial(quantize, source, scheme)
+        for source in ("bf16", "float32")
+        for scheme in ("fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4")
+    },
 }

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numkong
 import numpy as np
 import torch
+from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 
 import fewbits as fb
 
@@ -50,6 +51,30 @@ def cast(x, out):
         short = _NUMKONG[name]
         ways["NumKong"] = _split(lambda part: numkong.astype(x[part], short, out=out[part]), x.size)
     return ways
+
+
+def copy(moved):
+    """Copies into new memory, as `quantize` must, that read and write `moved` bytes in all."""
+    source = np.ones(moved // 2, np.uint8)
+
+    def by_numpy():
+        out = np.empty_like(source)
+        _split(lambda part: np.copyto(out[part], source[part]), source.size)()
+
+    return {"copy, NumPy": by_numpy, "copy, torch": torch.from_numpy(source).clone}
+
+
+def torchao(x, scheme):
+    tensor = fb.to_torch(x)
+    if scheme == "nvfp4":
+
+        def run():
+            factor = nvfp4_tensor.per_tensor_amax_to_scale(tensor.abs().max())
+            return nvfp4_tensor.nvfp4_quantize(tensor, 16, factor)
+
+        return {"torchao nvfp4_quantize": run}
+    dtype = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}[scheme]
+    return {"torchao to_mx": lambda: mx_tensor.to_mx(tensor, dtype, 32)}
 
 
 def bf16_weights(x, weight):

@@ -9,6 +9,7 @@ import pytest
 
 import fewbits as fb
 from fewbits import dispatch
+from fewbits.cli import main
 from fewbits.ops.control import OPERATIONS
 
 if "FEWBITS_CACHE_DIR" not in os.environ:
@@ -71,6 +72,20 @@ def _backends(*names):
 backend = _backends("reference", "generic", "avx2", "avx512")
 matmul_backend = _backends("reference", *machines.MACHINES)
 tier = _backends(*machines.MACHINES)
+
+
+@pytest.fixture
+def run(capsys):
+    """A command's output, or its one line of error."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        result, (out, error) = main(list(map(str, arguments))), capsys.readouterr()
+        assert result == status, error
+        assert not status or (not out and error.count("\n") == 1)
+        return error if status else out
+
+    return run
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
-"""Guard pages and fresh interpreters."""
+"""Guard pages, fresh interpreters and snapshots."""
 
 import ctypes
 import mmap
 import os
+import re
+import resource
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 
@@ -24,11 +27,23 @@ def guarded(x, at_end=True):
     return copy
 
 
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def peak_memory():
+    """In bytes. On Linux, getrusage would count the parent's peak as well."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def run_python(code, env=None):
     """The output of a script in a fresh interpreter, which must succeed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env={**os.environ, **(env or {})},
+        cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
         timeout=240,

@@ -6,18 +6,7 @@ from harness import run_python
 from safetensors.numpy import save_file
 
 import fewbits as fb
-from fewbits.cli import main, measure
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        out, error = capsys.readouterr()
-        assert not status or (not out and error.count("\n") == 1)
-        return error if status else out
-
-    return run
+from fewbits.cli import measure
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +45,19 @@ def test_compare_reports_size_error_and_speed(run, model):
     assert formats["fp8"]["weight_error"] == pytest.approx(0.026, rel=0.1)
     assert formats["fp8"]["output_error"] == pytest.approx(0.026, rel=0.2)
     assert [speed["rows"] for speed in formats["fp8"]["speed"]] == [2]
+
+
+def test_compare_takes_stacks_of_experts_and_says_what_it_leaves_out(run, tmp_path):
+    tensors = {
+        "experts": np.ones((3, 32, 32)),
+        "conv": np.ones((9, 9, 3)),
+        "logit_scale": np.ones(1),
+    }
+    fb.save(tmp_path, {**tensors, "position_ids": np.ones((1, 4), np.int32)})
+    report = json.loads(run("compare", tmp_path, "--json", "--batch", 1))
+    assert (report["matrices"], report["other_parameters"]) == (3, 248)
+    fb.save(tmp_path, {"a.weight": fb.quantize(np.ones((2, 2)), "fp8")})
+    assert "already quantized" in run("compare", tmp_path, status=1)
 
 
 def test_compare_says_when_its_layer_is_generated(run, monkeypatch, tmp_path):

@@ -378,7 +378,7 @@ def test_packing_adds_little(shape, scheme):
 def test_scratch_does_not_grow_with_the_weight():
     growth = run_python(
         """
-        import resource, sys, numpy as np, fewbits as fb
+        import harness, numpy as np, fewbits as fb
         fb.set_num_threads(2)
         def run(w):
             x = fb.ones((64, w.shape[0]), "bf16")
@@ -386,10 +386,9 @@ def test_scratch_does_not_grow_with_the_weight():
                 fb.linear(rows, w), fb.matmul(rows, w), fb.matmul(w, rows.T)
         small, large = (fb.Quantized(np.ones((n, n), "u1"), np.ones(n), "fp8") for n in (99, 8192))
         run(small)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = harness.peak_memory()
         run(large)
-        after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print((after - before) * (1 if sys.platform == "darwin" else 1024))
+        print(harness.peak_memory() - before)
         """
     )
     assert int(growth) < 12 << 20

@@ -3,6 +3,8 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+from fewbits.checkpoints.load import Checkpoint, load
+from fewbits.checkpoints.save import save
 from fewbits.dispatch import Explanation
 from fewbits.errors import NoKernelError, PerformanceWarning
 from fewbits.formats import Format
@@ -18,6 +20,7 @@ from fewbits.schemes import Scheme
 
 __version__ = "0.1.0"
 __all__ = [
+    "Checkpoint",
     "Explanation",
     "Format",
     "NoKernelError",
@@ -31,11 +34,13 @@ __all__ = [
     "full",
     "get_num_threads",
     "linear",
+    "load",
     "matmul",
     "ones",
     "pack",
     "quantize",
     "round_to",
+    "save",
     "set_num_threads",
     "to_numpy",
     "to_torch",
@@ -44,5 +49,6 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, so they get the one that will never move.
-for _class in (Explanation, Format, NoKernelError, Packed, PerformanceWarning, Quantized, Scheme):
-    _class.__module__ = __name__
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type):
+        _public.__module__ = __name__

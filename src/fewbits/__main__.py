@@ -1,7 +1,5 @@
 """`python -m fewbits`."""
 
-import sys
+from fewbits.cli import run
 
-from fewbits.cli import main
-
-sys.exit(main())
+run()

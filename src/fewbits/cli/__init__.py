@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -10,13 +11,15 @@ import typer
 
 from fewbits import __version__
 from fewbits.cli.compare import compare
+from fewbits.cli.convert import dequantize, quantize
 from fewbits.cli.info import info
+from fewbits.cli.inspect import inspect
 from fewbits.cli.terminal import printable
 from fewbits.errors import NoKernelError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(compare)
-app.command()(info)
+for _command in (compare, info, inspect, quantize, dequantize):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -30,6 +33,14 @@ def _root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
+
+
+def run() -> None:
+    """The entry point. Being terminated unwinds like Ctrl-C, so nothing half written is left."""
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    sys.exit(main())
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -13,10 +13,12 @@ import typer
 import fewbits as fb
 from fewbits.cli import terminal
 from fewbits.cli.machine import processor_name
+from fewbits.cli.options import AsJson
 from fewbits.devices import DEVICES, resolve_device
 from fewbits.formats import FLOATS, in_numpy
 from fewbits.jit import cache
 from fewbits.jit.compiler import host
+from fewbits.layouts import Bits
 from fewbits.schemes import SCHEMES, grid_shape
 
 _SHAPE = (4, 128)
@@ -34,8 +36,8 @@ def _calls() -> Iterator[tuple[str, str, Callable[[], object]]]:
             yield "round_to", short, partial(fb.round_to, single, fmt)
             yield "zeros, ones, full", short, partial(fb.ones, _SHAPE, fmt)
     for name, scheme in SCHEMES.items():
-        scales = np.ones(grid_shape(scheme, _SHAPE))
-        weights[name] = fb.Quantized(np.zeros(_SHAPE, np.uint8), scales, scheme)
+        codes = np.zeros(Bits(scheme.element.bits).storage_shape(_SHAPE), np.uint8)
+        weights[name] = fb.Quantized(codes, np.ones(grid_shape(scheme, _SHAPE)), scheme)
         yield "quantize", name, partial(fb.quantize, single, scheme)
         yield "dequantize", name, partial(fb.dequantize, weights[name])
     for name, weight in weights.items():
@@ -75,8 +77,7 @@ def _gather(name: str | None) -> dict[str, Any]:
 
 
 def _show(report: dict[str, Any]) -> None:
-    console = terminal.console()
-    console.print(f"fewbits {report['version']}, kernels cached in {report['cache']}")
+    title = f"fewbits {report['version']}, kernels cached in {report['cache']}"
     devices = terminal.table("device", "processor", "threads", "features")
     for device in report["devices"]:
         features = " ".join(device["features"]) or "baseline"
@@ -92,14 +93,14 @@ def _show(report: dict[str, Any]) -> None:
     unavailable = terminal.table("not used", "why")
     for kernel, reasons in report["unavailable"].items():
         unavailable.add_row(kernel, "; ".join(reasons))
-    console.print(devices, served, *[unavailable] * bool(unavailable.rows))
+    terminal.show(title, devices, served, *[unavailable] * bool(unavailable.rows))
 
 
 def info(
     device: Annotated[
         str | None, typer.Option(help=f"Describe another machine: {', '.join(DEVICES)}.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the devices, their features, and which kernel serves each operation and format."""
     report = _gather(device)

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,10 @@ from numpy.typing import NDArray
 
 import fewbits as fb
 from fewbits.checkpoints import files
+from fewbits.checkpoints.convert import forget, is_float, relative, squares
+from fewbits.checkpoints.load import Checkpoint, weights_of
+from fewbits.checkpoints.source import Weight as Tensor
+from fewbits.formats import FLOATS
 from fewbits.schemes import SCHEMES
 
 BASELINE = "bf16"
@@ -21,9 +26,8 @@ FORMATS = (BASELINE, *SCHEMES)
 ROUNDS = 7
 
 # Timing keeps every format in memory at once, so of a larger model it keeps an even sample.
-_TIMED_PARAMETERS = 256 << 20
+_TIMED_PARAMETERS = 160 << 20
 _PROBE_ROWS = 8
-_CHUNK = 1 << 20
 
 
 class Weight(NamedTuple):
@@ -45,38 +49,33 @@ def generated_layer(shape: tuple[int, int] = (14336, 4096)) -> Weight:
     return Weight("generated", shape, read)
 
 
-def checkpoint_weights(source: str) -> list[Weight]:
-    """The float matrices of a checkpoint, each taken as (outputs, inputs)."""
-    entries = files.entries(source)
-    for entry in entries:
-        packed = entry.dtype in ("U8", "I8", "I32") and any("scale" in e.name for e in entries)
-        if entry.dtype.startswith(("F8", "F6_", "F4")) or packed:
+def checkpoint_weights(source: str) -> tuple[list[Weight], int]:
+    """The float matrices, each taken as (outputs, inputs), and the number of other values."""
+    weights, others = [], 0
+    for tensor in weights_of(Checkpoint(files.locate(source))):
+        name, shape = tensor.name, tensor.shape
+        if not isinstance(tensor.kind, str) or (
+            tensor.kind in FLOATS and FLOATS[tensor.kind].bits <= 8
+        ):
             raise ValueError(
-                f"{source} is already quantized ({entry.name} is {entry.dtype}). "
+                f"{source} is already quantized ({name} is {tensor.kind}). "
                 "Compare the original weights."
             )
-    weights = [
-        Weight(entry.name, entry.shape, entry.read)
-        for entry in entries
-        if len(entry.shape) == 2 and all(entry.shape) and entry.dtype.startswith(("F", "BF"))
-    ]
+        experts = len(shape) == 3 and min(shape[1:]) >= 32  # rather than a convolution
+        if not (is_float(tensor) and all(shape) and (len(shape) == 2 or experts)):
+            others += math.prod(shape)
+            continue
+        for index in np.ndindex(shape[:-2]):
+            label = f"{name}{list(index) if index else ''}"
+            weights.append(Weight(label, shape[-2:], partial(_matrix, tensor, index)))
     if not weights:
         raise ValueError(f"{source} holds no float matrix, so there is nothing to compare.")
-    return weights
+    return weights, others
 
 
-def _squares(approximate: NDArray[Any], exact: NDArray[Any]) -> NDArray[np.float64]:
-    """The sums of squares of the error and of the exact values."""
-    sums = np.zeros(2)
-    for start in range(0, exact.size, _CHUNK):
-        a, b = (fb.cast(x.ravel()[start : start + _CHUNK], "float64") for x in (approximate, exact))
-        a -= b
-        sums += np.einsum("i,i", a, a), np.einsum("i,i", b, b)
-    return sums
-
-
-def _relative(squares: NDArray[np.float64]) -> float:
-    return math.sqrt(squares[0] / squares[1]) if squares[1] else 0.0
+def _matrix(tensor: Tensor, index: tuple[int, ...]) -> Any:
+    forget(tensor)
+    return tensor.read()[index]
 
 
 def _activations(rows: int, width: int) -> Any:
@@ -118,11 +117,11 @@ class Comparison:
         for name, tally in self._tallies.items():
             narrow = fb.cast(values, name) if name == BASELINE else fb.quantize(values, name)
             packed = fb.pack(narrow)
-            squares = _squares(fb.dequantize(packed), values)
+            sums = squares(narrow, values)
             tally.nbytes += narrow.nbytes
-            tally.weight_squares += squares
-            tally.output_squares += _squares(fb.linear(probe, packed, out_dtype="float32"), exact)
-            tally.worst = max(tally.worst, (_relative(squares), weight.name))
+            tally.weight_squares += sums
+            tally.output_squares += squares(fb.linear(probe, packed, out_dtype="float32"), exact)
+            tally.worst = max(tally.worst, (relative(sums), weight.name))
             tally.timed += [packed] * timed
 
     def time(self, rows: int) -> None:
@@ -158,8 +157,8 @@ class Comparison:
         return {
             "name": name,
             "bytes": tally.nbytes,
-            "weight_error": _relative(tally.weight_squares),
-            "output_error": _relative(tally.output_squares),
+            "weight_error": relative(tally.weight_squares),
+            "output_error": relative(tally.output_squares),
             "worst_matrix": {"name": tally.worst[1], "weight_error": tally.worst[0]},
             "kernel": fb.explain(fb.linear, np.zeros(weight.shape[1], "bfloat16"), weight).kernel,
             "speed": [

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import os
 from pathlib import Path
 from typing import Any
+
+from fewbits.checkpoints import atomic
 
 _KINDS = (".png", ".svg", ".pdf")
 
@@ -33,7 +34,7 @@ def write(path: Path, title: str, report: dict[str, Any]) -> None:
     for i, speed in enumerate(formats[0]["speed"]):
         ratios = [entry["speed"][i]["speedup"] for entry in formats]
         panels.append((f"speed over bf16, batch of {speed['rows']}", "{:.2f}x", ratios))
-    figure = Figure(figsize=(1 + 2.8 * len(panels), 2.8), layout="constrained")
+    figure = Figure(figsize=(1 + 2.8 * len(panels), 3.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
     names, colours = [e["name"] for e in formats], ["#9aa0a6"] + ["#1a73e8"] * (len(formats) - 1)
     all_axes = figure.subplots(1, len(panels), sharey=True)
@@ -41,11 +42,5 @@ def write(path: Path, title: str, report: dict[str, Any]) -> None:
         axes.bar_label(axes.barh(names, values, color=colours), fmt=style, padding=3)
         axes.set(xlabel=label, xticks=[], xmargin=0.25, ylim=(len(names) - 0.5, -0.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(image.getvalue())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic.new_file(path) as staged:
+        figure.savefig(staged, format=path.suffix[1:].lower(), dpi=150)

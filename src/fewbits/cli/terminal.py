@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 
 
@@ -12,8 +15,43 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def _amount(number: float, units: list[str]) -> str:
+    """Three figures, in the unit that suits. Each unit is a thousand of the one before."""
+    while number >= 999.5 and len(units) > 1:
+        number, units = number / 1000, units[1:]
+    return f"{number:.3g}{units[0]}"
+
+
+def count(number: int) -> str:
+    return _amount(number, ["", "k", "M", "B", "T"])
+
+
+def size(nbytes: int) -> str:
+    return _amount(nbytes, [" B", " kB", " MB", " GB", " TB"])
+
+
+def duration(seconds: float) -> str:
+    return _amount(seconds * 1e6, [" us", " ms", " s"])
+
+
+def shape(lengths: Sequence[int]) -> str:
+    return "x".join(map(str, lengths)) or "scalar"
+
+
+def show(*items: str | Table) -> None:
+    """Lines of text are never broken, nor is a table's that goes to a file."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    for item in items:
+        if isinstance(item, str):
+            console.print(item, soft_wrap=True)
+        else:
+            console.width = console.width if console.is_terminal else 160
+            console.print(item)
+
+
+def progress() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def table(*headings: str, numeric_from: int | None = None) -> Table:

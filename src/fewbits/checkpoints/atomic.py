@@ -1,0 +1,91 @@
+"""Writing a file or a folder so that a failure leaves the old one as it was."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def _workspace(destination: Path) -> Iterator[Path]:
+    """A hidden folder on the destination's file system, and outside it wherever that can be."""
+    parent = next(folder for folder in (*destination.parents, destination) if folder.exists())
+    if not parent.is_dir():
+        raise NotADirectoryError(f"cannot write {destination}, because {parent} is not a folder.")
+    if destination.is_dir() and (
+        destination.stat().st_dev != parent.stat().st_dev or not os.access(parent, os.W_OK)
+    ):
+        parent = destination
+    try:
+        workspace = Path(tempfile.mkdtemp(prefix=".fewbits-", dir=parent))
+    except OSError as error:
+        raise type(error)(f"cannot write {destination}: {error.strerror}.") from None
+    try:
+        yield workspace
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _flush(file: Path) -> None:
+    with open(file, "r+b") as handle:
+        os.fsync(handle.fileno())
+
+
+@contextmanager
+def new_file(destination: Path) -> Iterator[Path]:
+    """A path to write, which then takes the destination's place in one rename."""
+    if destination.is_dir():
+        raise IsADirectoryError(f"cannot write the file {destination}, because it is a folder.")
+    with _workspace(destination.absolute()) as workspace:
+        yield (staged := workspace / "new")
+        _flush(staged)
+        if destination.exists():
+            shutil.copymode(destination, staged)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        staged.replace(destination)
+
+
+@contextmanager
+def new_folder(destination: Path, stale: Sequence[str]) -> Iterator[Path]:
+    """A folder to fill. A new destination appears in one rename.
+
+    In an existing one, the files that are rewritten or that match `stale` give way, and all others
+    stay. That takes several renames, which are undone if one fails.
+    """
+    destination = destination.resolve()
+    if destination.exists() and not destination.is_dir():
+        raise NotADirectoryError(f"cannot write the folder {destination}, because it is a file.")
+    with _workspace(destination) as workspace:
+        new, old = workspace / "new", workspace / "old"
+        new.mkdir()
+        yield new
+        names = sorted(file.name for file in new.iterdir())
+        for name in names:
+            _flush(new / name)
+        if not destination.exists():
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            new.rename(destination)
+            return
+        old.mkdir()
+        leaving = [p for p in destination.iterdir() if p.name in names or any(map(p.match, stale))]
+        for path in filter(Path.is_dir, leaving):
+            raise IsADirectoryError(f"cannot replace {path}, because it is a folder.")
+        moves = [(path, old / path.name) for path in leaving]
+        _rename_all(moves + [(new / name, destination / name) for name in names])
+
+
+def _rename_all(moves: list[tuple[Path, Path]]) -> None:
+    started = []
+    try:
+        for move in moves:
+            started.append(move)
+            move[0].rename(move[1])
+    except BaseException:
+        for before, after in reversed(started):
+            if os.path.lexists(after):
+                after.rename(before)
+        raise

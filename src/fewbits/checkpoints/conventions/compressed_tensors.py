@@ -1,0 +1,170 @@
+"""compressed-tensors, which vLLM and transformers read, and so the one that `save` writes."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits.checkpoints.container import Stored
+from fewbits.checkpoints.settings import Settings, brief
+from fewbits.checkpoints.source import Source, Weight, fp8_format, is_fp8, scaled
+from fewbits.formats import E2M1, E4M3FN, E8M0, FLOAT32
+from fewbits.quantized import Quantized
+from fewbits.schemes import SCHEMES, Scheme
+
+NAME = "compressed-tensors"
+
+
+def applies(source: Source) -> bool:
+    return source.method == NAME
+
+
+def _rank(target: str, module: str) -> int:
+    """How well a target names a module. A file does not record classes, so any class may."""
+    if not target.startswith("re:"):
+        return 3 if target == module else int(target[:1].isupper() and "." not in target)
+    try:
+        return 2 * bool(re.match(target[3:], module))
+    except (re.error, OverflowError, RecursionError):
+        raise ValueError(f"the target {brief(target)} is not a regular expression.") from None
+
+
+def _group_of(config: Settings, codes: Stored, module: str) -> Settings:
+    groups = config.section("config_groups")
+    ranked = [
+        (max((_rank(target, module) for target in group.names("targets")), default=0), group)
+        for group in map(groups.section, groups.raw)
+        if group.section("weights")
+    ]
+    rank, group = max(ranked, key=lambda pair: pair[0], default=(0, config))
+    if not rank:
+        raise ValueError(f"{codes} has a scale, but is the target of no group in {groups.where}.")
+    return group.section("weights")
+
+
+def _scheme(settings: Settings, codes: Stored, scale: Stored) -> Scheme:
+    kind, bits = settings.get("type", "int"), settings.get("num_bits", 8)
+    if kind != "float" or bits not in (4, 8):
+        raise ValueError(f"{codes} is {bits}-bit {brief(kind)}, but only FP8 and FP4 are read.")
+    block: tuple[int, int | None] | None
+    match settings.get("strategy", "group" if settings.raw.get("group_size") else "tensor"):
+        case "tensor":
+            block = None
+        case "channel":
+            block = (1, None)
+        case "group" | "tensor_group":
+            block = (1, settings.size("group_size", 0))
+        case "block" if block := settings.block("block_structure"):
+            pass
+        case _:
+            raise settings.refuse("strategy", "tensor, channel, group, tensor_group or a block")
+    scales = {"uint8": E8M0, E8M0.name: E8M0, E4M3FN.name: E4M3FN}.get(scale.dtype, FLOAT32)
+    return Scheme(E2M1 if bits == 4 else fp8_format(codes), block, scales)
+
+
+def weights(source: Source) -> Iterator[Weight]:
+    config = source.quantization
+    sparsity = config.section("sparsity_config").get("format", "dense")
+    for module in source.ending_in(".weight_scale"):
+        name, packed = f"{module}.weight", f"{module}.weight_packed"
+        if packed not in source.tensors and not (
+            name in source.tensors and is_fp8(source.tensors[name])
+        ):
+            continue
+        codes = source.take(packed if packed in source.tensors else name, name)
+        if config.raw.get("transform_config") or sparsity != "dense":
+            raise ValueError(
+                f"{codes} has a transform_config or a sparse format, which are not read."
+            )
+        scale, factors = source.take(f"{name}_scale", name), {}
+        settings = _group_of(config, codes, module)
+        scheme = _scheme(settings, codes, scale)
+        if (
+            settings.get("strategy", "") == "tensor_group"
+            or f"{name}_global_scale" in source.tensors
+        ):
+            factors["global_divisor"] = source.take(f"{name}_global_scale", name)
+        zero = source.tensors.pop(f"{name}_zero_point", None)
+        if zero and zero.raw().any():
+            raise ValueError(f"{zero} is not zero, but only symmetric weights are read.")
+        source.tensors.pop(f"{name}_shape", None)
+        yield scaled(name, scheme, codes, scale, **factors)  # type: ignore[arg-type]
+
+
+def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
+    """The format, and the arguments of the weights, if the convention has the scheme."""
+    if scheme in (SCHEMES["mxfp8"], SCHEMES["mxfp4"]):
+        name = "mxfp8-quantized" if scheme.element.bits == 8 else "mxfp4-pack-quantized"
+        return name, {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    if scheme == SCHEMES["nvfp4"]:
+        scales = {"scale_dtype": "torch.float8_e4m3fn"}
+        return "nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16, **scales}
+    if (scheme.element, scheme.scale) != (E4M3FN, FLOAT32):
+        return None
+    match scheme.block:
+        case None:
+            return "naive-quantized", {"strategy": "tensor"}
+        case (1, None):
+            return "naive-quantized", {"strategy": "channel"}
+        case (1, size):
+            return "naive-quantized", {"strategy": "group", "group_size": size}
+        case (int(), int()):
+            return "naive-quantized", {"strategy": "block", "block_structure": list(scheme.block)}
+    return None
+
+
+def holds(scheme: Scheme, columns: int) -> bool:
+    """Whether a matrix can be written. Unlike blocks, groups may not be ragged."""
+    described = _describe(scheme)
+    return described is not None and columns % described[1].get("group_size", 1) == 0
+
+
+def parts_of(name: str, q: Quantized) -> dict[str, tuple[str, NDArray[Any]]] | None:
+    """Each part's name and array, unless the weight has global factors that have no place."""
+    scale = q.scale.view(np.uint8) if q.scheme.scale == E8M0 else q.scale
+    parts = {
+        "data": (f"{name}_packed" if q.scheme.element == E2M1 else name, q.data),
+        "scale": (f"{name}_scale", scale if q.scheme.block else scale.reshape(1)),
+    }
+    factors = [factor for factor in (q.global_scale, q.global_divisor) if factor is not None]
+    if q.scheme != SCHEMES["nvfp4"]:
+        return None if factors else parts
+    divisor = reciprocal(q.global_scale) if q.global_divisor is None else q.global_divisor
+    if len(factors) > 1 or not np.isfinite(divisor):
+        return None
+    return {**parts, "global_divisor": (f"{name}_global_scale", np.array([divisor]))}
+
+
+def reciprocal(global_scale: np.float32 | None) -> np.float32:
+    with np.errstate(all="ignore"):
+        return np.float32(1) / np.float32(1 if global_scale is None else global_scale)
+
+
+def configuration(schemes: Mapping[str, Scheme], ignored: Iterable[str]) -> dict[str, Any]:
+    """For these modules. The commonest scheme targets every Linear, and the others go by name."""
+    groups = {}
+    for i, (scheme, _) in enumerate(Counter(schemes.values()).most_common()):
+        described = _describe(scheme)
+        assert described is not None
+        common = {"num_bits": scheme.element.bits, "type": "float", "symmetric": True}
+        groups[f"group_{i}"] = {
+            "format": described[0],
+            "targets": [name for name in schemes if schemes[name] == scheme] if i else ["Linear"],
+            "weights": {**common, "dynamic": False, **described[1]},
+            "input_activations": None,
+            "output_activations": None,
+        }
+    formats = {str(group["format"]) for group in groups.values()}
+    return {
+        "quant_method": NAME,
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": sorted(ignored),
+        "kv_cache_scheme": None,
+    }

@@ -1,0 +1,36 @@
+"""gpt-oss: stacks of MXFP4 experts, with an axis for the 16 bytes of each block.
+
+They are read as (experts, outputs, inputs). transformers' dense parameter is the transpose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fewbits.checkpoints.source import Source, Weight, scaled
+from fewbits.schemes import SCHEMES
+
+NAME = "gpt-oss"
+
+
+def _stems(source: Source) -> Iterator[tuple[str, str]]:
+    """transformers joins the suffixes with "_", and OpenAI's own files with "."."""
+    for joint in "_.":
+        for name in source.ending_in(f"{joint}blocks"):
+            blocks = source.tensors[f"{name}{joint}blocks"]
+            if blocks.dtype == "uint8" and len(blocks.shape) > 2 and blocks.shape[-1] == 16:
+                yield name, joint
+
+
+def applies(source: Source) -> bool:
+    """OpenAI's own configuration names no method, but the shapes are telling."""
+    return source.method == "mxfp4" or (not source.method and any(_stems(source)))
+
+
+def weights(source: Source) -> Iterator[Weight]:
+    for name, joint in _stems(source):
+        blocks, scales = (
+            source.take(f"{name}{joint}{part}", name) for part in ("blocks", "scales")
+        )
+        shape = (*blocks.shape[:-2], 32 * blocks.shape[-2])
+        yield scaled(name, SCHEMES["mxfp4"], blocks, scales, shape=shape)

@@ -1,0 +1,99 @@
+"""The versioned entry that `save` puts in every header. docs/checkpoints.md specifies it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
+from fewbits.checkpoints.settings import Settings, brief
+from fewbits.checkpoints.source import Source, Weight, scaled
+from fewbits.formats import FLOATS, in_numpy
+from fewbits.quantized import Quantized
+from fewbits.schemes import Scheme
+
+NAME = "fewbits"
+VERSION = 1
+_FACTORS = ("global_scale", "global_divisor")
+
+
+def applies(source: Source) -> bool:
+    return all(NAME in metadata for metadata in source.metadata)
+
+
+def weights(source: Source) -> Iterator[Weight]:
+    for metadata in source.metadata:
+        header = Settings.parse(metadata[NAME], f"the {NAME} metadata")
+        if header.size("version", 0) > VERSION:
+            raise ValueError(
+                f"the file has format version {header.raw['version']}, but this release reads up "
+                f"to {VERSION}. Upgrade fewbits."
+            )
+        for name, value in header.section("tensors").raw.items():
+            entry = Settings(value, f"the metadata of tensor {brief(name)}")
+            yield (_quantized if "scheme" in entry.raw else _plain)(source, name, entry)
+
+
+def _plain(source: Source, name: str, entry: Settings) -> Weight:
+    codes = source.take(entry.section("parts").get("data", ""), name)
+    fmt = FLOATS.get(entry.get("dtype", ""))
+    if fmt is None or fmt.itemsize != 1 or not in_numpy(fmt) or codes.dtype != "uint8":
+        raise entry.refuse("dtype", "a float of ml_dtypes that is stored as uint8")
+    return Weight(name, codes.shape, fmt.name, (codes,), lambda: codes.read().view(fmt.name))
+
+
+def _quantized(source: Source, name: str, entry: Settings) -> Weight:
+    described, parts = entry.section("scheme"), entry.section("parts")
+    try:
+        formats = described.get("element", ""), described.get("scale", "")
+        scheme = Scheme(formats[0], described.raw.get("block"), formats[1])
+        exact = np.frombuffer(bytes.fromhex(entry.get("global_scale", "")), ">f4")
+    except ValueError as error:
+        raise ValueError(f"{entry.where} is damaged: {error}") from None
+    codes, scale = (source.take(parts.get(part, ""), name) for part in ("data", "scale"))
+    factors: dict[str, Any] = {
+        k: source.take(parts.get(k, ""), name) for k in _FACTORS if k in parts.raw
+    }
+    weight = scaled(name, scheme, codes, scale, shape=entry.sizes("shape"), **factors)
+
+    def read() -> Quantized:
+        q = weight.read()
+        assert isinstance(q, Quantized)
+        if exact.size and q.global_scale is None and q.global_divisor == reciprocal(exact[0]):
+            return Quantized(q.data, q.scale, scheme, q.shape, global_scale=exact[0])
+        return q
+
+    return weight._replace(read=read)
+
+
+def parts_of(name: str, value: Quantized | NDArray[Any]) -> dict[str, tuple[str, NDArray[Any]]]:
+    """Under names that no other loader could take for the weight itself."""
+    if not isinstance(value, Quantized):
+        return {"data": (f"{name}.codes", value.view(np.uint8))}
+    scale = value.scale.view(np.uint8) if value.scale.itemsize == 1 else value.scale
+    parts = {
+        "data": (f"{name}.codes", value.data.view(np.uint8)),
+        "scale": (f"{name}.scales", scale),
+    }
+    factors = {key: getattr(value, key) for key in _FACTORS}
+    return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
+
+
+def entry_of(value: Quantized | NDArray[Any], parts: Mapping[str, str]) -> dict[str, Any]:
+    if not isinstance(value, Quantized):
+        return {"dtype": value.dtype.name, "parts": parts}
+    element, block, scale = value.scheme.element.name, value.scheme.block, value.scheme.scale.name
+    scheme = {"element": element, "block": block, "scale": scale}
+    entry: dict[str, Any] = {"scheme": scheme, "shape": value.shape, "parts": parts}
+    if value.global_scale is not None and "global_scale" not in parts:  # only its reciprocal is
+        entry["global_scale"] = np.array(value.global_scale, ">f4").tobytes().hex()
+    return entry
+
+
+def metadata_of(entries: Mapping[str, Any]) -> dict[str, str]:
+    text = json.dumps({"version": VERSION, "tensors": entries}, separators=(",", ":"))
+    return {"format": "pt", NAME: text}  # transformers insists on a format that it knows

@@ -1,0 +1,148 @@
+"""A checkpoint's tensors, as a convention takes them and assembles them into weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits.arrays import Shape
+from fewbits.checkpoints import container, files
+from fewbits.checkpoints.container import FP4, Stored
+from fewbits.checkpoints.settings import Settings, brief
+from fewbits.formats import E8M0, FLOAT32, FLOATS, Format
+from fewbits.layouts import Bits
+from fewbits.quantized import Quantized
+from fewbits.schemes import Scheme, grid_shape
+
+Value: TypeAlias = NDArray[Any] | Quantized
+Adapter: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
+_WIDE = ("float64", "float32", "float16", "bfloat16")
+
+
+class Weight(NamedTuple):
+    """A value that has been checked against the headers, but not read."""
+
+    name: str
+    shape: Shape
+    kind: Scheme | str  # or the name of a dtype
+    parts: tuple[Stored, ...]
+    read: Callable[[], Value]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+class Source:
+    """`tensors` holds those that nothing has taken yet."""
+
+    def __init__(self, found: files.Files) -> None:
+        self.folder = found.folder
+        self.tensors: dict[str, Stored] = {}
+        self.metadata: list[dict[str, str]] = []
+        for path, expected in found.shards.items():
+            tensors, metadata = container.read(path)
+            self.metadata.append(metadata)
+            for name in set(expected) - {tensor.name for tensor in tensors}:
+                raise ValueError(f"{path} lacks tensor {brief(name)}, which the index puts there.")
+            for tensor in tensors:
+                if self.tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise ValueError(f"{tensor} is in {path}, and in another file too.")
+        self.config = Settings.read(found.folder / files.CONFIG)
+        settings = self.config or Settings.read(found.folder / files.MISTRAL_CONFIG)
+        self.quantization = (
+            settings.section("quantization_config")
+            or settings.section("text_config").section("quantization_config")
+            or settings.section("compression_config")
+        )
+        self.method = self.quantization.get("quant_method", "").lower()
+
+    def ending_in(self, suffix: str) -> Iterator[str]:
+        """The names that end in `suffix`, without it."""
+        for name in list(self.tensors):
+            if name.endswith(suffix) and name in self.tensors:
+                yield name.removesuffix(suffix)
+
+    def take(self, name: str, weight: str) -> Stored:
+        if name not in self.tensors:
+            raise ValueError(f"tensor {brief(weight)} needs {brief(name)}, which is missing.")
+        return self.tensors.pop(name)
+
+
+def is_fp8(tensor: Stored) -> bool:
+    return tensor.dtype.startswith("float8") and tensor.dtype != E8M0.name
+
+
+def fp8_format(codes: Stored) -> Format:
+    if not is_fp8(codes):
+        raise ValueError(f"{codes} has a scale, so it must be an 8-bit float.")
+    return FLOATS[codes.dtype]
+
+
+def plain(tensor: Stored) -> Weight:
+    return Weight(tensor.name, tensor.shape, tensor.dtype, (tensor,), tensor.read)
+
+
+def require_shape(tensor: Stored, shapes: list[Shape], reason: str) -> None:
+    if tensor.shape not in shapes:
+        raise ValueError(f"{tensor} does not fit: {reason} needs a grid of {list(shapes[0])}.")
+
+
+def scaled(
+    name: str,
+    scheme: Scheme,
+    codes: Stored,
+    scale: Stored,
+    *,
+    shape: Shape | None = None,
+    adapt_codes: Adapter | None = None,
+    adapt_scale: Adapter | None = None,
+    **factors: Stored,
+) -> Weight:
+    """A quantized weight. `factors` are its `global_scale` and `global_divisor`.
+
+    With `adapt_scale`, the caller has checked the scale's shape, and the function gives the grid.
+    """
+    bits, stored = scheme.element.bits, codes.shape
+    if codes.dtype not in (scheme.element.name, "uint8", "int8") or (bits, codes.dtype) == (
+        8,
+        "int8",
+    ):
+        raise ValueError(f"{codes} cannot hold the {scheme.element} codes of {scheme}.")
+    if codes.dtype == FP4:
+        stored = (*stored[:-1], *(length // 2 for length in stored[-1:]))
+    shape = shape or (*stored[:-1], *(size * 8 // bits for size in stored[-1:]))
+    stored, grid = Bits(bits).storage_shape(shape), grid_shape(scheme, shape)
+    if math.prod(stored) != codes.nbytes:
+        raise ValueError(f"{codes} does not hold {list(shape)} codes of {scheme.element}.")
+    if adapt_scale is None:
+        single = [(), (1,)] * (math.prod(grid) == 1)
+        require_shape(
+            scale, [grid, *[grid[:-1]] * (grid[-1:] == (1,)), *single], f"{scheme} on {list(shape)}"
+        )
+    exponents = scale.dtype == "uint8" and scheme.scale == FLOAT32
+    if scale.dtype not in _scale_dtypes(scheme.scale):
+        raise ValueError(f"{scale} cannot hold the {scheme.scale} scales of {scheme}.")
+    for factor in factors.values():
+        if math.prod(factor.shape) != 1 or factor.dtype not in _WIDE:
+            raise ValueError(f"{factor} is a global scale, so it must be one float.")
+
+    def read() -> Quantized:
+        data, scales = codes.raw().reshape(stored), scale.read()
+        scales = scales.view(E8M0.name) if exponents else scales
+        data, scales = (adapt_codes or np.asarray)(data), (adapt_scale or np.asarray)(scales)
+        numbers = {key: factor.read() for key, factor in factors.items()}
+        return Quantized(data, scales.reshape(grid), scheme, shape, **numbers)
+
+    return Weight(name, shape, scheme, (codes, scale, *factors.values()), read)
+
+
+def _scale_dtypes(fmt: Format) -> tuple[str, ...]:
+    """Bytes are the format's own codes, or else exponents."""
+    if fmt == FLOAT32:
+        return (*_WIDE, E8M0.name, "uint8")
+    return (fmt.name, "uint8") if fmt.bits == 8 else (fmt.name,)

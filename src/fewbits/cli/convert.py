@@ -1,0 +1,118 @@
+"""`fewbits quantize` and `fewbits dequantize`."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fewbits.checkpoints.convert import Conversion, Layer, matches
+from fewbits.cli import terminal
+from fewbits.cli.options import AsJson, Destination, Source
+from fewbits.formats import Format, resolve
+from fewbits.schemes import SCALE_RULES, SCHEMES, resolve_rule, resolve_scheme
+
+
+@contextmanager
+def _progress(conversion: Conversion, description: str) -> Iterator[Callable[[int], None]]:
+    with terminal.progress() as bar:
+        task = bar.add_task(description, total=sum(w.nbytes for w in conversion.weights.values()))
+        yield lambda size: bar.advance(task, size)
+
+
+def _summary(layers: list[Layer], destination: Path, verb: str) -> str:
+    count = sum(not layer.kept for layer in layers)
+    before, after = (
+        sum(sizes) for sizes in zip(*(layer[2:4] for layer in layers), (0, 0), strict=True)
+    )
+    return (
+        f"{verb} {count} of {len(layers)} tensors, from {terminal.size(before)} to "
+        f"{terminal.size(after)}, into {terminal.printable(str(destination))}"
+    )
+
+
+def _show(layers: list[Layer], destination: Path) -> None:
+    table = terminal.table("tensor", "shape", "before", "after", "error", numeric_from=2)
+    for layer in layers:
+        if layer.error is not None:
+            sizes = terminal.size(layer.bytes_before), terminal.size(layer.bytes_after)
+            error = "not finite" if math.isnan(layer.error) else f"{layer.error:.2%}"
+            table.add_row(
+                terminal.printable(layer.name), terminal.shape(layer.shape), *sizes, error
+            )
+    kept = Counter(layer.kept for layer in layers if layer.kept)
+    lines = [f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items())}."] * bool(
+        kept
+    )
+    if private := [layer.name for layer in layers if not layer.public]:
+        lines.append(
+            f"Only fewbits can read {len(private)} of them, such as "
+            f"{terminal.printable(private[0])}: compressed-tensors has no form for them."
+        )
+    terminal.show(
+        table, "Errors are relative RMS.", *lines, _summary(layers, destination, "Quantized")
+    )
+
+
+def quantize(
+    source: Source,
+    destination: Destination,
+    scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.", show_default=False)],
+    include: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Quantize only what matches, such as mlp or 'layers.1?.*proj'. May be repeated.",
+            show_default="linear layers, but not the head or routers",
+        ),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Keep what matches as it is. May be repeated."),
+    ] = None,
+    scale_rule: Annotated[
+        str | None, typer.Option(help=f"For MX schemes: {', '.join(SCALE_RULES)}.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a checkpoint, one tensor at a time, and report each layer's error."""
+    record = resolve_scheme("quantize", scheme)
+    rule, conversion = resolve_rule("quantize", record, scale_rule), Conversion(source, destination)
+    with _progress(conversion, "quantizing") as progress:
+        layers = conversion.quantize(record, rule, include or [], exclude or [], progress)
+    for pattern in (*(include or []), *(exclude or [])):
+        if not any(matches(name, pattern) for name in conversion.weights):
+            print(f"fewbits: warning: {pattern!r} matches no tensor.", file=sys.stderr)
+    if as_json:
+        finite = [x._replace(error=None) if x.error != x.error else x for x in layers]
+        print(json.dumps({"scheme": scheme, "tensors": [x._asdict() for x in finite]}, indent=2))
+    else:
+        _show(layers, destination)
+
+
+def dequantize(
+    source: Source,
+    destination: Destination,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="bf16, fp16, float32 (which is exact) or float64.",
+            show_default="the model's own, or bf16",
+        ),
+    ] = None,
+) -> None:
+    """Expand a checkpoint's quantized weights, one at a time, into a plain checkpoint."""
+    wide = None if dtype is None else resolve("dequantize", dtype)
+    if not isinstance(wide, Format | None) or (wide and wide.bits < 16):
+        raise ValueError(f"dequantize: --dtype is {wide}, but must be a float of 16 bits or more.")
+    conversion = Conversion(source, destination)
+    with _progress(conversion, "dequantizing") as progress:
+        layers = conversion.dequantize(wide, progress)
+    terminal.show(_summary(layers, destination, "Dequantized"))
