@@ -22,7 +22,7 @@ from fewbits.ops.quantize import dequantize, quantize
 from fewbits.quantized import Quantized
 from fewbits.schemes import ScaleRule, Scheme, grid_shape, has_global_scale
 
-_CHUNK = 1 << 20  # values
+_CHUNK = 1 << 18  # values
 
 
 class Layer(NamedTuple):

@@ -244,9 +244,7 @@ def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 
     size = call.out.dtype.itemsize
     dense = out[-1] == size and columns >= 2048
     ahead, row_size = _PREFETCH_AHEAD, columns * call.source.dtype.itemsize
-    if choose and min(rows, walk.block[-2]) > 1:  # this band is in cache, having been measured
-        ahead = row_size
-    elif call.scales and min(rows, walk.shape[-2]) > 1:
+    if call.scales and min(rows, walk.shape[-2]) > 1:  # what comes next is below
         ahead = -(-ahead // row_size) * source[-2]
     plan = Plan.pack(
         source=strides_of(source),

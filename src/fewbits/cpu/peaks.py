@@ -1,4 +1,4 @@
-"""The largest magnitude in each block of a row. Floats are compared as integers."""
+"""The largest magnitude in each block of a band of rows. Floats are compared as integers."""
 
 from __future__ import annotations
 
@@ -10,12 +10,17 @@ from fewbits.jit.ir import I64, PTR, Function, Value, maximum, reduce, select, s
 
 # Blocks too short to be worth a reduction each. A vector of them is reduced at once.
 SHORT_BLOCKS = (16, 32, 64)
+_PREFETCH_AHEAD = 2048  # bytes, measured on Ice Lake
 
 
 @routine
 def raise_peaks(f: Function, target: Target, dtype: DType, short_block: int | None) -> None:
-    """Raise `peaks`, which are in the working format, by `count` elements from column `start`."""
-    source, step, start, count, block, finite_only, peaks = f.parameters(PTR, *[I64] * 5, PTR)
+    """Raise `peaks`, which are in the working format, by `count` columns from `start`."""
+    strides_at, source, rows, start, count, block, finite_only, peaks = f.parameters(
+        PTR, PTR, *[I64] * 5, PTR
+    )
+    strides = memory.Strides(strides_at)
+    step = strides.column
     work = working_format(dtype)
     carrier = dtype if isinstance(dtype, Format) and dtype.bits >= 16 else work
     word, lanes = sint(carrier.bits), target.vector_bits // carrier.bits
@@ -38,17 +43,18 @@ def raise_peaks(f: Function, target: Target, dtype: DType, short_block: int | No
     if short_block:
         group = short_block * target.vector_bits // work.bits
         done = select(step.eq(dtype.itemsize) & (start % short_block).eq(0), count & -group, 0)
-        with f.loop(0, done, group) as j:
-            at = source + j * dtype.itemsize
+        with f.loop(0, rows) as r, f.loop(0, done, group) as j:
+            at = source + (r * strides.row + j * dtype.itemsize)
             offsets = range(0, group * dtype.itemsize, lanes * dtype.itemsize)
             vectors = [sizes((at + offset).load(code_type(dtype)[lanes])) for offset in offsets]
             keep(j // short_block, _lane_per_block(vectors, short_block, work.bits))
     with scales.blocks(block, start + done, count - done) as (number, first, stop):
         largest, wide = f.variable(0, word[2 * lanes]), code_type(dtype)[2 * lanes]
-        with f.loop(done + first, done + stop, 2 * lanes) as j:
+        with f.loop(0, rows) as r, f.loop(done + first, done + stop, 2 * lanes) as j:
+            at = source + (r * strides.row + j * step)
             for offset in range(0, wide.size, 64):
-                (source + j * step + (2048 + offset)).prefetch()
-            codes = memory.load(source + j * step, wide, step, done + stop - j)
+                (at + (_PREFETCH_AHEAD + offset)).prefetch(2)
+            codes = memory.load(at, wide, step, done + stop - j)
             largest.value = maximum(largest.value, sizes(codes))
         keep(done // (short_block or 1) + number, reduce(largest.value, maximum))
 

@@ -42,12 +42,10 @@ def _measure(
     context: _Context, plan: cast.Plan, work: Format, band: tuple[Value, ...], peaks: Value
 ) -> None:
     """Write the peak of each block in a band: (its corner, rows, first column, columns)."""
-    f, (corner, rows, column, columns), block = peaks.f, band, plan.grid.column.block
-    with f.loop(0, scales.touched(block, column, columns)[1] * work.itemsize, 64) as offset:
+    f, block = peaks.f, plan.grid.column.block
+    with f.loop(0, scales.touched(block, *band[2:])[1] * work.itemsize, 64) as offset:
         (peaks + offset).store(f.value(0, U8[64]))
-    with f.loop(0, rows) as r:
-        row = (corner + r * plan.source.row, plan.source.column, column, columns)
-        context.raise_peaks.call(*row, block, context.finite_only, peaks)
+    context.raise_peaks.call(plan.source.address, *band, block, context.finite_only, peaks)
 
 
 @routine

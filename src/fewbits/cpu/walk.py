@@ -43,9 +43,8 @@ class Walk(NamedTuple):
         steps = zip(tiling.tile, (height, math.lcm(width, 16)), self.shape[-2:], strict=True)
         rows, columns = (max(1, min(round_up(n, step), length)) for n, step, length in steps)
         height = max(1, min(height, rows))
-        columns = min(columns, round_up(max(1, _TILE // height), math.lcm(width, 16)))
         spans_batch = any(min(pair) > 1 for pair in zip(self.shape[:-2], self.block, strict=False))
-        if spans_batch or columns > _TILE // 2 or height * columns > 4 * _TILE:
+        if spans_batch or columns > _TILE // 2 or height * columns > 2 * _TILE:
             return None
         return tiling._replace(tile=(min(rows, round_up(_TILE // columns, height)), columns))
 
