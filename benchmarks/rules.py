@@ -3,7 +3,7 @@
 import numpy as np
 
 import fewbits as fb
-from fewbits.checkpoints.convert import relative, squares
+from fewbits.checkpoints.accuracy import relative, squares
 from fewbits.schemes import SCALE_RULES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

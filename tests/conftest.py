@@ -81,6 +81,7 @@ def run(capsys):
     def run(*arguments, status=0):
         capsys.readouterr()
         result, (out, error) = main(list(map(str, arguments))), capsys.readouterr()
+        run.error = error
         assert result == status, error
         assert not status or (not out and error.count("\n") == 1)
         return error if status else out

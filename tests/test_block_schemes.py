@@ -218,6 +218,16 @@ def test_slices_are_views_and_gathers_stay_narrow(rng):
             q[key]
 
 
+def test_ellipses_and_iteration_follow_numpy(rng):
+    q = fb.quantize(rng.standard_normal((2, 2, 2, 32)), "fp8")
+    for key in (np.s_[:, [0, 1], ..., [0, 1], :], np.s_[0, 1, 0, ..., 3:], np.s_[0, 1, 0, :, ...]):
+        assert_same(fb.dequantize(q[key]), dequantized(q)[key])
+    with pytest.raises(IndexError, match="one ellipsis"):
+        q[..., ..., :1]
+    with pytest.raises(TypeError, match="only rows"):
+        list(q[0, 0, 0])
+
+
 def test_pickles_of_format_version_1():
     stored = pickle.loads((Path(__file__).parent / "data" / "version1.pickle").read_bytes())
     assert len(stored) == 6

@@ -13,6 +13,7 @@ import transformers
 from fixtures import CASES, write
 from harness import run_python, snapshot
 from oracles import assert_same, wide
+from safetensors.numpy import load_file
 
 import fewbits as fb
 
@@ -30,14 +31,14 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
     (folder / "tokenizer.json").write_text("{}")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text("{}")
     (folder / "pytorch_model.bin").write_text("an old copy")
     return folder
 
 
-def logits(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, output_loading_info=True
-    )
+def logits(folder, kind=transformers.AutoModelForCausalLM):
+    model, report = kind.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
     assert not any(report.values()), report
     with torch.no_grad():
         return model(TOKENS).logits.float()
@@ -82,6 +83,40 @@ def test_mixed_schemes_and_a_quantized_head(llama, tmp_path):
     assert distance(logits(tmp_path / "mixed"), logits(tmp_path / "dense")) < 0.01
 
 
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "vocab_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def test_a_tied_head_of_another_name(run, tmp_path):
+    kind = transformers.BertForMaskedLM
+    kind(transformers.BertConfig(**SMALL)).save_pretrained(tmp_path / "wide")
+    run("quantize", tmp_path / "wide", tmp_path / "narrow", "--scheme", "fp8")
+    assert distance(logits(tmp_path / "narrow", kind), logits(tmp_path / "wide", kind)) < 0.1
+
+
+def test_a_mixture_of_experts(run, tmp_path):
+    config = transformers.MixtralConfig(**SMALL, num_key_value_heads=2, num_local_experts=2)
+    transformers.MixtralForCausalLM(config).save_pretrained(source := tmp_path / "wide")
+    run("quantize", source, tmp_path / "a", "--scheme", "fp8", "--include", "layers")
+    assert not run.error
+    assert not any(name.endswith("gate.weight") for name in quantized_names(tmp_path / "a"))
+    assert distance(logits(tmp_path / "a"), logits(source)) < 0.1
+    run("quantize", source, tmp_path / "b", "--scheme", "nvfp4")
+    assert "drops the global scale" in run.error
+
+
+def test_a_destination_keeps_its_configuration_if_the_source_has_none(run, tmp_path):
+    fb.save(tmp_path / "w.safetensors", {"a.weight": np.ones((2, 2))})
+    fb.save(tmp_path / "model", {}, config={"n": 1})
+    run("dequantize", tmp_path / "w.safetensors", tmp_path / "model")
+    assert fb.load(tmp_path / "model").config == {"n": 1}
+
+
 def test_the_report_and_the_companions(run, llama, tmp_path):
     report = json.loads(run("quantize", llama, tmp_path, "--scheme", "mxfp4", "--json"))
     layers = {layer["name"]: layer for layer in report["tensors"]}
@@ -91,10 +126,11 @@ def test_the_report_and_the_companions(run, llama, tmp_path):
     assert layers["model.embed_tokens.weight"]["kept"] == "embedding"
     assert_same(q.data, fb.quantize(original, "mxfp4").data)
     expected = {"config.json", "generation_config.json", "tokenizer.json", "model.safetensors"}
-    assert {path.name for path in tmp_path.iterdir()} == expected
+    assert {path.name for path in tmp_path.iterdir()} == {*expected, "1_Pooling"}
     text = run("quantize", llama, tmp_path, "--scheme", "mxfp6", "--scale-rule", "floor")
     assert DOWN in text
-    assert "Only fewbits can read 14" in text
+    assert (tmp_path / "1_Pooling" / "config.json").read_text() == "{}"
+    assert "only fewbits can read 14" in run.error
 
 
 def test_layers_that_vllm_joins_share_a_global_scale(run, llama, tmp_path):
@@ -146,6 +182,8 @@ def test_gpt_oss_experts_are_transposed_for_transformers(run, tmp_path):
         "experts",
     )
     assert_same(fb.dequantize(fb.load(tmp_path / "again")[name]), values)
+    assert set(load_file(tmp_path / "again" / "model.safetensors")) == set(tensors)
+    assert fb.load(tmp_path / "again").convention == "gpt-oss"
 
 
 def test_inspect(run, tmp_path):
@@ -160,6 +198,9 @@ def test_inspect(run, tmp_path):
 def test_bad_input_changes_nothing(run, llama, tmp_path):
     shutil.copytree(llama, source := tmp_path / "source")
     (tmp_path / "file").write_text("mine")
+    (tmp_path / "loop").symlink_to("loop")
+    (link := tmp_path / "link").mkdir()
+    (link / "model.safetensors").symlink_to(source / "model.safetensors")
     before, fp8 = snapshot(tmp_path), ("--scheme", "fp8")
     for arguments, word in [
         (("quantize", source, source, *fp8), "holds the source"),
@@ -170,6 +211,9 @@ def test_bad_input_changes_nothing(run, llama, tmp_path):
         (("quantize", source, tmp_path / "x", *fp8, "--scale-rule", "even"), "only e8m0"),
         (("quantize", source, tmp_path / "x", *fp8, "--include", "nothing"), "no tensor"),
         (("dequantize", source, tmp_path / "x", "--dtype", "int8"), "must be a float"),
+        (("quantize", link, source, *fp8), "holds the source"),
+        (("quantize", source, tmp_path / "loop", *fp8), "cannot write"),
+        (("inspect", "~nobody-at-all/x"), "does not exist"),
         (("inspect", tmp_path / "file"), "file"),
     ]:
         assert word in run(*arguments, status=1)
@@ -183,9 +227,9 @@ def test_an_interruption_leaves_the_destination(llama, tmp_path, name):
     script = f"""if True:
         import os, signal
         from fewbits import cli
-        from fewbits.checkpoints import convert
+        from fewbits.checkpoints import accuracy
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        convert.relative = lambda _: os.kill(os.getpid(), signal.{name})
+        accuracy.relative = lambda _: os.kill(os.getpid(), signal.{name})
         cli.run()
     """
     command = [sys.executable, "-c", script, "quantize", llama, destination, "--scheme", "fp8"]

@@ -184,6 +184,34 @@ def test_what_does_not_add_up(tmp_path, case, tensors, config, words):
     refused(write(tmp_path, original[0] | tensors, original[1] | config), *words)
 
 
+@pytest.mark.parametrize("scale", ["l.weight.scale", "l_scale", "l.scales", "l.w_scale", None])
+def test_any_hint_of_a_scale_stops_codes_from_passing_as_values(tmp_path, scale):
+    name = "x.safetensors" if scale else "x-00001-of-00002.safetensors"
+    write(tmp_path, {"l.weight": fixtures.fp8(), scale or "bias": np.ones(1)}, name=name)
+    refused(tmp_path / name, "'l.weight'", "unknown convention")
+
+
+def test_parameters_named_like_activation_scales_stay(tmp_path):
+    tensors, config, _, _ = CASES["fine-grained FP8"]["float32"]
+    write(tmp_path, {**tensors, "encoder.output_scale": np.ones(64)}, config)
+    assert set(fb.load(tmp_path)) == {"m.weight", "encoder.output_scale"}
+
+
+def test_groups_that_target_different_classes(tmp_path):
+    tensors, config, _, _ = copy.deepcopy(CASES["compressed-tensors"]["block"])
+    group = fixtures.ct_config(8, "channel")["config_groups"]["g"]
+    config["config_groups"]["h"] = {**group, "targets": ["Embedding"]}
+    tensors |= {"embed.weight": fixtures.fp8(), "embed.weight_scale": np.ones((fixtures.N, 1))}
+    checkpoint = fb.load(write(tmp_path, tensors, config))
+    assert [q.scheme.name for q in checkpoint.values()] == ["fp8", "fp8-block"]
+
+
+def test_stacked_experts_with_a_scale_each(tmp_path):
+    codes, scale = fixtures.fp8((2, 3, 4)), fixtures.scales((2, 1, 1))
+    write(tmp_path, {"experts.up": codes, "experts.up_scale_inv": scale}, {"quant_method": "fp8"})
+    assert_same(fb.dequantize(fb.load(tmp_path)["experts.up"]), codes.astype("f4") * scale)
+
+
 def test_awq_factors_are_not_dropped(tmp_path):
     tensors, config, _, _ = CASES["ModelOpt"]["nvfp4"]
     write(tmp_path, {**tensors, "m.pre_quant_scale": np.ones(fixtures.K)}, config)

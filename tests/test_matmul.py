@@ -179,6 +179,16 @@ def test_custom_blocks_on_both_sides(matmul_backend, rng, scheme):
         assert_within_bound(fb.linear(x, w, out_dtype="float32"), values(x), values(weight).T)
 
 
+@pytest.mark.parametrize(
+    "blocks", [((1, 128), (128, 128)), ((128, 128), (1, 128)), (None, (1, None))]
+)
+def test_unlike_scaling_recipes_meet(matmul_backend, rng, blocks):
+    x, weight = (make(rng, (140, 700), fb.Scheme("e4m3fn", block)) for block in blocks)
+    for rows in (x, x[:3]):
+        y = fb.linear(rows, weight, out_dtype="float32")
+        assert_within_bound(y, values(rows), values(weight).T)
+
+
 @pytest.mark.parametrize("x_kind", ["bfloat16", "float32"])
 @pytest.mark.parametrize("kind", ["fp8", *SCHEMES[2:], "bfloat16", "float16", "float4_e2m1fn"])
 def test_a_row_gives_the_same_bits_in_any_batch(tier, rng, threads, kind, x_kind):

@@ -50,10 +50,11 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert compilations(tmp_path / "file" / "cache") > 0
 
 
-def test_a_new_shape_compiles_nothing(tmp_path):
+@pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
+def test_a_new_shape_compiles_nothing(tmp_path, scheme):
     script = f"""{COUNTING}
     def run(m, n, k):
-        q = fb.quantize(fb.cast(np.ones((n, k), np.float32), "bf16"), "fp8")
+        q = fb.quantize(fb.cast(np.ones((n, k), np.float32), "bf16"), {scheme!r})
         for w in (q, fb.pack(q)):
             fb.linear(fb.ones((m, k), "bf16"), w)
     fb.set_num_threads(2)

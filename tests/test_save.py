@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from fixtures import CASES
 from harness import snapshot
 from oracles import FLOATS, INTEGERS, assert_same
 from safetensors import safe_open
@@ -91,6 +92,21 @@ def test_what_has_no_public_form_cannot_be_taken_for_a_weight(tmp_path):
         assert not set(file.keys()) & set(tensors)
         assert json.loads(file.metadata()["fewbits"])["version"] == 1
     assert fb.load(tmp_path).config == {"n": 1}
+
+
+def test_a_model_that_others_cannot_read_gets_a_warning(tmp_path):
+    tensors = {"h.0.mlp.c_fc.weight": fb.quantize(np.ones((4, 32)), "fp8")}
+    with pytest.warns(UserWarning, match="only fewbits can read 1"):
+        fb.save(tmp_path, tensors, config={"model_type": "gpt2"})
+
+
+def test_a_convention_laid_out_by_hand_is_kept(tmp_path):
+    tensors, config, _, expected = CASES["compressed-tensors"]["channel"]
+    fb.save(tmp_path, tensors, config={"quantization_config": config})
+    assert_same(fb.dequantize(fb.load(tmp_path)["m.weight"]), expected["m.weight"])
+    fb.save(tmp_path, tensors, config={"quantization_config": {"quant_method": "other"}})
+    with pytest.raises(ValueError, match="unknown convention"):
+        fb.load(tmp_path)
 
 
 def test_files_of_format_version_1():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -121,6 +122,11 @@ class Quantized:
         if library == "torch":
             data, scale = (x.copy() if min(x.strides) < 0 else x for x in (data, scale))
         return with_arrays(self, arrays.wrap(data, library), arrays.wrap(scale, library), *rest)
+
+    def __iter__(self) -> Iterator[Quantized]:
+        if len(self._shape) < 2:
+            raise TypeError("Quantized: only rows can be iterated over. Call dequantize() first.")
+        return (self[i] for i in range(self._shape[0]))
 
     def __getstate__(self) -> dict[str, Any]:
         data, scale = (arrays.as_numpy("pickle", part) for part in (self._data, self._scale))

@@ -49,8 +49,12 @@ def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
     )
     if axes > rank or not rank:
         raise IndexError(f"Quantized: too many indices for an array of {rank} axes.")
-    at = next((i for i, item in enumerate(items) if item is ...), len(items))
-    return [*items[:at], *[slice(None)] * (rank - axes), *items[at + 1 :]]
+    at, *others = [i for i, item in enumerate(items) if item is ...] or [len(items)]
+    if others:
+        raise IndexError("Quantized: an index can have only one ellipsis.")
+    # An empty one still stands between the arrays on either side, which changes what they mean.
+    filling: list[Any] = [slice(None)] * (rank - axes) or ([...] if 0 < at < len(items) - 2 else [])
+    return [*items[:at], *filling, *items[at + 1 :]]
 
 
 def _whole_blocks(item: object, length: int, block: int) -> slice | None:

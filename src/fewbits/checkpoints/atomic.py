@@ -56,26 +56,35 @@ def new_folder(destination: Path, stale: Sequence[str]) -> Iterator[Path]:
     In an existing one, the files that are rewritten or that match `stale` give way, and all others
     stay. That takes several renames, which are undone if one fails.
     """
-    destination = destination.resolve()
-    if destination.exists() and not destination.is_dir():
+    destination = Path(os.path.realpath(destination))
+    if os.path.lexists(destination) and not destination.is_dir():
         raise NotADirectoryError(f"cannot write the folder {destination}, because it is a file.")
     with _workspace(destination) as workspace:
         new, old = workspace / "new", workspace / "old"
         new.mkdir()
         yield new
-        names = sorted(file.name for file in new.iterdir())
-        for name in names:
-            _flush(new / name)
+        for file in filter(Path.is_file, new.rglob("*")):
+            _flush(file)
         if not destination.exists():
             destination.parent.mkdir(parents=True, exist_ok=True)
             new.rename(destination)
             return
         old.mkdir()
-        leaving = [p for p in destination.iterdir() if p.name in names or any(map(p.match, stale))]
-        for path in filter(Path.is_dir, leaving):
-            raise IsADirectoryError(f"cannot replace {path}, because it is a folder.")
-        moves = [(path, old / path.name) for path in leaving]
-        _rename_all(moves + [(new / name, destination / name) for name in names])
+        arriving = list(_merged(new, destination))
+        leaving = {target for _, target in arriving if os.path.lexists(target)}
+        leaving |= {path for pattern in stale for path in destination.glob(pattern)}
+        if folders := [path for path in leaving if path.is_dir()]:
+            raise IsADirectoryError(f"cannot replace {folders[0]}, because it is a folder.")
+        _rename_all([(path, old / str(i)) for i, path in enumerate(sorted(leaving))] + arriving)
+
+
+def _merged(new: Path, existing: Path) -> Iterator[tuple[Path, Path]]:
+    """The moves that bring one folder's contents into another."""
+    for path in sorted(new.iterdir()):
+        if path.is_dir() and (existing / path.name).is_dir():
+            yield from _merged(path, existing / path.name)
+        else:
+            yield path, existing / path.name
 
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:

@@ -20,27 +20,37 @@ _SHARD = re.compile(rf"(.*)-(\d{{5}})-of-(\d{{5}})\{SUFFIX}")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # What a converted model needs beside its weights: tokenizer, templates, code and licence.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*")
+_COMPANIONS = (
+    *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "*.py"),
+    *("tokenizer*", "LICENSE*", "NOTICE*", "additional_chat_templates/*", "[0-9]_*/*"),
+)
 
 
 class Files(NamedTuple):
     folder: Path
     shards: dict[Path, list[str]]  # with the tensors that an index expects in each
+    is_partial: bool = False  # one shard of several
 
-    def companions(self) -> list[Path]:
-        """The files to carry over, if the folder is a model's."""
+    def companions(self) -> dict[Path, Path]:
+        """The files to carry over, by their place in the folder, if it is a model's."""
         if not (self.folder / CONFIG).is_file():
-            return []
-        found = {path for pattern in _COMPANIONS for path in self.folder.glob(pattern)}
-        stale = (CONFIG, MODELOPT_CONFIG, "*.index.json")
-        return sorted(p for p in found if p.is_file() and not any(map(p.match, stale)))
+            return {}
+        found = sorted({path for pattern in _COMPANIONS for path in self.folder.glob(pattern)})
+        stale = {
+            self.folder / CONFIG,
+            self.folder / MODELOPT_CONFIG,
+            *self.folder.glob("*.index.json"),
+        }
+        return {p.relative_to(self.folder): p for p in found if p.is_file() and p not in stale}
 
 
 def locate(source: str | os.PathLike[str], with_companions: bool = False) -> Files:
     """A file, an index, a folder or a model on the hub. A local path wins over a hub name."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.is_file():
-        return Files(path.parent, _indexed(path) if path.match(_ANY_INDEX) else {path: []})
+        if path.match(_ANY_INDEX):
+            return Files(path.parent, _indexed(path))
+        return Files(path.parent, {path: []}, is_partial=bool(_SHARD.fullmatch(path.name)))
     if not path.is_dir():
         is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source)
         if not is_name or path.suffix in (SUFFIX, ".json", *_PICKLES):
@@ -120,6 +130,8 @@ def _download(name: str, extras: Sequence[str]) -> Path:
         return Path(folder)
 
     folder = fetch([SINGLE, _ANY_INDEX, CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, *extras])
+    if nested := [pattern for pattern in extras if "/" in pattern]:
+        fetch(nested, nested=True)
     if (folder / SINGLE).is_file():
         return folder
     index = _index_in(folder)

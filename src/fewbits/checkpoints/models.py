@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 Config: TypeAlias = Mapping[str, Any] | None
 
 _EMBEDDING = re.compile(
-    r"(^|\.)(\w*embed(dings?|_tokens|_in|_positions)?|\w*_emb|wte|wpe|shared"
-    r"|relative_attention_bias)\.weight$"
+    r"(^|\.)(\w*embed(dings?|_tokens\w*|_in|_positions)?|\w*_emb|wte|wpe|shared"
+    r"|relative_attention_bias)(\.\d+)?\.weight$"
 )
-_HEAD = re.compile(r"(^|\.)lm_head\.|^(output|embed_out|head)\.weight$|predictions\.decoder\.")
+_HEADS = (
+    *("lm_head", "lm_head.decoder", "cls.predictions.decoder", "predictions.decoder", "decoder"),
+    *("embed_out", "vocab_projector", "proj_out", "output_projection", "generator_lm_head"),
+    *("language_model.lm_head", "output", "head"),
+)
 _ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight$")
 # Layers that vLLM joins into one matrix, which can have only one global scale.
 _JOINED = {
@@ -24,16 +28,30 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
-def delicate_part(name: str) -> str | None:
+def delicate_part(name: str, shape: tuple[int, ...], config: Config) -> str | None:
     """What a matrix is, if it is one that is usually left wide."""
-    parts = {"embedding": _EMBEDDING, "output head": _HEAD, "router": _ROUTER}
-    return next((part for part, pattern in parts.items() if pattern.search(name)), None)
+    if name.removesuffix(".weight") in _HEADS or name.endswith(".lm_head.weight"):
+        return "output head"
+    by_size = shape[0] == (config or {}).get("vocab_size") and not re.search(r"\.\d+\.", name)
+    if by_size or _EMBEDDING.search(name):
+        return "embedding"
+    return "router" if _ROUTER.search(name) else None
 
 
 def is_linear(name: str, shape: tuple[int, ...], config: Config) -> bool:
     """Whether transformers would load the tensor into an nn.Linear."""
-    conv1d = (config or {}).get("model_type") in _CONV1D_MODELS and not _HEAD.search(name)
-    return len(shape) == 2 and name.endswith(".weight") and not (conv1d or _EMBEDDING.search(name))
+    if len(shape) != 2 or not name.endswith(".weight"):
+        return False
+    part, conv1d = (
+        delicate_part(name, shape, config),
+        (config or {}).get("model_type") in _CONV1D_MODELS,
+    )
+    return part == "output head" or not (conv1d or part == "embedding")
+
+
+def tied_heads(modules: Collection[str]) -> Collection[str]:
+    """Linear layers that a model may have although its file does not, since they are tied."""
+    return _HEADS[:1] if "model.embed_tokens" in modules else _HEADS
 
 
 def joined_with(name: str) -> str:
@@ -42,8 +60,8 @@ def joined_with(name: str) -> str:
     return ".".join([*path, f"<{_JOINED[layer]}>", parameter]) if layer in _JOINED else name
 
 
-def is_stored_transposed(name: str, shape: tuple[int, ...], config: Config) -> bool:
-    """Whether the dense tensor is (experts, inputs, outputs), unlike the quantized one."""
+def is_gpt_oss_experts(name: str, shape: tuple[int, ...], config: Config) -> bool:
+    """Their dense tensor is (experts, inputs, outputs), unlike their quantized one."""
     experts = len(shape) == 3 and name.endswith(("experts.gate_up_proj", "experts.down_proj"))
     return experts and (config or {}).get("model_type") == "gpt_oss"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +20,7 @@ from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme, grid_shape
 
 Value: TypeAlias = NDArray[Any] | Quantized
+Parts: TypeAlias = dict[str, tuple[str, NDArray[Any]]]  # each part's tensor name and array
 Adapter: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
 _WIDE = ("float64", "float32", "float16", "bfloat16")
 
@@ -36,18 +38,29 @@ class Weight(NamedTuple):
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.kind, Scheme) or self.kind in FLOATS
+
+    def forget(self) -> None:
+        """Unmap the pages of its files that reading brought in, along with any change to them."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for memory in {part.memory for part in self.parts}:
+                memory.madvise(mmap.MADV_DONTNEED)
+
 
 class Source:
     """`tensors` holds those that nothing has taken yet."""
 
     def __init__(self, found: files.Files) -> None:
-        self.folder = found.folder
+        self.folder, self.is_partial = found.folder, found.is_partial
         self.tensors: dict[str, Stored] = {}
         self.metadata: list[dict[str, str]] = []
         for path, expected in found.shards.items():
             tensors, metadata = container.read(path)
             self.metadata.append(metadata)
-            for name in set(expected) - {tensor.name for tensor in tensors}:
+            if absent := set(expected) - {tensor.name for tensor in tensors}:
+                name = min(absent)
                 raise ValueError(f"{path} lacks tensor {brief(name)}, which the index puts there.")
             for tensor in tensors:
                 if self.tensors.setdefault(tensor.name, tensor) is not tensor:
@@ -92,6 +105,12 @@ def require_shape(tensor: Stored, shapes: list[Shape], reason: str) -> None:
         raise ValueError(f"{tensor} does not fit: {reason} needs a grid of {list(shapes[0])}.")
 
 
+def _spellings(grid: Shape) -> list[Shape]:
+    if math.prod(grid) == 1:
+        return [grid, (), (1,)]
+    return [grid, grid[:-1]] if grid[-1] == 1 else [grid]
+
+
 def scaled(
     name: str,
     scheme: Scheme,
@@ -108,10 +127,7 @@ def scaled(
     With `adapt_scale`, the caller has checked the scale's shape, and the function gives the grid.
     """
     bits, stored = scheme.element.bits, codes.shape
-    if codes.dtype not in (scheme.element.name, "uint8", "int8") or (bits, codes.dtype) == (
-        8,
-        "int8",
-    ):
+    if codes.dtype not in (scheme.element.name, "uint8", "int8" if bits < 8 else "uint8"):
         raise ValueError(f"{codes} cannot hold the {scheme.element} codes of {scheme}.")
     if codes.dtype == FP4:
         stored = (*stored[:-1], *(length // 2 for length in stored[-1:]))
@@ -120,10 +136,7 @@ def scaled(
     if math.prod(stored) != codes.nbytes:
         raise ValueError(f"{codes} does not hold {list(shape)} codes of {scheme.element}.")
     if adapt_scale is None:
-        single = [(), (1,)] * (math.prod(grid) == 1)
-        require_shape(
-            scale, [grid, *[grid[:-1]] * (grid[-1:] == (1,)), *single], f"{scheme} on {list(shape)}"
-        )
+        require_shape(scale, _spellings(grid), f"{scheme} on {list(shape)}")
     exponents = scale.dtype == "uint8" and scheme.scale == FLOAT32
     if scale.dtype not in _scale_dtypes(scheme.scale):
         raise ValueError(f"{scale} cannot hold the {scheme.scale} scales of {scheme}.")

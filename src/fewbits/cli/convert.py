@@ -13,7 +13,8 @@ from typing import Annotated
 
 import typer
 
-from fewbits.checkpoints.convert import Conversion, Layer, matches
+from fewbits.checkpoints.convert import Conversion, Layer
+from fewbits.checkpoints.selection import Selection, matches
 from fewbits.cli import terminal
 from fewbits.cli.options import AsJson, Destination, Source
 from fewbits.formats import Format, resolve
@@ -29,9 +30,8 @@ def _progress(conversion: Conversion, description: str) -> Iterator[Callable[[in
 
 def _summary(layers: list[Layer], destination: Path, verb: str) -> str:
     count = sum(not layer.kept for layer in layers)
-    before, after = (
-        sum(sizes) for sizes in zip(*(layer[2:4] for layer in layers), (0, 0), strict=True)
-    )
+    before = sum(layer.bytes_before for layer in layers)
+    after = sum(layer.bytes_after for layer in layers)
     return (
         f"{verb} {count} of {len(layers)} tensors, from {terminal.size(before)} to "
         f"{terminal.size(after)}, into {terminal.printable(str(destination))}"
@@ -48,17 +48,21 @@ def _show(layers: list[Layer], destination: Path) -> None:
                 terminal.printable(layer.name), terminal.shape(layer.shape), *sizes, error
             )
     kept = Counter(layer.kept for layer in layers if layer.kept)
-    lines = [f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items())}."] * bool(
-        kept
-    )
-    if private := [layer.name for layer in layers if not layer.public]:
-        lines.append(
-            f"Only fewbits can read {len(private)} of them, such as "
-            f"{terminal.printable(private[0])}: compressed-tensors has no form for them."
-        )
     terminal.show(
-        table, "Errors are relative RMS.", *lines, _summary(layers, destination, "Quantized")
+        table,
+        "Errors are relative RMS.",
+        f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}.",
+        _summary(layers, destination, "Quantized"),
     )
+
+
+def _warn(message: str) -> None:
+    print(f"fewbits: warning: {terminal.printable(message)}", file=sys.stderr)
+
+
+def _as_data(layer: Layer) -> dict[str, object]:
+    """JSON has no NaN."""
+    return layer._replace(error=None if math.isnan(layer.error or 0) else layer.error)._asdict()
 
 
 def quantize(
@@ -85,16 +89,21 @@ def quantize(
     """Quantize a checkpoint, one tensor at a time, and report each layer's error."""
     record = resolve_scheme("quantize", scheme)
     rule, conversion = resolve_rule("quantize", record, scale_rule), Conversion(source, destination)
+    selection = Selection(record, include or [], exclude or [])
+    for pattern in (*selection.include, *selection.exclude):
+        unused = not any(matches(name, pattern) for name in conversion.weights)
+        if unused and pattern in selection.include:
+            raise ValueError(f"--include {pattern!r} matches no tensor. See `fewbits inspect`.")
+        if unused:  # such as a head that is tied, and so absent
+            _warn(f"--exclude {pattern!r} matches no tensor.")
     with _progress(conversion, "quantizing") as progress:
-        layers = conversion.quantize(record, rule, include or [], exclude or [], progress)
-    for pattern in (*(include or []), *(exclude or [])):
-        if not any(matches(name, pattern) for name in conversion.weights):
-            print(f"fewbits: warning: {pattern!r} matches no tensor.", file=sys.stderr)
+        layers = conversion.quantize(selection, rule, progress)
     if as_json:
-        finite = [x._replace(error=None) if x.error != x.error else x for x in layers]
-        print(json.dumps({"scheme": scheme, "tensors": [x._asdict() for x in finite]}, indent=2))
+        print(json.dumps({"scheme": scheme, "tensors": list(map(_as_data, layers))}, indent=2))
     else:
         _show(layers, destination)
+    for caveat in conversion.caveats:
+        _warn(caveat)
 
 
 def dequantize(

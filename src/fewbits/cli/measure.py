@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import fewbits as fb
 from fewbits.checkpoints import files
-from fewbits.checkpoints.convert import forget, is_float, relative, squares
+from fewbits.checkpoints.accuracy import relative, squares
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.source import Weight as Tensor
 from fewbits.formats import FLOATS
@@ -62,7 +62,7 @@ def checkpoint_weights(source: str) -> tuple[list[Weight], int]:
                 "Compare the original weights."
             )
         experts = len(shape) == 3 and min(shape[1:]) >= 32  # rather than a convolution
-        if not (is_float(tensor) and all(shape) and (len(shape) == 2 or experts)):
+        if not (tensor.is_float and all(shape) and (len(shape) == 2 or experts)):
             others += math.prod(shape)
             continue
         for index in np.ndindex(shape[:-2]):
@@ -74,7 +74,7 @@ def checkpoint_weights(source: str) -> tuple[list[Weight], int]:
 
 
 def _matrix(tensor: Tensor, index: tuple[int, ...]) -> Any:
-    forget(tensor)
+    tensor.forget()
     return tensor.read()[index]
 
 

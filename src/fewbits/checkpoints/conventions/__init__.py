@@ -1,7 +1,7 @@
 """The ways in which quantized weights are stored.
 
 A convention is a module with a `NAME`, `applies(source)`, and `weights(source)`, which takes the
-tensors that it understands out of the source. The first that applies is used.
+tensors that it understands out of the source. The first that applies is used, after `own`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from fewbits.checkpoints.conventions import (
     finegrained,
     gpt_oss,
     modelopt,
-    own,
     torchao,
 )
 from fewbits.checkpoints.source import Source, Weight
@@ -30,7 +29,6 @@ class Convention(Protocol):
 
 
 CONVENTIONS: list[Convention] = [
-    own,
     comfy,
     compressed_tensors,
     modelopt,

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.checkpoints.source import Source, Weight, fp8_format, is_fp8, scaled
+from fewbits.checkpoints.source import Parts, Source, Weight, fp8_format, is_fp8, scaled
 from fewbits.formats import E2M1, E4M3FN, E8M0, FLOAT32
 from fewbits.quantized import Quantized
 from fewbits.schemes import SCHEMES, Scheme
@@ -26,10 +25,13 @@ def applies(source: Source) -> bool:
 
 def _rank(target: str, module: str) -> int:
     """How well a target names a module. A file does not record classes, so any class may."""
+    if target == module:
+        return 4
     if not target.startswith("re:"):
-        return 3 if target == module else int(target[:1].isupper() and "." not in target)
+        is_class = target[:1].isupper() and "." not in target
+        return is_class * (1 + (("Embedding" in target) == ("embed" in module)))
     try:
-        return 2 * bool(re.match(target[3:], module))
+        return 3 * bool(re.match(target[3:], module))
     except (re.error, OverflowError, RecursionError):
         raise ValueError(f"the target {brief(target)} is not a regular expression.") from None
 
@@ -67,33 +69,29 @@ def _scheme(settings: Settings, codes: Stored, scale: Stored) -> Scheme:
     return Scheme(E2M1 if bits == 4 else fp8_format(codes), block, scales)
 
 
-def weights(source: Source) -> Iterator[Weight]:
-    config = source.quantization
+def _weight(source: Source, module: str, codes: Stored) -> Weight:
+    name, config = f"{module}.weight", source.quantization
     sparsity = config.section("sparsity_config").get("format", "dense")
+    if config.raw.get("transform_config") or sparsity != "dense":
+        raise ValueError(f"{codes} has a transform_config or a sparse format, which are not read.")
+    scale, settings = source.take(f"{name}_scale", name), _group_of(config, codes, module)
+    scheme, divisor = _scheme(settings, codes, scale), f"{name}_global_scale"
+    zero = source.tensors.pop(f"{name}_zero_point", None)
+    if zero and zero.raw().any():
+        raise ValueError(f"{zero} is not zero, but only symmetric weights are read.")
+    source.tensors.pop(f"{name}_shape", None)
+    if settings.get("strategy", "") == "tensor_group" or divisor in source.tensors:
+        return scaled(name, scheme, codes, scale, global_divisor=source.take(divisor, name))
+    return scaled(name, scheme, codes, scale)
+
+
+def weights(source: Source) -> Iterator[Weight]:
     for module in source.ending_in(".weight_scale"):
-        name, packed = f"{module}.weight", f"{module}.weight_packed"
-        if packed not in source.tensors and not (
-            name in source.tensors and is_fp8(source.tensors[name])
-        ):
-            continue
-        codes = source.take(packed if packed in source.tensors else name, name)
-        if config.raw.get("transform_config") or sparsity != "dense":
-            raise ValueError(
-                f"{codes} has a transform_config or a sparse format, which are not read."
-            )
-        scale, factors = source.take(f"{name}_scale", name), {}
-        settings = _group_of(config, codes, module)
-        scheme = _scheme(settings, codes, scale)
-        if (
-            settings.get("strategy", "") == "tensor_group"
-            or f"{name}_global_scale" in source.tensors
-        ):
-            factors["global_divisor"] = source.take(f"{name}_global_scale", name)
-        zero = source.tensors.pop(f"{name}_zero_point", None)
-        if zero and zero.raw().any():
-            raise ValueError(f"{zero} is not zero, but only symmetric weights are read.")
-        source.tensors.pop(f"{name}_shape", None)
-        yield scaled(name, scheme, codes, scale, **factors)  # type: ignore[arg-type]
+        codes = source.tensors.get(f"{module}.weight_packed") or source.tensors.get(
+            f"{module}.weight"
+        )
+        if codes and (is_fp8(codes) or "int" in codes.dtype):
+            yield _weight(source, module, source.take(codes.name, module))
 
 
 def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
@@ -118,14 +116,16 @@ def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
-def holds(scheme: Scheme, columns: int) -> bool:
-    """Whether a matrix can be written. Unlike blocks, groups may not be ragged."""
+def group_size(scheme: Scheme) -> int | None:
+    """What the length of a row must divide by, or None if the convention lacks the scheme."""
     described = _describe(scheme)
-    return described is not None and columns % described[1].get("group_size", 1) == 0
+    return described[1].get("group_size", 1) if described else None
 
 
-def parts_of(name: str, q: Quantized) -> dict[str, tuple[str, NDArray[Any]]] | None:
-    """Each part's name and array, unless the weight has global factors that have no place."""
+def parts_of(name: str, q: Quantized) -> Parts | None:
+    """None if the matrix has no form in this convention."""
+    if (group := group_size(q.scheme)) is None or q.shape[-1] % group:
+        return None
     scale = q.scale.view(np.uint8) if q.scheme.scale == E8M0 else q.scale
     parts = {
         "data": (f"{name}_packed" if q.scheme.element == E2M1 else name, q.data),

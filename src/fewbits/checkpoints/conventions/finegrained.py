@@ -38,7 +38,10 @@ def _scheme(source: Source, codes: Stored, scale: Stored) -> Scheme:
     block = block or ((1, 32) if source.method == "mxfp8" else None)
     if block:
         return Scheme(fp8_format(codes), block, E8M0 if exponents and block[0] == 1 else "float32")
-    return Scheme(fp8_format(codes), None if set(scale.shape) <= {1} else (1, None))
+    if set(scale.shape) <= {1}:
+        return Scheme(fp8_format(codes), None)
+    per_expert = len(codes.shape) == 3 and scale.shape[1:] == (1, 1)
+    return Scheme(fp8_format(codes), (None if per_expert else 1, None))
 
 
 def weights(source: Source) -> Iterator[Weight]:

@@ -5,9 +5,13 @@ They are read as (experts, outputs, inputs). transformers' dense parameter is th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from fewbits.checkpoints.source import Source, Weight, scaled
+import numpy as np
+
+from fewbits.checkpoints.source import Parts, Source, Weight, scaled
+from fewbits.quantized import Quantized
 from fewbits.schemes import SCHEMES
 
 NAME = "gpt-oss"
@@ -34,3 +38,14 @@ def weights(source: Source) -> Iterator[Weight]:
         )
         shape = (*blocks.shape[:-2], 32 * blocks.shape[-2])
         yield scaled(name, SCHEMES["mxfp4"], blocks, scales, shape=shape)
+
+
+def parts_of(name: str, q: Quantized) -> Parts | None:
+    if q.scheme != SCHEMES["mxfp4"] or q.shape[-1] % 32 or q.global_scale or q.global_divisor:
+        return None
+    blocks = q.data.reshape(*q.scale.shape, 16)
+    return {"data": (f"{name}_blocks", blocks), "scale": (f"{name}_scales", q.scale.view(np.uint8))}
+
+
+def configuration(dense_modules: Iterable[str]) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": sorted(dense_modules)}

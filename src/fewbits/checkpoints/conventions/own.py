@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.checkpoints.source import Source, Weight, scaled
+from fewbits.checkpoints.source import Parts, Source, Weight, scaled
 from fewbits.formats import FLOATS, in_numpy
 from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme
@@ -27,6 +27,8 @@ def applies(source: Source) -> bool:
 
 def weights(source: Source) -> Iterator[Weight]:
     for metadata in source.metadata:
+        if NAME not in metadata:
+            continue
         header = Settings.parse(metadata[NAME], f"the {NAME} metadata")
         if header.size("version", 0) > VERSION:
             raise ValueError(
@@ -70,7 +72,7 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
     return weight._replace(read=read)
 
 
-def parts_of(name: str, value: Quantized | NDArray[Any]) -> dict[str, tuple[str, NDArray[Any]]]:
+def parts_of(name: str, value: Quantized | NDArray[Any]) -> Parts:
     """Under names that no other loader could take for the weight itself."""
     if not isinstance(value, Quantized):
         return {"data": (f"{name}.codes", value.view(np.uint8))}
@@ -83,7 +85,8 @@ def parts_of(name: str, value: Quantized | NDArray[Any]) -> dict[str, tuple[str,
     return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
 
 
-def entry_of(value: Quantized | NDArray[Any], parts: Mapping[str, str]) -> dict[str, Any]:
+def entry_of(value: Quantized | NDArray[Any], stored: Parts) -> dict[str, Any]:
+    parts = {part: tensor for part, (tensor, _) in stored.items()}
     if not isinstance(value, Quantized):
         return {"dtype": value.dtype.name, "parts": parts}
     element, block, scale = value.scheme.element.name, value.scheme.block, value.scheme.scale.name

@@ -1,0 +1,54 @@
+"""Which of a checkpoint's tensors to quantize."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from fewbits.checkpoints import models
+from fewbits.checkpoints.conventions import compressed_tensors
+from fewbits.checkpoints.source import Weight
+from fewbits.schemes import Scheme
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob matches the name, or any run of its dotted parts."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _singles_out(name: str, pattern: str) -> bool:
+    """Whether a glob matches the layer itself, and not just something that contains it."""
+    return any(fnmatchcase(f".{end}", f"*.{pattern}") for end in (name, name.rpartition(".")[0]))
+
+
+class Selection(NamedTuple):
+    scheme: Scheme
+    include: Sequence[str]
+    exclude: Sequence[str]
+
+    def reasons_to_keep(self, weights: Collection[Weight], config: models.Config) -> dict[str, str]:
+        """For each tensor that is to stay as it is."""
+        has_layers = any(weight.name.endswith(".weight") for weight in weights)
+        reasons = {weight.name: self._reason(weight, config, has_layers) for weight in weights}
+        if all(reasons.values()) and not any(weight.kind == self.scheme for weight in weights):
+            raise ValueError("no tensor is left to quantize. See `fewbits inspect`, and --include.")
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    def _reason(self, weight: Weight, config: models.Config, has_layers: bool) -> str | None:
+        name, shape = weight.name, weight.shape
+        if len(shape) < 2 or not all(shape) or not weight.is_float:
+            return "not a float matrix"
+        if weight.kind == self.scheme:
+            return f"already {self.scheme}"
+        if any(matches(name, pattern) for pattern in self.exclude):
+            return "excluded"
+        delicate = models.delicate_part(name, shape, config)
+        if self.include:
+            if not any(matches(name, pattern) for pattern in self.include):
+                return "not included"
+            return None if any(_singles_out(name, p) for p in self.include) else delicate
+        if len(shape) > 2 or (has_layers and not name.endswith(".weight")):
+            return "not a linear layer"
+        ragged = config and shape[-1] % (compressed_tensors.group_size(self.scheme) or 1)
+        return delicate or ("ragged blocks" if ragged else None)
