@@ -131,7 +131,7 @@ def _download(name: str, extras: Sequence[str]) -> Path:
 
     folder = fetch([SINGLE, _ANY_INDEX, CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, *extras])
     if nested := [pattern for pattern in extras if "/" in pattern]:
-        fetch(nested, nested=True)
+        fetch([CONFIG, *nested], nested=True)  # the client complains if nothing matches
     if (folder / SINGLE).is_file():
         return folder
     index = _index_in(folder)
