@@ -48,6 +48,7 @@ def race(case, rounds):
 def _time(samples):
     low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
     value, unit = (middle * 1e3, "ms") if middle > 1e-3 else (middle * 1e6, "us")
+    value, unit = (middle, "s") if middle > 0.9995 else (value, unit)
     return f"{value:.3g} {unit} ±{(high - low) / 2 / middle:.0%}"
 
 
