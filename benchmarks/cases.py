@@ -54,12 +54,12 @@ def linear(m, n, k, target=None, scheme="fp8", packed=True, numkong=None):
     x, dense = fb.cast(normal(m, k, seed=1), "bf16"), fb.cast(normal(n, k), "bf16")
     q = fb.quantize(dense, scheme)
     ours = partial(fb.linear, x, fb.pack(q) if packed else q)
-    groups = [(target, peers.bf16_weights(x, dense))]
+    # A large product is held to the fastest GEMM, which may not be the bf16 one.
+    rivals = peers.product(x, dense, "bfloat16") if m == 2048 else peers.bf16_weights(x, dense)
+    groups = [(target, rivals)]
     if numkong:
         groups.append((numkong, peers.numkong_fp8(x, q.data)))
     case = Case(ours, _relative_error(ours(), x, fb.dequantize(q)), groups)
-    if m == 2048 and target:  # on a CPU with no bf16 instruction, the bar is its fastest GEMM
-        case.peers = [(target, peers.product(x, dense, "bfloat16"))]
     if m > 4:
         case.amount, case.limits, case.unit = 2 * m * n * k, limits.arithmetic(True), "GFLOP/s"
     elif q.nbytes > 64 << 20:

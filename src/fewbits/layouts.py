@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,14 @@ class Bits(NamedTuple):
 
     def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], *(-(-length * self.bits // 8) for length in shape[-1:]))
+
+    def logical_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        """As many codes as the bytes hold."""
+        return (*stored[:-1], *(size * 8 // self.bits for size in stored[-1:]))
+
+    def codes_per(self, unit_bits: int) -> int:
+        """The fewest codes that fill whole units."""
+        return unit_bits // math.gcd(unit_bits, self.bits)
 
     def pack(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
         bits = np.unpackbits(codes[..., None], -1, self.bits, "little")

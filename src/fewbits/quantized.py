@@ -117,11 +117,12 @@ class Quantized:
             for item in (key if isinstance(key, tuple) else (key,))
         )
         data, scale = (arrays.as_numpy("Quantized", part) for part in (self._data, self._scale))
-        data, scale, *rest = slicing.take(slicing.Parts(data, scale, self.scheme, self.shape), key)
-        library = arrays.library_of(self._data)
+        part = slicing.take(slicing.Parts(data, scale, self.scheme, self.shape), key)
+        data, scale, library = part.data, part.scale, arrays.library_of(self._data)
         if library == "torch":
             data, scale = (x.copy() if min(x.strides) < 0 else x for x in (data, scale))
-        return with_arrays(self, arrays.wrap(data, library), arrays.wrap(scale, library), *rest)
+        data, scale = arrays.wrap(data, library), arrays.wrap(scale, library)
+        return with_arrays(self, data, scale, part.scheme, part.shape)
 
     def __iter__(self) -> Iterator[Quantized]:
         if len(self._shape) < 2:
@@ -166,8 +167,19 @@ def assembled(
     return q
 
 
+def blank(shape: Shape, scheme: Scheme, global_scale: float | None = None) -> Quantized:
+    """A stand-in that has the right types and shapes, and takes no memory."""
+    data = np.broadcast_to(np.uint8(0), Bits(scheme.element.bits).storage_shape(shape))
+    scale = np.broadcast_to(np.ones((), numpy_dtype(scheme.scale)), grid_shape(scheme, shape))
+    return Quantized(data, scale, scheme, shape, global_scale=global_scale)
+
+
 def with_arrays(
-    q: Quantized, data: Array, scale: Array, scheme: Any = None, shape: Any = None
+    q: Quantized,
+    data: Array,
+    scale: Array,
+    scheme: Scheme | None = None,
+    shape: Shape | None = None,
 ) -> Quantized:
     factors = {"global_scale": q.global_scale, "global_divisor": q.global_divisor}
     return Quantized(data, scale, scheme or q.scheme, shape or q.shape, **factors)
@@ -175,7 +187,7 @@ def with_arrays(
 
 def _logical_shape(shape: Shape | None, stored: Shape, element: Format) -> Shape:
     if shape is None:
-        shape = (*stored[:-1], *(size * 8 // element.bits for size in stored[-1:]))
+        shape = Bits(element.bits).logical_shape(stored)
     shape = arrays.checked_shape("Quantized", shape)
     if (needed := Bits(element.bits).storage_shape(shape)) != stored:
         raise ValueError(

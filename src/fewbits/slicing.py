@@ -80,7 +80,7 @@ def _columns(item: object, scheme: Scheme, length: int) -> tuple[int, slice, sli
             return count, item if count else slice(0), blocks
         if step == 1 and start * bits % 8 == 0:
             return count, slice(start * bits // 8, *Bits(bits).storage_shape((stop,))), blocks
-    grain = math.lcm(8 // math.gcd(8, bits), 1 if block == WHOLE else block)
+    grain = math.lcm(Bits(bits).codes_per(8), 1 if block == WHOLE else block)
     needs = f" of step 1 that starts at a multiple of {grain}" if grain > 1 else ""
     raise IndexError(
         f"Quantized: the last axis is indexed by {item!r}, but in {scheme} it takes only a "

@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 
 from fewbits.arrays import Shape
 from fewbits.checkpoints.settings import MAX_JSON_BYTES, Settings, brief
+from fewbits.formats import E2M1
 from fewbits.layouts import Bits
 
-FP4 = "float4_e2m1fn"
+FP4 = E2M1.name
 DTYPES = {
     "BOOL": "bool",
     **{
@@ -92,7 +93,7 @@ def _header_size(path: Path, start: bytes, file_size: int) -> int:
             )
         if start.startswith(b"version https://"):
             raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run git lfs pull.")
-    if file_size > 8 and not start[8:].lstrip().startswith(b"{") and start[8:].strip():
+    if start[8:].lstrip()[:1] not in (b"{", b""):
         raise ValueError(f"{path} is not a safetensors file: it has no JSON header.")
     if size > MAX_JSON_BYTES:
         raise ValueError(f"{path} has a header of {size:,} bytes. The limit is {MAX_JSON_BYTES:,}.")

@@ -14,11 +14,10 @@ from fewbits.checkpoints import accuracy, files, models, placement, save
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.selection import Selection
 from fewbits.checkpoints.source import Value, Weight
-from fewbits.formats import Format, numpy_dtype
-from fewbits.layouts import Bits
+from fewbits.formats import Format
 from fewbits.ops.quantize import dequantize, quantize
-from fewbits.quantized import Quantized
-from fewbits.schemes import ScaleRule, Scheme, grid_shape, has_global_scale
+from fewbits.quantized import Quantized, blank
+from fewbits.schemes import ScaleRule, Scheme, has_global_scale
 
 Progress: TypeAlias = Callable[[int], None]  # is told of the source's bytes as they are done
 
@@ -34,7 +33,7 @@ class Layer(NamedTuple):
     error: float | None = None  # relative RMS
 
 
-def _blank(shape: Shape, dtype: Any) -> Any:
+def _zeros(shape: Shape, dtype: Any) -> Any:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
@@ -80,10 +79,8 @@ class Conversion:
     def quantize(
         self, selection: Selection, rule: ScaleRule | None, progress: Progress
     ) -> list[Layer]:
-        scheme, kept = (
-            selection.scheme,
-            selection.reasons_to_keep(self.weights.values(), self._config),
-        )
+        scheme = selection.scheme
+        kept = selection.reasons_to_keep(self.weights.values(), self._config)
         chosen = [weight for name, weight in self.weights.items() if name not in kept]
         factors = self._global_scales(chosen, scheme) if has_global_scale(scheme) else {}
         errors = {}
@@ -91,10 +88,8 @@ class Conversion:
         def outline(weight: Weight) -> Value:
             shape = weight.shape
             if not isinstance(weight.kind, Scheme):
-                shape = self._turned(weight, _blank(shape, np.uint8)).shape
-            data = _blank(Bits(scheme.element.bits).storage_shape(shape), np.uint8)
-            scale = _blank(grid_shape(scheme, shape), numpy_dtype(scheme.scale))
-            return Quantized(data, scale, scheme, shape, global_scale=factors.get(weight.name))
+                shape = self._turned(weight, _zeros(shape, np.uint8)).shape
+            return blank(shape, scheme, factors.get(weight.name))
 
         def convert(weight: Weight) -> Value:
             dense = self._dense(weight)
@@ -114,7 +109,7 @@ class Conversion:
             config[key] = wide
 
         def outline(weight: Weight) -> Any:
-            return self._turned(weight, _blank(weight.shape, wide))
+            return self._turned(weight, _zeros(weight.shape, wide))
 
         def convert(weight: Weight) -> Any:
             q = weight.read()

@@ -42,10 +42,8 @@ def is_linear(name: str, shape: tuple[int, ...], config: Config) -> bool:
     """Whether transformers would load the tensor into an nn.Linear."""
     if len(shape) != 2 or not name.endswith(".weight"):
         return False
-    part, conv1d = (
-        delicate_part(name, shape, config),
-        (config or {}).get("model_type") in _CONV1D_MODELS,
-    )
+    part = delicate_part(name, shape, config)
+    conv1d = (config or {}).get("model_type") in _CONV1D_MODELS
     return part == "output head" or not (conv1d or part == "embedding")
 
 

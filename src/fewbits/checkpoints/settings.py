@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 MAX_JSON_BYTES = 100_000_000
 
 _T = TypeVar("_T")
-_KINDS = {str: "text", int: "an integer", list: "a list", dict: "an object", bool: "true or false"}
+_KINDS = {str: "text", int: "an integer", list: "a list"}
 
 
 def brief(value: object) -> str:

@@ -90,6 +90,10 @@ def is_fp8(tensor: Stored) -> bool:
     return tensor.dtype.startswith("float8") and tensor.dtype != E8M0.name
 
 
+def holds_exponents(scale: Stored) -> bool:
+    return scale.dtype in ("uint8", E8M0.name)
+
+
 def fp8_format(codes: Stored) -> Format:
     if not is_fp8(codes):
         raise ValueError(f"{codes} has a scale, so it must be an 8-bit float.")
@@ -131,7 +135,7 @@ def scaled(
         raise ValueError(f"{codes} cannot hold the {scheme.element} codes of {scheme}.")
     if codes.dtype == FP4:
         stored = (*stored[:-1], *(length // 2 for length in stored[-1:]))
-    shape = shape or (*stored[:-1], *(size * 8 // bits for size in stored[-1:]))
+    shape = shape or Bits(bits).logical_shape(stored)
     stored, grid = Bits(bits).storage_shape(shape), grid_shape(scheme, shape)
     if math.prod(stored) != codes.nbytes:
         raise ValueError(f"{codes} does not hold {list(shape)} codes of {scheme.element}.")

@@ -18,8 +18,8 @@ from fewbits.devices import DEVICES, resolve_device
 from fewbits.formats import FLOATS, in_numpy
 from fewbits.jit import cache
 from fewbits.jit.compiler import host
-from fewbits.layouts import Bits
-from fewbits.schemes import SCHEMES, grid_shape
+from fewbits.quantized import blank
+from fewbits.schemes import SCHEMES
 
 _SHAPE = (4, 128)
 
@@ -36,8 +36,7 @@ def _calls() -> Iterator[tuple[str, str, Callable[[], object]]]:
             yield "round_to", short, partial(fb.round_to, single, fmt)
             yield "zeros, ones, full", short, partial(fb.ones, _SHAPE, fmt)
     for name, scheme in SCHEMES.items():
-        codes = np.zeros(Bits(scheme.element.bits).storage_shape(_SHAPE), np.uint8)
-        weights[name] = fb.Quantized(codes, np.ones(grid_shape(scheme, _SHAPE)), scheme)
+        weights[name] = blank(_SHAPE, scheme)
         yield "quantize", name, partial(fb.quantize, single, scheme)
         yield "dequantize", name, partial(fb.dequantize, weights[name])
     for name, weight in weights.items():

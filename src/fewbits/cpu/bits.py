@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -12,12 +11,8 @@ from fewbits.cpu.decode import bfloat16_code, decode, table_of
 from fewbits.cpu.primitives import float_lookup, nibble_lookup
 from fewbits.formats import FLOAT32, Format, sign_bit
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import F32, U8, U32, Operand, Value, select, shuffle, uint
-
-
-def codes_per(unit_bits: int, bits: int) -> int:
-    """The fewest codes that fill whole units."""
-    return unit_bits // math.gcd(unit_bits, bits)
+from fewbits.jit.ir import F32, U8, U32, Operand, Value, Variable, select, shuffle, uint
+from fewbits.layouts import Bits
 
 
 def byte_count(count: Value, bits: Operand) -> Value:
@@ -26,7 +21,7 @@ def byte_count(count: Value, bits: Operand) -> Value:
 
 def unpack(stored: Value, bits: int) -> Value:
     """Bytes as a code per byte."""
-    codes = codes_per(8, bits)
+    codes = Bits(bits).codes_per(8)
     size = codes * bits // 8
     picks = (
         start + min(i, size - 1)
@@ -41,7 +36,7 @@ def unpack(stored: Value, bits: int) -> Value:
 
 def pack(lanes: Value, bits: int) -> Value:
     """The inverse of `unpack`."""
-    codes = codes_per(8, bits)
+    codes = Bits(bits).codes_per(8)
     words, mask = lanes.view(uint(8 * codes)), (1 << bits) - 1
     fields = (words >> (8 - bits) * i & mask << bits * i for i in range(codes))
     joined: Value = reduce(operator.or_, fields).view(U8)
@@ -57,12 +52,10 @@ def load(address: Value, bits: int, lanes: int, stride: Operand, count: Value) -
 
 def store(address: Value, codes: Value, bits: int, stride: Value, count: Value) -> None:
     """The first `count` codes, and zeros up to the end of their last byte."""
-    f, lanes = address.f, codes.type.lanes
-    slot = f.stack(codes.type)
-    slot.store(codes)
+    f, lanes, kept = address.f, codes.type.lanes, Variable(codes)
     with f.when(count < lanes, rare=True):
-        slot.store(select(memory.first_lanes(count, lanes), codes, 0))
-    memory.store(address, pack(slot.load(codes.type), bits), stride, byte_count(count, bits))
+        kept.value = select(memory.first_lanes(count, lanes), codes, 0)
+    memory.store(address, pack(kept.value, bits), stride, byte_count(count, bits))
 
 
 def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterator[Value]:

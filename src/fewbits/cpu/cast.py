@@ -144,7 +144,8 @@ def _row(
     f, lanes, (source, out, index) = key.f, _lanes(target, recipe), starts
     source_step, out_step, index_step = plan.source.column, plan.out.column, plan.index.column
     size, ahead = recipe.out.itemsize, plan.ahead
-    # To stream, a short first vector brings the output to alignment.
+    # To stream, a short first vector brings the output to alignment. That would cut across blocks
+    # and bytes, so scaled casts, whose output is always new memory, leave the code out.
     alignment = min(64, lanes * size)
     misalignment = out.to(I64) & (alignment - 1)
     stream = plan.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not recipe.scale)

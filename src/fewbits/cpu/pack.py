@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fewbits.arrays import Buffer, allocate_aligned, contiguous
+from fewbits.arrays import allocate_aligned, contiguous
 from fewbits.calls import Operand, Pack
 from fewbits.cpu import tiers
 from fewbits.cpu.decode import code_type, decode
@@ -70,17 +70,17 @@ def _all_finite(grid: NDArray[Any], fmt: Format) -> bool:
     return bool((codes & (sign_bit(fmt) - 1)).max(initial=0) <= max_code(fmt))
 
 
-def _by_blocks(grid: Buffer) -> NDArray[Any]:
+def _by_blocks(grid: NDArray[Any], fmt: Format) -> NDArray[Any]:
     """A column-major copy, in which whole panels of scales can be read.
 
     A column is an odd number of cache lines, which keeps them out of each other's sets.
     """
-    outputs, blocks = grid.spec.shape
-    room = allocate_aligned(contiguous(grid.spec.dtype, (blocks, round_up(outputs, 64) | 64)))
+    outputs, blocks = grid.shape
+    room = allocate_aligned(contiguous(fmt, (blocks, round_up(outputs, 64) | 64)))
     room.owner.fill(1)
     copy: NDArray[Any] = room.owner[:, :outputs].T
     for start in range(0, outputs, 256):
-        copy[start : start + 256] = grid.numpy()[start : start + 256]
+        copy[start : start + 256] = grid[start : start + 256]
     return copy
 
 
@@ -98,15 +98,15 @@ def prepare(call: Pack, target: Target) -> Runner:
     launch = Launch(pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, threads)
 
     scales = call.weight.scales
-    copy = _by_blocks if is_microscaled(call.weight) else lambda grid: grid.numpy().copy()
 
     def run(weight: Operand) -> tuple[NDArray[Any], Panels, bool, NDArray[Any] | None]:
         out = allocate_aligned(storage)
         special = launch(_Arguments.layout.pack(weight.codes.address, out.address))
         if weight.grid is None or scales is None:
             return out.owner, panels, not special, None
-        finite = not special and _all_finite(weight.grid.numpy(scales.grid), scales.format)
-        return out.owner, panels, finite, copy(weight.grid)
+        grid, fmt = weight.grid.numpy(scales.grid), scales.format
+        copy = _by_blocks(grid, fmt) if is_microscaled(call.weight) else grid.copy()
+        return out.owner, panels, not special and _all_finite(grid, fmt), copy
 
     return run
 

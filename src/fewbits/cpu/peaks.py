@@ -33,10 +33,8 @@ def raise_peaks(f: Function, target: Target, dtype: DType, short_block: int | No
 
     def keep(number: Value, largest: Value) -> None:
         codes = (maximum(largest, bump) - bump).to(uint(carrier.bits))
-        peak, at = (
-            decode(target, codes, carrier, work).view(sint(work.bits)),
-            peaks + number * work.itemsize,
-        )
+        peak = decode(target, codes, carrier, work).view(sint(work.bits))
+        at = peaks + number * work.itemsize
         at.store(maximum(at.load(peak.type), peak))
 
     done = f.value(0, I64)

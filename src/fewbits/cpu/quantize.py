@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewbits.arrays import Buffer, as_buffer, contiguous
 from fewbits.calls import NO_GLOBALS, Cast, Quantize, Scales
@@ -121,7 +119,7 @@ def choose(
 
 def _surveyor(
     call: Cast, target: Target, grid: Scales, finite_only: bool
-) -> Callable[[Buffer], NDArray[Any]]:
+) -> Callable[[Buffer], Buffer]:
     """A function from the source to the peaks of its blocks."""
     source, shape, work = call.source, grid.grid.shape, working_format(call.source.dtype)
     peaks_spec = contiguous(work, shape).broadcast_to(shape)
@@ -131,11 +129,10 @@ def _surveyor(
     launch = cast.launch(call, walk, tiling, survey(target, work))
     context = _context(target, call, walk.block[-1], finite_only)
 
-    def run(buffer: Buffer) -> NDArray[Any]:
+    def run(buffer: Buffer) -> Buffer:
         peaks = as_buffer("quantize", np.zeros(shape, numpy_dtype(work)))
         launch(cast.arguments(buffer, buffer, 0, peaks.address, NO_GLOBALS) + context(0, 0, 0))
-        found: NDArray[Any] = peaks.owner
-        return found
+        return peaks
 
     return run
 
@@ -156,7 +153,7 @@ def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
     peak_of = _surveyor(call.encode, target, whole, finite_only=True)
 
     def run(source: Buffer) -> float:
-        peak = peak_of(source)
+        peak = peak_of(source).owner
         if not peak.view(f"u{peak.itemsize}").any():  # as an integer, in case subnormals flush
             return 1.0
         return float(np.float32(min(max(peak.item() / top, lowest), highest)))
@@ -174,20 +171,19 @@ def prepare(call: Quantize, target: Target) -> Runner:
         peaks_of = _surveyor(call.encode, target, call.scales, element.has_nan)
     chooser = choose(target, work, element, call.scales.format, call.rule, call.given)
     fits = not (call.given or call.global_fit) and work == FLOAT32
-    task, tiling = (
-        cast.converter(call.encode, target, walk, fits),
-        tiling or walk.tiling(size, True),
-    )
+    task = cast.converter(call.encode, target, walk, fits)
+    tiling = tiling or walk.tiling(size, True)
     launch = cast.launch(call.encode, walk, tiling, task, chooser.address if chooses else 0)
-    context = _context(target, call.encode, walk.block[-1], element.has_nan)
+    context = _context(target, call.encode, walk.block[-1], element.has_nan) if chooses else None
     global_scale_of = _global_scale(call, target)
 
     def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float | None) -> float:
         if not source.spec.size and not call.given:
             grid.numpy(call.scales.grid).fill(1)
         factor = factor or global_scale_of(source)
-        peaks = as_buffer("quantize", peaks_of(source)) if peaks_of else None
-        rest = context(peaks.address if peaks else 0, call.fit.lowest, call.fit.highest)
+        peaks = peaks_of(source) if peaks_of else None
+        surveyed = peaks.address if peaks else 0
+        rest = context(surveyed, call.fit.lowest, call.fit.highest) if context else b""
         launch(cast.arguments(source, out, key, grid.address, (factor, 1.0)) + rest)
         return factor
 

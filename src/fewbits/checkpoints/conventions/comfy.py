@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Source, Weight, fp8_format, require_shape, scaled
-from fewbits.layouts import round_up
+from fewbits.layouts import Bits, round_up
 from fewbits.schemes import SCHEMES, Scheme, grid_shape
 
 NAME = "ComfyUI"
@@ -44,7 +44,7 @@ def _tiled(name: str, scheme: Scheme, codes: Stored, scale: Stored, **options: A
     """Scales are padded, and stored in tiles of 128 x 4 as cuBLAS takes them."""
     if len(codes.shape) != 2:
         raise ValueError(f"{codes} must be a matrix.")
-    shape = codes.shape[0], codes.shape[1] * 8 // scheme.element.bits
+    shape = Bits(scheme.element.bits).logical_shape(codes.shape)
     rows, columns = grid_shape(scheme, shape)
     height, width = round_up(rows, 128), round_up(columns, 4)
     require_shape(scale, [(height, width)], f"tiled {scheme} on {list(shape)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fewbits.checkpoints.container import FP4, Stored
-from fewbits.checkpoints.source import Source, Weight, fp8_format, is_fp8, scaled
+from fewbits.checkpoints.source import Source, Weight, fp8_format, holds_exponents, is_fp8, scaled
 from fewbits.formats import E8M0
 from fewbits.schemes import SCHEMES, Scheme
 
@@ -31,7 +31,7 @@ def _is_fp4(codes: Stored) -> bool:
 
 
 def _scheme(source: Source, codes: Stored, scale: Stored) -> Scheme:
-    exponents = scale.dtype in ("uint8", E8M0.name)
+    exponents = holds_exponents(scale)
     if _is_fp4(codes):
         return SCHEMES["mxfp4"] if exponents else Scheme("e2m1", (1, 32))
     block = source.quantization.block("weight_block_size")

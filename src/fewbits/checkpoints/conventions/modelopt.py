@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.files import MODELOPT_CONFIG
 from fewbits.checkpoints.settings import Settings
-from fewbits.checkpoints.source import Source, Weight, fp8_format, is_fp8, require_shape, scaled
+from fewbits.checkpoints.source import (
+    Source,
+    Weight,
+    fp8_format,
+    holds_exponents,
+    is_fp8,
+    require_shape,
+    scaled,
+)
 from fewbits.schemes import Scheme, grid_shape
 
 NAME = "ModelOpt"
@@ -26,7 +34,7 @@ def applies(source: Source) -> bool:
 
 def _fp8(name: str, codes: Stored, scale: Stored) -> Weight:
     element = fp8_format(codes)
-    if scale.dtype in ("uint8", "float8_e8m0fnu"):
+    if holds_exponents(scale):
         return scaled(name, Scheme(element, (1, 32), "e8m0"), codes, scale)
     if len(scale.shape) != 4 or len(codes.shape) != 2:
         block = None if set(scale.shape) <= {1} else (1, None)

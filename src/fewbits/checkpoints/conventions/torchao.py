@@ -25,10 +25,8 @@ def weights(source: Source) -> Iterator[Weight]:
         entry = Settings.parse(metadata.get(name, "{}"), f"the metadata of tensor {brief(name)}")
         if entry.get("_type", "") != "Float8Tensor":
             raise entry.refuse("_type", "Float8Tensor")
-        scale, sizes = (
-            source.take(f"{stem}_scale", name),
-            entry.section("_data").sizes("block_size"),
-        )
+        scale = source.take(f"{stem}_scale", name)
+        sizes = entry.section("_data").sizes("block_size")
         if sizes == codes.shape:
             block = None
         elif len(sizes) == len(codes.shape) >= 2 and set(sizes[:-2]) <= {1} and all(sizes):

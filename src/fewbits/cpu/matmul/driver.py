@@ -164,10 +164,8 @@ class _Task:
     def weight(self, source: _Source, n: Value, columns: Value) -> tuple[Value, Value, Value]:
         """The address of the block's first panel, the bytes per output, and a reader's scales."""
         plan, side, k, depth, width = self.plan, source.side, self.k, self.depth, self.width
-        codes, block_scales = (
-            self.codes(source, n, columns),
-            self.block_scales(source.grid, n, columns),
-        )
+        codes = self.codes(source, n, columns)
+        block_scales = self.block_scales(source.grid, n, columns)
         first, items = k * side.bits >> 3, byte_count(depth, side.bits)
         block = Variable(codes + (n * side.strides.row + first * side.strides.column))
         stride = Variable(side.strides.row)

@@ -118,22 +118,18 @@ class _Planner:
         return record, (1, pitch) if factor.flipped else (pitch, 1)
 
     def side(self, left: bool, convert: Routine | None, pitch: int, scales_pitch: int) -> bytes:
-        call, target, strategy, operands = (
-            self.call,
-            self.target,
-            self.strategy,
-            self.reader.arithmetic.operands,
-        )
+        call = self.call
+        target = self.target
+        strategy = self.strategy
+        operands = self.reader.arithmetic.operands
         factor, rows = (call.a, strategy.slab) if left else (call.b, strategy.task[1])
         reorders = not runs_along_k(factor) if left else strategy.reorders
         unpack, strides = bytes(driver.Unpacking.layout.size), _code_strides(factor, reorders)
         if _unpacks(factor, left):
             unpack, strides = self.unpacking(factor, rows)
-        size, grid, folded = (
-            factor.codes.dtype.itemsize,
-            factor.scales,
-            folds(factor, call.accumulator),
-        )
+        size = factor.codes.dtype.itemsize
+        grid = factor.scales
+        folded = folds(factor, call.accumulator)
         fold = None
         if grid and folded and (left or not self.reader.scale):
             fold = staging.fold_scales(target, operands, grid.format)

@@ -19,7 +19,7 @@ from fewbits.cpu.decode import (
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.ir import U16, U32, Type, Value, uint
-from fewbits.layouts import K_STEP, Panels
+from fewbits.layouts import K_STEP, Bits, Panels
 
 
 def panel_width(target: Target) -> int:
@@ -41,7 +41,7 @@ def staged_panels(target: Target, weight: Factor) -> Panels:
     """Whatever can become bfloat16 comes in pairs along K, as the dot instruction takes it."""
     dtype, width = weight.codes.dtype, panel_width(target)
     if in_words(weight):
-        return Panels(width, 4, bits.codes_per(32, dtype.bits) * dtype.bits // 8)
+        return Panels(width, 4, Bits(dtype.bits).codes_per(32) * dtype.bits // 8)
     return Panels(width, 2 if dtype.itemsize == 1 or dtype == BFLOAT16 else 1)
 
 

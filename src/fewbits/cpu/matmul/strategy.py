@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fewbits.calls import Factor, Matmul
-from fewbits.cpu.bits import codes_per
 from fewbits.cpu.matmul.orientation import is_ready
 from fewbits.cpu.matmul.reader import (
     Arithmetic,
@@ -24,7 +23,7 @@ from fewbits.devices import AMD
 from fewbits.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.pool import threads_for
-from fewbits.layouts import round_up
+from fewbits.layouts import Bits, round_up
 from fewbits.schemes import WHOLE
 
 # Scales whose blocks along K are a multiple of this apply to sums. Finer ones apply to operands.
@@ -53,14 +52,14 @@ class InnerLoop(NamedTuple):
 
 
 def folds(factor: Factor, accumulator: Format) -> bool:
-    """Whether the scales are multiplied into the operand, rather than into sums."""
+    """Whether the scales apply within a segment, rather than to its sum."""
     if factor.scales is None:
         return False
     return accumulator == FLOAT64 or factor.scales.block[-1] % SCALED_SEGMENT != 0
 
 
 def reader_scale(call: Matmul) -> Format | None:
-    """The format of the weight's scales, if they are folded in as it is decoded."""
+    """The format of the weight's scales, if its reader applies them."""
     in_registers = is_microscaled(call.b) and call.accumulator != FLOAT64
     return call.b.scales.format if in_registers and call.b.scales else None
 
@@ -90,7 +89,7 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
     panels = (packed_panels if is_native(b, target) else staged_panels)(target, b)
     exact = Reader(dtype, arithmetic, panels.group, scale=reader_scale(call))
     if in_words(b):
-        exact = exact._replace(group=codes_per(32, dtype.bits), route="words")
+        exact = exact._replace(group=Bits(dtype.bits).codes_per(32), route="words")
     if folds(b, call.accumulator) and not exact.scale:
         return [InnerLoop("wide", exact, *shape) for shape in (*few, many)]
     fast = exact.fastest(target, b.finite)
