@@ -100,6 +100,15 @@ def test_a_model_that_others_cannot_read_gets_a_warning(tmp_path):
         fb.save(tmp_path, tensors, config={"model_type": "gpt2"})
 
 
+@pytest.mark.filterwarnings("ignore:save")
+@pytest.mark.parametrize("factor", ["global_scale", "global_divisor"])
+def test_gpt_oss_experts_keep_a_global_factor_of_zero(tmp_path, factor):
+    q, name = fb.quantize(np.ones((2, 3, 32)), "mxfp4"), "mlp.experts.down_proj"
+    q = fb.Quantized(q.data, q.scale, "mxfp4", **{factor: 0})
+    fb.save(tmp_path, {name: q}, config={"model_type": "gpt_oss"})
+    assert_identical(fb.load(tmp_path)[name], q)
+
+
 def test_a_convention_laid_out_by_hand_is_kept(tmp_path):
     tensors, config, _, expected = CASES["compressed-tensors"]["channel"]
     fb.save(tmp_path, tensors, config={"quantization_config": config})

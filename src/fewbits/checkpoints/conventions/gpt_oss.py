@@ -41,7 +41,8 @@ def weights(source: Source) -> Iterator[Weight]:
 
 
 def parts_of(name: str, q: Quantized) -> Parts | None:
-    if q.scheme != SCHEMES["mxfp4"] or q.shape[-1] % 32 or q.global_scale or q.global_divisor:
+    has_factor = q.global_scale is not None or q.global_divisor is not None
+    if q.scheme != SCHEMES["mxfp4"] or q.shape[-1] % 32 or has_factor:
         return None
     blocks = q.data.reshape(*q.scale.shape, 16)
     return {"data": (f"{name}_blocks", blocks), "scale": (f"{name}_scales", q.scale.view(np.uint8))}
