@@ -9,8 +9,8 @@ import fewbits as fb
 from fewbits.cpu import tiers
 from fewbits.cpu.primitives import bf16_dot, has_bf16_dot, multiply_add
 from fewbits.jit.compiler import host, routine
-from fewbits.jit.ir import F32, I64, PTR, U32
 from fewbits.jit.pool import Launch
+from fewbits.lanes.types import F32, I64, PTR, U32
 
 _CHUNK = 1 << 20
 _SIZE = 256 * _CHUNK

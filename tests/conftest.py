@@ -16,6 +16,7 @@ if "FEWBITS_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fewbits-tests-")
     os.environ["FEWBITS_CACHE_DIR"] = _cache.name
 os.environ.pop("FEWBITS_ISA", None)
+os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["FEWBITS_CACHE_DIR"], "triton"))
 
 hypothesis.settings.register_profile(
     "quick",
@@ -26,6 +27,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 machines.install()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU tests on this machine's GPUs")
+
+
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("places")
 
 
 def pytest_report_header():

@@ -28,7 +28,7 @@ HALF, SINGLE = np.ones((4, 4), "bfloat16"), np.ones((4, 4), np.float32)
 )
 def test_explain_lists_every_better_kernel(device, x, kernel):
     e = fb.explain(fb.linear, x, fb.quantize(SINGLE, "fp8"), device=device)
-    order = [k.name for k in LINEAR.kernels]
+    order = [k.name for k in LINEAR.kernels if not k.on_gpu]
     assert (e.kernel, list(e.refused)) == (kernel, order[: order.index(kernel)])
     assert all(why and why[0] in str(e) for why in e.refused.values())
 
@@ -59,7 +59,7 @@ def test_use_belongs_to_its_thread():
 
 
 def test_a_large_fall_back_warns_once(monkeypatch):
-    monkeypatch.setattr(CAST, "_warned", False)
+    monkeypatch.setattr(CAST, "_warned", set())
     with pretending(replace(host(), cannot_jit="this system forbids executable memory")):
         fb.cast(SINGLE, "bf16")
         with pytest.warns(fb.PerformanceWarning, match="forbids executable memory") as caught:

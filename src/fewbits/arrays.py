@@ -19,13 +19,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.formats import DType, in_numpy, numpy_dtype, resolve
+from fewbits.formats import BFLOAT16, FLOAT32, UINT8, DType, in_numpy, numpy_dtype, resolve
+from fewbits.gpu_libraries import Site, device_name, is_gpu, site
 
-Array: TypeAlias = Any  # a NumPy array, a torch tensor or a JAX array
-Library: TypeAlias = Literal["numpy", "torch", "jax"]
+Array: TypeAlias = Any  # a NumPy array, a torch tensor, a CuPy array or a JAX array
+Library: TypeAlias = Literal["numpy", "torch", "cupy", "jax"]
 Shape: TypeAlias = tuple[int, ...]
 
 _HUGE_PAGE = 2 << 20
+ALIGNMENT = 16  # bytes, of the widest load on a GPU
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,16 @@ class Spec:
     strides: Shape  # in bytes
     library: Library = "numpy"
     device: str = "cpu"
+    aligned: bool = True  # on a GPU, whether the address is a multiple of ALIGNMENT
+
+    @cached_property
+    def on_gpu(self) -> bool:
+        return is_gpu(self.device)
+
+    @property
+    def site(self) -> Site:
+        assert self.library in ("torch", "cupy")
+        return site(self.library, self.device)
 
     @cached_property
     def size(self) -> int:
@@ -59,6 +71,9 @@ class Spec:
         if not in_numpy(self.dtype):
             return None
         dtype = numpy_dtype(self.dtype)
+        if self.library == "cupy" and not hasattr(np, self.dtype.name):
+            version = int(sys.modules["cupy"].__version__.partition(".")[0])
+            return dtype if self.dtype == BFLOAT16 and version >= 14 else None
         if self.library == "jax":
             jax = sys.modules["jax"]
             if self.dtype.bits == 6 or not hasattr(jax.numpy, self.dtype.name):
@@ -99,6 +114,7 @@ class Buffer(NamedTuple):
 
     def numpy(self, spec: Spec | None = None) -> NDArray[Any]:
         """The memory, seen through `spec` if that is given. It is valid only during a call."""
+        assert self.spec.device == "cpu"
         spec = spec or self.spec
         if not spec.size:
             return np.empty(spec.shape, numpy_dtype(spec.dtype))
@@ -108,6 +124,19 @@ class Buffer(NamedTuple):
         (low, high), (other_low, other_high) = self.spec.span, other.spec.span
         distance = other.address - self.address
         return max(low, distance + other_low) < min(high, distance + other_high)
+
+
+class Resident(NamedTuple):
+    """One float32 that stays on a GPU, so that nobody has to wait for it."""
+
+    address: int
+    owner: Array
+
+    def __float__(self) -> float:
+        return float(self.owner.item())
+
+
+Number: TypeAlias = float | Resident
 
 
 class _Memory:
@@ -139,9 +168,25 @@ def _numpy_spec(
 
 
 @lru_cache(maxsize=4096)
-def _torch_spec(operation: str, dtype: object, shape: Shape, strides: Shape, device: str) -> Spec:
+def _torch_spec(
+    operation: str, dtype: object, shape: Shape, strides: Shape, device: str, aligned: bool
+) -> Spec:
     record = resolve(operation, dtype)
-    return Spec(record, tuple(shape), tuple(s * record.itemsize for s in strides), "torch", device)
+    strides = tuple(s * record.itemsize for s in strides)
+    return Spec(record, tuple(shape), strides, "torch", device, aligned)
+
+
+@lru_cache(maxsize=4096)
+def _cupy_spec(
+    operation: str, dtype: object, shape: Shape, strides: Shape, index: int, offset: int
+) -> Spec:
+    spec = Spec(resolve(operation, dtype), shape, strides, "cupy", device_name(index), not offset)
+    if any(n % spec.dtype.itemsize for n in (offset, *spec.broadcast_to(shape).strides)):
+        raise ValueError(
+            f"{operation}: got a CuPy array of {spec.dtype} whose elements are misaligned, which a "
+            "GPU cannot read. Copy its bytes first."
+        )
+    return spec
 
 
 def library_of(x: object) -> Library:
@@ -150,7 +195,16 @@ def library_of(x: object) -> Library:
         return "torch"
     if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
         return "jax"
+    if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
+        return "cupy"
     return "numpy"
+
+
+def device_of(x: Array) -> str:
+    library = library_of(x)
+    if library == "cupy":
+        return device_name(x.device.id)
+    return str(x.device) if library == "torch" and not x.is_cpu else "cpu"
 
 
 def as_buffer(operation: str, x: Array) -> Buffer:
@@ -160,6 +214,9 @@ def as_buffer(operation: str, x: Array) -> Buffer:
         library = library_of(x)
         if library == "torch":
             return _torch_buffer(operation, x)
+        if library == "cupy":
+            where = x.device.id, x.data.ptr % ALIGNMENT
+            return Buffer(_cupy_spec(operation, x.dtype, x.shape, x.strides, *where), x.data.ptr, x)
         x = _from_jax(operation, x) if library == "jax" else _from_python(operation, x)
     spec = _numpy_spec(operation, x.dtype, x.shape, x.strides, library)
     if spec is None:
@@ -174,9 +231,16 @@ def as_numpy(operation: str, x: Array) -> NDArray[Any]:
         raise ValueError(f"{operation}: an array is on {buffer.spec.device}. Move it to the CPU.")
     array: NDArray[Any] = buffer.owner
     if buffer.spec.library == "torch":
-        integer = getattr(sys.modules["torch"], f"int{8 * buffer.spec.dtype.itemsize}")
-        array = buffer.owner.detach().view(integer).numpy().view(numpy_dtype(buffer.spec.dtype))
+        array = as_integers(array).numpy().view(numpy_dtype(buffer.spec.dtype))
     return array
+
+
+def as_integers(x: Array) -> Array:
+    """A view of a torch or CuPy array that its library can copy, fill and index."""
+    name = f"int{8 * x.itemsize}"
+    if library_of(x) == "torch":
+        return x.detach().view(getattr(sys.modules["torch"], name))
+    return x.view(name)
 
 
 def _from_python(operation: str, x: object) -> NDArray[Any]:
@@ -184,8 +248,8 @@ def _from_python(operation: str, x: object) -> NDArray[Any]:
         raise TypeError(f"{operation}: a masked array would lose its mask. Pass x.filled(...).")
     if not isinstance(x, np.ndarray | np.generic | int | float | list | tuple):
         raise TypeError(
-            f"{operation}: got {type(x).__name__}, but needs a NumPy, torch or JAX array, "
-            "a number, or a list of numbers."
+            f"{operation}: got {type(x).__name__}, but needs a NumPy, torch, CuPy or JAX "
+            "array, a number, or a list of numbers."
         )
     if not isinstance(x, list | tuple | int):
         return np.asarray(x)
@@ -236,14 +300,15 @@ def _torch_buffer(operation: str, x: Array) -> Buffer:
     if x.is_neg():
         x = x.resolve_neg()
     device = "cpu" if x.is_cpu else str(x.device)
-    spec = _torch_spec(operation, x.dtype, x.shape, x.stride(), device)
-    if device != "cpu" or not spec.size:
-        return Buffer(spec, 0, x)
     try:  # unlike NumPy, torch lets a tensor outlive or outgrow its storage
-        room = x.untyped_storage().nbytes() - x.storage_offset() * spec.dtype.itemsize
+        room = x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize
         address = x.data_ptr()
     except RuntimeError:
         room = address = 0
+    aligned = device == "cpu" or not address % ALIGNMENT
+    spec = _torch_spec(operation, x.dtype, x.shape, x.stride(), device, aligned)
+    if not (spec.size and (device == "cpu" or spec.on_gpu)):
+        return Buffer(spec, 0, x)
     if not address or room < spec.span[1]:
         raise ValueError(
             f"{operation}: got a {type(x).__name__} of shape {spec.shape} whose memory is freed, "
@@ -263,6 +328,11 @@ def require_storable(operation: str, spec: Spec) -> Spec:
     return spec
 
 
+def storable(spec: Spec) -> Spec:
+    """With uint8 in place of an 8-bit dtype that the library lacks."""
+    return replace(spec, dtype=UINT8) if spec.native_dtype is None else spec
+
+
 def allocate(spec: Spec) -> Buffer:
     """Uninitialized memory for a contiguous `spec`. Once it is filled, `publish` it."""
     if spec.library == "numpy":
@@ -270,6 +340,9 @@ def allocate(spec: Spec) -> Buffer:
         return Buffer(spec, _address(array), array)
     if spec.library == "jax":  # which adopts memory only if it is aligned
         return allocate_aligned(spec)
+    if spec.on_gpu:
+        array = spec.site.empty(spec.shape, spec.native_dtype)
+        return Buffer(spec, spec.site.address(array), array)
     try:
         tensor = sys.modules["torch"].empty(spec.shape, dtype=spec.native_dtype, device=spec.device)
     except RuntimeError as error:
@@ -312,11 +385,21 @@ def wrap(array: NDArray[Any], library: Library) -> Array:
     )
 
 
+def resident(operation: str, name: str, number: Buffer, like: Spec) -> Resident:
+    """One number that is not on the CPU, for a call on arrays `like` this."""
+    common_device(operation, like, number.spec)
+    if number.spec.dtype != FLOAT32:
+        raise TypeError(
+            f"{operation}: {name} is {number.spec.dtype}, but on a GPU it must be float32."
+        )
+    return Resident(number.address, number.owner)
+
+
 def common_device(operation: str, *specs: Spec | None) -> str:
     devices = list(dict.fromkeys(spec.device for spec in specs if spec))
     if len(devices) > 1:
         raise ValueError(
             f"{operation}: its arrays are on different devices ({' and '.join(devices)}). "
-            "Move them to one."
+            "Move them to one; a Quantized has .to(device), and a Packed stays where it was packed."
         )
     return devices[0]

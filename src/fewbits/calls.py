@@ -1,6 +1,7 @@
 """What a back end is told about a call. Arguments are valid by the time they get here.
 
-Each class names the arguments of the function that a kernel's `prepare` returns for it.
+Each class names the arguments of the function that a kernel's `prepare` returns for it, and says
+which of them it `writes`. Its `home` is an array whose device and library the call runs in.
 
 Scaled codes of 4 and 6 bits are always stored as `Bits`. Their `Spec` has the logical shape, and
 the strides of the bytes.
@@ -10,9 +11,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from fewbits.arrays import Buffer, Shape, Spec
+from fewbits.arrays import Buffer, Number, Shape, Spec
 from fewbits.formats import UINT8, Format
 from fewbits.layouts import Bits, Panels
 from fewbits.rounding import Rounding
@@ -21,7 +22,7 @@ from fewbits.schemes import ScaleRule
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 # Every scale of a grid is multiplied by the first and then divided by the second, in float32.
-Globals: TypeAlias = tuple[float, float]
+Globals: TypeAlias = tuple[Number, Number]
 NO_GLOBALS: Globals = (1.0, 1.0)
 
 
@@ -50,8 +51,8 @@ class _OnSource:
     source: Spec
 
     @property
-    def device(self) -> str:
-        return self.source.device
+    def home(self) -> Spec:
+        return self.source
 
     @property
     def work(self) -> int:
@@ -73,6 +74,11 @@ class Cast(_OnSource):
     divide: bool = False
     via: Format | None = None
     store: Rounding | None = None
+    writes: ClassVar = (1,)
+
+    @property
+    def home(self) -> Spec:
+        return self.out
 
     @property
     def sub_byte_source(self) -> bool:
@@ -81,6 +87,20 @@ class Cast(_OnSource):
     @property
     def sub_byte_out(self) -> bool:
         return self.divide and self.out.dtype.bits < 8
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Run as `(number, out) -> whether a NaN was lost`. The number is always in host memory."""
+
+    value: Cast  # of that one number
+    out: Spec
+    writes: ClassVar = (1,)
+    work: ClassVar = 1
+
+    @property
+    def home(self) -> Spec:
+        return self.out
 
 
 class Fit(NamedTuple):
@@ -107,6 +127,7 @@ class Quantize(_OnSource):
     fit: Fit
     global_fit: Fit | None
     results: tuple[Spec, Spec]  # the arrays that hold the codes and the scales
+    writes: ClassVar = (1, 3)
 
     @property
     def element(self) -> Format:
@@ -163,6 +184,7 @@ class Pack(_OnSource):
     """
 
     weight: Factor
+    writes: ClassVar = ()
 
 
 @dataclass(frozen=True)
@@ -181,10 +203,11 @@ class Matmul:
     accumulator: Format
     out: Spec
     result: Spec
+    writes: ClassVar = (3,)
 
     @property
-    def device(self) -> str:
-        return self.out.device
+    def home(self) -> Spec:
+        return self.out
 
     @property
     def work(self) -> int:

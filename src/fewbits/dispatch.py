@@ -2,6 +2,8 @@
 
 An operation lists its kernels, best first, and each kernel declares its reasons to refuse a call.
 The first with no reasons runs. `explain`, `use` and `fewbits info` read the same declarations.
+
+Arrays on a GPU that no GPU kernel accepts are copied to the host, for a CPU kernel to work on.
 """
 
 from __future__ import annotations
@@ -13,18 +15,22 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from fewbits.devices import Device
+from fewbits import transfers
+from fewbits.arrays import Spec
+from fewbits.devices import Device, Gpu
 from fewbits.errors import NoKernelError, PerformanceWarning, warn
 from fewbits.jit.compiler import host
 
-REFERENCE = "reference"
+REFERENCE, GPU = "reference", "gpu"
 _LARGE = 1 << 20
 
 
 class Described(Protocol):
     @property
-    def device(self) -> str:
-        """Where the arrays are."""
+    def home(self) -> Spec: ...
+
+    @property
+    def writes(self) -> tuple[int, ...]: ...
 
     @property
     def work(self) -> int:
@@ -41,6 +47,10 @@ class Kernel(Generic[Call]):
     refuses: Callable[[Call, Device], list[str]]
     prepare: Callable[[Call, Device], Runner]
     summarize: Callable[[Call, Device], str]
+
+    @property
+    def on_gpu(self) -> bool:
+        return selects(GPU, self.name)
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,12 @@ class Explanation:
 
 class _Mode(NamedTuple):
     forced: str | None = None
-    asking_about: Device | None = None
+    asking: bool = False
+    about: Device | Gpu | None = None  # rather than where the arrays are
+
+    def device_for(self, home: Spec) -> Device:
+        where = self.about or (home.site.gpu if home.on_gpu else host())
+        return host().with_gpu(where) if isinstance(where, Gpu) else where
 
 
 class _Answer(BaseException):
@@ -94,7 +109,7 @@ class Operation(Generic[Call]):
     ) -> None:
         self.name, self.describe, self.kernels = name, describe, kernels
         self._planned = lru_cache(maxsize=1024)(self._plan)
-        self._warned = False
+        self._warned: set[str] = set()
 
     def plan(self, *signature: object) -> tuple[Call, Runner]:
         """The call's description and the function that runs it, cached by signature."""
@@ -105,25 +120,41 @@ class Operation(Generic[Call]):
 
     def _plan(self, mode: _Mode, *signature: object) -> tuple[Call, Runner]:
         call = self.describe(self.name, *signature)
-        device = mode.asking_about or host()
-        kernel, refused = self._choose(call, device, mode.forced)
-        name, detail = (kernel.name, kernel.summarize(call, device)) if kernel else (None, "")
+        device = mode.device_for(call.home)
+        moved = transfers.as_if_on_cpu(call) if device.gpu or mode.about else call
+        kernel, refused = self._choose(moved, device, mode.forced)
+        name, detail = (kernel.name, kernel.summarize(moved, device)) if kernel else (None, "")
+        staged = bool(kernel and device.gpu and not kernel.on_gpu)
+        detail += ", on copies in host memory" * staged
         explanation = Explanation(self.name, device.name, name, refused, detail)
-        if mode.asking_about:
+        if mode.asking:
             raise _Answer(explanation)
         if kernel is None:
-            raise NoKernelError(f"{self.name}: no kernel accepts this call.\n{explanation}")
-        if name == REFERENCE and not mode.forced and call.work >= _LARGE and not self._warned:
-            self._warned = True
-            message = f"{self.name}: falling back to the slow reference kernel.\n{explanation}"
-            warn(message, PerformanceWarning)
+            advice = f"\nLeave out use({mode.forced!r}) to get the best kernel that does."
+            raise NoKernelError(
+                f"{self.name}: no kernel accepts this call.\n{explanation}"
+                + advice * bool(mode.forced)
+            )
+        if not mode.forced and (staged or (name == REFERENCE and call.work >= _LARGE)):
+            self._warn_once(explanation)
+        if staged:
+            run = transfers.through_host(kernel.prepare(moved, device), call.writes, call.home)
+            return call, run
         return call, kernel.prepare(call, device)
+
+    def _warn_once(self, explanation: Explanation) -> None:
+        if explanation.device not in self._warned:
+            self._warned.add(explanation.device)
+            message = f"{self.name}: falling back to a slow kernel.\n{explanation}"
+            warn(message, PerformanceWarning)
 
     def _choose(
         self, call: Call, device: Device, forced: str | None
     ) -> tuple[Kernel[Call] | None, dict[str, list[str]]]:
         refused: dict[str, list[str]] = {}
         for kernel in self.kernels:
+            if kernel.on_gpu and not (device.gpu or (forced and selects(forced, kernel.name))):
+                continue
             reasons = kernel.refuses(call, device)
             if forced and not selects(forced, kernel.name):
                 reasons = [*reasons, f"use({forced!r}) rules it out"]
@@ -146,10 +177,10 @@ def forcing(name: str) -> AbstractContextManager[None]:
     return _switched(_Mode(forced=name))
 
 
-def dry_run(call: Callable[[], object], device: Device | None) -> Explanation | None:
+def dry_run(call: Callable[[], object], device: Device | Gpu | None) -> Explanation | None:
     """Run `call` up to the first operation that it dispatches, and explain that one."""
     try:
-        with _switched(_mode.get()._replace(asking_about=device or host())):
+        with _switched(_mode.get()._replace(asking=True, about=device)):
             call()
     except _Answer as answer:
         explanation: Explanation = answer.args[0]

@@ -9,7 +9,7 @@ class NoKernelError(RuntimeError):
 
 
 class PerformanceWarning(UserWarning):
-    """A large call fell back to the slow reference kernel."""
+    """A call fell back to a slow kernel: from a GPU to the CPU, or to the reference if large."""
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -9,8 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from fewbits import arrays, slicing
-from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
+from fewbits import arrays, gpu_libraries, slicing, transfers
+from fewbits.arrays import (
+    Array,
+    Buffer,
+    Library,
+    Number,
+    Resident,
+    Shape,
+    Spec,
+    as_buffer,
+    storable,
+)
 from fewbits.calls import Factor, Operand, Scales
 from fewbits.formats import FLOAT32, UINT8, Format, numpy_dtype
 from fewbits.layouts import Bits
@@ -37,6 +47,7 @@ class Quantized:
             codes. Other dtypes are converted: to a narrow format, only if that is exact.
         scheme: a name such as "fp8", or a `Scheme`.
         shape: the logical shape. By default, as many codes as `data` holds.
+        global_scale, global_divisor: one number each. A float32 array on a GPU stays there.
 
     >>> codes = np.array([[0x21, 0xF7]], np.uint8)  # 0.5, 1, 6, -6 in e2m1
     >>> q = Quantized(codes, [[4.0]], "mxfp4")
@@ -72,8 +83,8 @@ class Quantized:
         like = replace(codes.spec, shape=self._shape)
         self._scale = adopt_grid("Quantized", scale, self._scheme, like)
         self._globals = (
-            checked_global("Quantized", "global_scale", global_scale),
-            checked_global("Quantized", "global_divisor", global_divisor),
+            checked_global("Quantized", "global_scale", global_scale, like),
+            checked_global("Quantized", "global_divisor", global_divisor, like),
         )
 
     @property
@@ -95,33 +106,48 @@ class Quantized:
         return self._shape
 
     @property
-    def global_scale(self) -> np.float32 | None:
-        return self._globals[0]
+    def global_scale(self) -> Array | None:
+        """A float32 number. One that was computed or given on a GPU is a 0-d array there."""
+        return _shown(self._globals[0])
 
     @property
-    def global_divisor(self) -> np.float32 | None:
-        return self._globals[1]
+    def global_divisor(self) -> Array | None:
+        return _shown(self._globals[1])
 
     @property
     def nbytes(self) -> int:
         """The size of the codes and all the scales."""
-        parts = (self._data, self._scale, *self._globals)
+        parts = (self._data, self._scale, self.global_scale, self.global_divisor)
         return sum(int(part.nbytes) for part in parts if part is not None)
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self._shape}, scheme={self._scheme.name!r})"
 
+    def to(self, device: object) -> Quantized:
+        """The same codes and scales on another device, or this one itself if it is there.
+
+        "cuda", "cuda:1" or a `torch.device` gives torch tensors, and a `cupy.cuda.Device` CuPy
+        arrays. On "cpu", tensors stay tensors and CuPy arrays become NumPy's.
+        """
+        library, name = gpu_libraries.resolve_place("Quantized.to", device)
+        now = arrays.library_of(self._data), arrays.device_of(self._data)
+        target = library or ("numpy" if now[0] == "cupy" else now[0])
+        return self if (target, name) == now else moved(self, target, name)
+
     def __getitem__(self, key: Any) -> Quantized:
         key = tuple(
-            item if arrays.library_of(item) == "numpy" else arrays.as_numpy("Quantized", item)
+            item if arrays.library_of(item) == "numpy" else transfers.fetch("Quantized", item)
             for item in (key if isinstance(key, tuple) else (key,))
         )
-        data, scale = (arrays.as_numpy("Quantized", part) for part in (self._data, self._scale))
-        part = slicing.take(slicing.Parts(data, scale, self.scheme, self.shape), key)
-        data, scale, library = part.data, part.scale, arrays.library_of(self._data)
-        if library == "torch":
-            data, scale = (x.copy() if min(x.strides) < 0 else x for x in (data, scale))
-        data, scale = arrays.wrap(data, library), arrays.wrap(scale, library)
+        spec, own = as_buffer("Quantized", self._data).spec, (self._data, self._scale)
+        seen = (
+            arrays.as_integers(x) if spec.on_gpu else arrays.as_numpy("Quantized", x) for x in own
+        )
+        part = slicing.take(slicing.Parts._make((*seen, self.scheme, self.shape)), key)
+        data, scale = (
+            x.view(old.dtype) if spec.on_gpu else transfers.place(x, spec.library, "cpu")
+            for x, old in zip(part[:2], own, strict=True)
+        )
         return with_arrays(self, data, scale, part.scheme, part.shape)
 
     def __iter__(self) -> Iterator[Quantized]:
@@ -130,10 +156,10 @@ class Quantized:
         return (self[i] for i in range(self._shape[0]))
 
     def __getstate__(self) -> dict[str, Any]:
-        data, scale = (arrays.as_numpy("pickle", part) for part in (self._data, self._scale))
+        data, scale = (transfers.fetch("pickle", part) for part in (self._data, self._scale))
         return {
             "version": _STATE_VERSION,
-            "library": arrays.library_of(self._data),
+            **place_state(arrays.library_of(self._data), arrays.device_of(self._data)),
             "shape": self._shape,
             "data": data.view(np.uint8),
             "scale": scale.view(f"u{scale.itemsize}"),
@@ -143,10 +169,41 @@ class Quantized:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version("Quantized", state, _STATE_VERSION)
-        scheme, data = Scheme(*state["scheme"]), arrays.wrap(state["data"], state["library"])
+        scheme, data = Scheme(*state["scheme"]), restored(state["data"], state)
         scale = state["scale"].view(numpy_dtype(scheme.scale))
+        if arrays.device_of(data) != "cpu":
+            scale = restored(scale, state)
         factors = dict(zip(("global_scale", "global_divisor"), state["globals"], strict=True))
         Quantized.__init__(self, data, scale, scheme, state["shape"], **factors)
+
+
+def place_state(library: Library, device: str) -> dict[str, str]:
+    """Where an array was, for a pickle."""
+    return {"library": library, **({} if device == "cpu" else {"device": device})}
+
+
+def restored(array: Array, state: dict[str, Any]) -> Array:
+    """An array back where it was, or on the CPU if this machine lacks that GPU."""
+    library, device = state["library"], state.get("device", "cpu")
+    if device != "cpu" and device not in gpu_libraries.present(library):
+        library, device = "numpy" if library == "cupy" else library, "cpu"
+    return transfers.place(array, library, device)
+
+
+def moved(q: Quantized, library: Library, device: str) -> Quantized:
+    """By way of the host: a view if it starts and ends there, and otherwise a copy."""
+    data, scale = (
+        transfers.place(transfers.fetch("Quantized", part), library, device)
+        for part in (q.data, q.scale)
+    )
+    factor, divisor = (None if number is None else float(number) for number in q._globals)
+    return Quantized(data, scale, q.scheme, q.shape, global_scale=factor, global_divisor=divisor)
+
+
+def _shown(number: Number | None) -> Array | None:
+    if isinstance(number, Resident):
+        return number.owner.reshape(())
+    return None if number is None else np.float32(number)
 
 
 def require_version(name: str, state: dict[str, Any], newest: int) -> None:
@@ -158,12 +215,12 @@ def require_version(name: str, state: dict[str, Any], newest: int) -> None:
 
 
 def assembled(
-    data: Array, scale: Array, scheme: Scheme, shape: Shape, global_scale: float | None
+    data: Array, scale: Array, scheme: Scheme, shape: Shape, global_scale: Number | None
 ) -> Quantized:
     """From a kernel's own results, which need none of the constructor's slow checks."""
     q = object.__new__(Quantized)
     q._data, q._scale, q._scheme, q._shape = data, scale, scheme, shape
-    q._globals = None if global_scale is None else np.float32(global_scale), None
+    q._globals = global_scale, None
     return q
 
 
@@ -197,11 +254,6 @@ def _logical_shape(shape: Shape | None, stored: Shape, element: Format) -> Shape
     return shape
 
 
-def storable(spec: Spec) -> Spec:
-    """With uint8 in place of an 8-bit dtype that the library lacks."""
-    return replace(spec, dtype=UINT8) if spec.native_dtype is None else spec
-
-
 def _typed(array: Array, spec: Spec, fmt: Format, library: Library) -> Array:
     """A view in the dtype that `library` keeps `fmt` in."""
     dtype = storable(replace(spec, dtype=fmt, library=library)).dtype
@@ -225,20 +277,23 @@ def _converted(operation: str, name: str, buffer: Buffer, fmt: Format) -> Buffer
     return as_buffer(operation, result)
 
 
-def checked_global(operation: str, name: str, value: Array | None) -> np.float32 | None:
+def checked_global(operation: str, name: str, value: Array | None, like: Spec) -> Number | None:
     if value is None:
         return None
     buffer = as_buffer(operation, value)
-    if buffer.spec.size != 1 or buffer.spec.device != "cpu":
-        raise ValueError(f"{operation}: {name} must be one number, on the CPU.")
-    number: np.float32 = _converted(operation, name, buffer, FLOAT32).numpy().ravel()[0]
-    return number
+    if buffer.spec.size != 1:
+        raise ValueError(f"{operation}: {name} must be one number.")
+    if buffer.spec.device != "cpu":
+        return arrays.resident(operation, name, buffer, like)
+    return float(_converted(operation, name, buffer, FLOAT32).numpy().item())
 
 
 def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Array:
-    """`scale` as the grid for an array `like` this, in its library."""
+    """`scale` as the grid for an array `like` this, in its library and on its device."""
     given, wanted = as_buffer(operation, scale), grid_shape(scheme, like.shape)
-    arrays.common_device(operation, like, given.spec)
+    is_literal = isinstance(scale, list | tuple) or given.spec.size == 1
+    if not (like.on_gpu and given.spec.device == "cpu" and is_literal):
+        arrays.common_device(operation, like, given.spec)
     shape = given.spec.shape
     if wanted not in (shape, (*shape, 1)) and not (given.spec.size == 1 and set(wanted) <= {1}):
         raise ValueError(
@@ -247,11 +302,14 @@ def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Arra
         )
     grid = _converted(operation, "scale", given, scheme.scale)
     library: Library = grid.spec.library
-    if library != like.library or library == "numpy":
+    if grid.spec.on_gpu and library != like.library:
+        raise TypeError(f"{operation}: scale is from {library}, but the rest from {like.library}.")
+    in_place = (library, grid.spec.device) == (like.library, like.device)
+    if not in_place or library == "numpy":
         scale, library = arrays.as_numpy(operation, grid.owner), "numpy"
     scale = scale if shape == wanted else scale.reshape(wanted)
     scale = _typed(scale, replace(grid.spec, library=library), scheme.scale, like.library)
-    return scale if library == like.library else arrays.wrap(scale.copy(), like.library)
+    return scale if in_place else transfers.place(scale.copy(), like.library, like.device)
 
 
 def scales_of(scheme: Scheme, grid: Spec) -> Scales:
@@ -262,7 +320,7 @@ def scales_of(scheme: Scheme, grid: Spec) -> Scales:
 def operand_of(operation: str, q: Quantized) -> Operand:
     """Read the arrays afresh, since their owner can reshape or resize them at any time."""
     codes, grid = as_buffer(operation, q.data), as_buffer(operation, q.scale)
-    factor, divisor = (1.0 if number is None else float(number) for number in q._globals)
+    factor, divisor = (1.0 if number is None else number for number in q._globals)
     described = _scaled_factor(operation, codes.spec, grid.spec, q.scheme, q.shape)
     return Operand(described, codes, grid, (factor, divisor))
 

@@ -6,15 +6,14 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewbits.layouts import Bits
 from fewbits.schemes import WHOLE, Scheme, block_shape
 
 
 class Parts(NamedTuple):
-    data: NDArray[Any]
-    scale: NDArray[Any]
+    data: Any  # NumPy's, or an array on a GPU
+    scale: Any
     scheme: Scheme
     shape: tuple[int, ...]
 
@@ -24,19 +23,36 @@ def take(parts: Parts, key: tuple[Any, ...]) -> Parts:
     data, scale, scheme, shape = parts
     *leading, last = _spelled_out(key, len(shape))
     length, stored, blocks = _columns(last, scheme, shape[-1])
-    data = data[(*leading, stored)]
+    data = _pick(data, leading, stored)
     if scheme.block is None:
         scale = scale.reshape((1,) * data.ndim)
     elif len(shape) == 1 or scheme.block[0] == 1:
-        scale = scale[(*leading, blocks)]
+        scale = _pick(scale, leading, blocks)
     elif (rows := _whole_blocks(leading[-1], shape[-2], scheme.block[0] or WHOLE)) is not None:
-        scale = scale[(*leading[:-1], rows, blocks)]
+        scale = _pick(scale, [*leading[:-1], rows], blocks)
     else:  # the rows part from their blocks, so each takes a copy of its scales
         lines = np.arange(math.prod(scale.shape[:-1])).reshape(scale.shape[:-1])
         line = lines[..., np.arange(shape[-2]) // (scheme.block[0] or WHOLE)][tuple(leading)]
-        scale = scale.reshape(lines.size, scale.shape[-1])[line, blocks]
+        scale = _pick(scale.reshape(lines.size, scale.shape[-1]), [line], blocks)
         scheme = Scheme(scheme.element, (1, scheme.block[1]), scheme.scale)
     return Parts(data, scale, scheme, (*data.shape[:-1], length))
+
+
+def _pick(array: Any, leading: list[Any], last: slice) -> Any:
+    """NumPy's `array[*leading, last]`, also for libraries that read some indices differently."""
+    if isinstance(array, np.ndarray) or all(map(_is_plain, (*leading, last))):
+        return array[(*leading, last)]
+    axes = np.indices(array.shape[:-1], sparse=True)
+    rows = [np.broadcast_to(axis[..., None], (*array.shape[:-1], 1)) for axis in axes]
+    rows = [np.array(row[(*leading, slice(None))]) for row in rows]
+    if _is_plain(last):
+        return array[(*(row[..., 0] for row in rows), last)]
+    return array[(*rows, np.arange(*last.indices(array.shape[-1])))]
+
+
+def _is_plain(item: object) -> bool:
+    forward = isinstance(item, slice) and (item.step is None or item.step > 0)
+    return forward or type(item) is int or item is None or item is ...
 
 
 def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits import arrays
+from fewbits import arrays, transfers
 from fewbits.arrays import Array
 from fewbits.checkpoints import atomic, container, files, placement
 from fewbits.checkpoints.conventions import own
@@ -22,9 +22,8 @@ from fewbits.checkpoints.placement import Placed
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Value
 from fewbits.errors import warn
-from fewbits.ops.interop import to_numpy
 from fewbits.ops.pack import Packed, unpacked
-from fewbits.quantized import Quantized
+from fewbits.quantized import Quantized, moved
 
 SHARD_BYTES = 5_000_000_000
 _STALE = (files.SINGLE, f"model-*-of-*{files.SUFFIX}", files.INDEX, files.MODELOPT_CONFIG)
@@ -96,12 +95,11 @@ def _value(name: object, x: Array) -> Value:
         raise TypeError(f"save: the name {name!r} is {type(name).__name__}, but must be text.")
     x = unpacked(x) if isinstance(x, Packed) else x
     if isinstance(x, Quantized):
-        q: Quantized = to_numpy(x)
-        return q
+        return moved(x, "numpy", "cpu")
     if type(x) is np.ndarray and x.dtype == np.complex64:
         return x
     x = x.detach() if arrays.library_of(x) == "torch" else x
-    return arrays.as_numpy(f"save: tensor {brief(name)}", x)
+    return transfers.fetch(f"save: tensor {brief(name)}", x)
 
 
 def save(
@@ -116,7 +114,7 @@ def save(
     Args:
         path: a file if it ends in ".safetensors". Otherwise a folder, which gets shards of 5 GB and
             a config.json, so that vLLM and transformers can read it. Its other files are kept.
-        tensors: a mapping from names to values of any library and strides.
+        tensors: a mapping from names to values of any library, device and strides.
         config: the model's configuration, to which its `quantization_config` is added. By default,
             that of a `Checkpoint`, or else the one that is already in the folder.
 

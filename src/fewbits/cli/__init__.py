@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from fewbits import __version__
+from fewbits.cli import check
 from fewbits.cli.compare import compare
 from fewbits.cli.convert import dequantize, quantize
 from fewbits.cli.info import info
@@ -18,7 +19,7 @@ from fewbits.cli.terminal import printable
 from fewbits.errors import NoKernelError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (compare, info, inspect, quantize, dequantize):
+for _command in (compare, info, check.check, inspect, quantize, dequantize):
     app.command()(_command)
 
 

@@ -9,48 +9,62 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from rich.table import Table
 
 import fewbits as fb
 from fewbits.cli import terminal
-from fewbits.cli.machine import processor_name
+from fewbits.cli.machine import gpu_sites, processor_name
 from fewbits.cli.options import AsJson
-from fewbits.devices import DEVICES, resolve_device
-from fewbits.formats import FLOATS, in_numpy
+from fewbits.devices import DEVICE_NAMES, DEVICES, Device, Gpu, resolve_device
+from fewbits.dispatch import dry_run
+from fewbits.formats import FLOATS, in_numpy, resolve
 from fewbits.jit import cache
 from fewbits.jit.compiler import host
 from fewbits.quantized import blank
 from fewbits.schemes import SCHEMES
 
-_SHAPE = (4, 128)
+_SHAPE, _MANY = (4, 128), (64, 256)
 
 
-def _calls() -> Iterator[tuple[str, str, Callable[[], object]]]:
+def _weights(shape: tuple[int, int]) -> dict[str, Any]:
+    plain = {
+        fmt.name.partition("_")[2] or fmt.name: np.zeros(shape, fmt.name)
+        for fmt in FLOATS.values()
+        if in_numpy(fmt)
+    }
+    return plain | {name: blank(shape, scheme) for name, scheme in SCHEMES.items()}
+
+
+def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
     """A sample call of each operation on each format that it takes."""
     single, half = np.zeros(_SHAPE, np.float32), np.zeros(_SHAPE, "bfloat16")
-    weights: dict[str, Any] = {}
+    weights = _weights(_SHAPE)
     for name, fmt in FLOATS.items():
         if in_numpy(fmt):
             short = name.partition("_")[2] or name
-            weights[short] = np.zeros(_SHAPE, name)
             yield "cast", short, partial(fb.cast, single, fmt)
             yield "round_to", short, partial(fb.round_to, single, fmt)
             yield "zeros, ones, full", short, partial(fb.ones, _SHAPE, fmt)
     for name, scheme in SCHEMES.items():
-        weights[name] = blank(_SHAPE, scheme)
         yield "quantize", name, partial(fb.quantize, single, scheme)
         yield "dequantize", name, partial(fb.dequantize, weights[name])
     for name, weight in weights.items():
         yield "pack", name, partial(fb.pack, weight)
         yield "matmul with bf16", name, partial(fb.linear, half, weight)
         yield "matmul with float32", name, partial(fb.linear, single, weight)
+    if for_gpu:  # where many rows get other kernels, and so do fp16 and fp8
+        for short in ("fp16", "bf16", "float32", "e4m3fn"):
+            many = np.zeros(_MANY, resolve("info", short).name)
+            for name, weight in _weights(_MANY).items():
+                yield f"matmul with many rows of {short}", name, partial(fb.linear, many, weight)
 
 
-def _gather(name: str | None) -> dict[str, Any]:
-    device = host() if name is None else resolve_device("info", name)
+def _survey(device: Device | Gpu) -> dict[str, Any]:
     kernels: dict[str, dict[str, str | None]] = {}
     refusals = []
-    for operation, format, call in _calls():
-        explanation = fb.explain(call, device=name)
+    for operation, format, call in _calls(isinstance(device, Gpu)):
+        explanation = dry_run(call, device)
+        assert explanation
         kernels.setdefault(operation, {})[format] = explanation.kernel
         refusals.append(explanation.refused)
     # A kernel that some call got is available. For the others, keep the reasons common to all.
@@ -60,44 +74,65 @@ def _gather(name: str | None) -> dict[str, Any]:
         for kernel in (kernel for kernel in refused if kernel not in used):
             earlier = unavailable.get(kernel, refused[kernel])
             unavailable[kernel] = [reason for reason in earlier if reason in refused[kernel]]
-    description = {
-        "name": device.name,
-        "processor": device.cpu if name else processor_name(),
+    return {"kernels": kernels, "unavailable": unavailable}
+
+
+def _described(name: str, processor: str, device: Device | Gpu) -> dict[str, Any]:
+    threads = fb.get_num_threads() if name == "cpu" else None
+    return {
+        "name": name,
+        "processor": processor,
         "features": sorted(device.features),
-        "threads": None if name else fb.get_num_threads(),
+        "threads": threads,
     }
+
+
+def _gather(name: str | None) -> dict[str, Any]:
+    """The kernels of the first device, and under "gpus" those of each other kind that is here."""
+    device = host() if name is None else resolve_device("info", name)
+    design = device.runtime.upper() if isinstance(device, Gpu) else device.cpu
+    gpus = {} if name else {site.device: site.gpu for site in gpu_sites()}
+    devices = [_described(device.name, design if name else processor_name(), device)]
+    devices += [_described(key, f"{gpu.product} ({gpu.name})", gpu) for key, gpu in gpus.items()]
     return {
         "version": fb.__version__,
         "cache": str(cache.directory()),
-        "devices": [description],
-        "kernels": kernels,
-        "unavailable": unavailable,
+        "devices": devices,
+        **_survey(device),
+        "gpus": {gpu.name: _survey(gpu) for gpu in dict.fromkeys(gpus.values())},
     }
 
 
-def _show(report: dict[str, Any]) -> None:
+def _tables(survey: dict[str, Any], for_gpu: bool) -> list[Table]:
+    served = terminal.table("operation", "kernel", "formats")
+    rows: dict[tuple[str, str], list[str]] = {}
+    for operation, formats in survey["kernels"].items():
+        for kernel in dict.fromkeys(formats.values()):
+            names = " ".join(name for name in formats if formats[name] == kernel)
+            rows.setdefault((kernel, names), []).append(operation)
+    for (kernel, names), operations in rows.items():
+        staged = for_gpu and not kernel.startswith("gpu.")
+        served.add_row("\n".join(operations), kernel + ", on copies in host memory" * staged, names)
+    unavailable = terminal.table("not used", "why")
+    for kernel, reasons in survey["unavailable"].items():
+        unavailable.add_row(kernel, "; ".join(reasons))
+    return [served, *[unavailable] * bool(unavailable.rows)]
+
+
+def _show(report: dict[str, Any], for_gpu: bool) -> None:
     title = f"fewbits {report['version']}, kernels cached in {report['cache']}"
     devices = terminal.table("device", "processor", "threads", "features")
     for device in report["devices"]:
         features = " ".join(device["features"]) or "baseline"
         devices.add_row(device["name"], device["processor"], str(device["threads"] or ""), features)
-    served = terminal.table("operation", "kernel", "formats")
-    rows: dict[tuple[str, str], list[str]] = {}
-    for operation, formats in report["kernels"].items():
-        for kernel in dict.fromkeys(formats.values()):
-            names = " ".join(name for name in formats if formats[name] == kernel)
-            rows.setdefault((kernel, names), []).append(operation)
-    for (kernel, names), operations in rows.items():
-        served.add_row("\n".join(operations), kernel, names)
-    unavailable = terminal.table("not used", "why")
-    for kernel, reasons in report["unavailable"].items():
-        unavailable.add_row(kernel, "; ".join(reasons))
-    terminal.show(title, devices, served, *[unavailable] * bool(unavailable.rows))
+    terminal.show(title, devices, *_tables(report, for_gpu))
+    for name, survey in report["gpus"].items():
+        terminal.show(f"On {name}:", *_tables(survey, True))
 
 
 def info(
     device: Annotated[
-        str | None, typer.Option(help=f"Describe another machine: {', '.join(DEVICES)}.")
+        str | None, typer.Option(help=f"Describe another machine: {DEVICE_NAMES}.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -106,4 +141,4 @@ def info(
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        _show(report)
+        _show(report, device is not None and device not in DEVICES)

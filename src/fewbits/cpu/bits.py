@@ -11,7 +11,9 @@ from fewbits.cpu.decode import bfloat16_code, decode, table_of
 from fewbits.cpu.primitives import float_lookup, nibble_lookup
 from fewbits.formats import FLOAT32, Format, sign_bit
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import F32, U8, U32, Operand, Value, Variable, select, shuffle, uint
+from fewbits.jit.ir import Operand, Value, Variable, shuffle
+from fewbits.lanes.types import F32, U8, U32, uint
+from fewbits.lanes.values import select
 from fewbits.layouts import Bits
 
 

@@ -3,35 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from fewbits.arrays import Buffer, contiguous
+from fewbits.arrays import Buffer
 from fewbits.calls import NO_GLOBALS, Cast, Globals
 from fewbits.cpu import bits, memory, scales, tiers
-from fewbits.cpu.decode import code_type, decode, float_type, integers
-from fewbits.cpu.encode import encode, noise
+from fewbits.cpu.decode import Vectors
 from fewbits.cpu.memory import Strides, strides_of
-from fewbits.cpu.tiling import Tile, Tiling, locate
-from fewbits.cpu.walk import Walk, block_walk, plain_walk
+from fewbits.cpu.tiling import Tile, Tiling, locate, tiling_of
 from fewbits.dispatch import Runner
-from fewbits.formats import E8M0, FLOAT64, UINT8, DType, Format, Integer, holds, working_format
+from fewbits.formats import DType
 from fewbits.jit.compiler import Routine, Target, routine
-from fewbits.jit.ir import (
-    F32,
-    I64,
-    PTR,
-    U64,
-    Function,
-    Value,
-    Variable,
-    maximum,
-    minimum,
-    select,
-)
+from fewbits.jit.ir import Function, Value, Variable
 from fewbits.jit.pool import Launch, threads_for
 from fewbits.jit.record import Field, Nested, Record
+from fewbits.lanes.encode import noise
+from fewbits.lanes.scaling import Conversion, convert
+from fewbits.lanes.types import F32, I64, PTR, U64, code_type
+from fewbits.lanes.values import minimum, select
 from fewbits.layouts import round_up
-from fewbits.rounding import Rounding
+from fewbits.walk import Walk, walk_of
 
 _PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
 _STREAM_FROM = 32 << 20  # output bytes, past which no last-level cache would keep them
@@ -67,54 +59,10 @@ class Plan(Record):
 class _Recipe(NamedTuple):
     """The part of a `Cast` that the code is specialized on."""
 
-    source: DType
-    out: DType
-    rounding: Rounding
-    scale: Format | None
+    how: Conversion
     coarse: bool
-    divide: bool
-    fits: bool  # whether no quotient can overflow
-    via: Format | None
-    store: Rounding | None
     sub_byte_source: bool
     sub_byte_out: bool
-
-    @property
-    def inverts(self) -> bool:
-        """Multiplying by the reciprocal of a power of two is dividing by it."""
-        return self.divide and self.scale == E8M0
-
-
-def _convert(
-    target: Target,
-    recipe: _Recipe,
-    codes: Value,
-    count: Value,
-    factors: Value | None,
-    random: Value | None,
-    lost: Variable,
-) -> Value:
-    source, work, rounding = recipe.source, working_format(recipe.source), recipe.rounding
-    stays_integer = isinstance(recipe.out, Integer) or not holds(FLOAT64, source)
-    if isinstance(source, Integer) and stays_integer and not recipe.scale:
-        values = integers(codes, source)
-    else:
-        values = decode(target, codes, source, work)
-    if factors is not None:
-        factors = factors.to(float_type(work))
-        scaled = values / factors if recipe.divide and not recipe.inverts else values * factors
-        if recipe.divide and rounding.saturation != "all" and not recipe.fits:
-            # A quotient that overflows is still a finite overflow, to be saturated.
-            clamped = maximum(minimum(scaled, work.max), -work.max)
-            scaled = select(abs(values) > work.max, values, clamped)
-        values = scaled
-    if recipe.divide:  # a NaN that the codes cannot hold is in the scale
-        return encode(target, values, recipe.out, rounding, random)
-    if recipe.via and recipe.store:
-        codes = memory.encode_noting_nan(target, values, count, recipe.via, rounding, lost, random)
-        values = decode(target, codes, recipe.via, working_format(recipe.via))
-        rounding = recipe.store
-    return memory.encode_noting_nan(target, values, count, recipe.out, rounding, lost, random)
 
 
 def _along(index: Value, step: Value, dtype: DType, sub_byte: bool) -> Value:
@@ -123,7 +71,7 @@ def _along(index: Value, step: Value, dtype: DType, sub_byte: bool) -> Value:
 
 def _factors(recipe: _Recipe, block: Value, column: Value, line: Value, lanes: int) -> Factors:
     """How to read the scales of the vector at an offset from `column`."""
-    if not recipe.scale:
+    if not recipe.how.scale:
         return lambda _: None
     if not recipe.coarse:
         return lambda j: (line + 4 * j).load(F32[lanes])
@@ -143,32 +91,33 @@ def _row(
     """Convert one row of a tile, given where its source, output and logical index start."""
     f, lanes, (source, out, index) = key.f, _lanes(target, recipe), starts
     source_step, out_step, index_step = plan.source.column, plan.out.column, plan.index.column
-    size, ahead = recipe.out.itemsize, plan.ahead
+    size, ahead = recipe.how.out.itemsize, plan.ahead
     # To stream, a short first vector brings the output to alignment. That would cut across blocks
     # and bytes, so scaled casts, whose output is always new memory, leave the code out.
     alignment = min(64, lanes * size)
     misalignment = out.to(I64) & (alignment - 1)
-    stream = plan.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not recipe.scale)
+    stream = plan.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not recipe.how.scale)
     head = ((0 - misalignment) & (alignment - 1)) // size
     done, step = f.variable(0), Variable(select(stream & (head > 0), head, lanes))
     with f.repeat(lambda: done.value < columns):
         j = done.value
         count = minimum(step.value, columns - j)
-        codes_at = source + _along(j, source_step, recipe.source, recipe.sub_byte_source)
-        out_at = out + _along(j, out_step, recipe.out, recipe.sub_byte_out)
-        for offset in range(0, lanes * recipe.source.itemsize, 64):
+        codes_at = source + _along(j, source_step, recipe.how.source, recipe.sub_byte_source)
+        out_at = out + _along(j, out_step, recipe.how.out, recipe.sub_byte_out)
+        for offset in range(0, lanes * recipe.how.source.itemsize, 64):
             (codes_at + ahead + offset).prefetch()
         if recipe.sub_byte_source:
-            codes = bits.load(codes_at, recipe.source.bits, lanes, source_step, count)
+            codes = bits.load(codes_at, recipe.how.source.bits, lanes, source_step, count)
         else:
-            codes = memory.load(codes_at, code_type(recipe.source)[lanes], source_step, count)
+            codes = memory.load(codes_at, code_type(recipe.how.source)[lanes], source_step, count)
         random = None
-        if recipe.rounding.mode == "stochastic":
+        if recipe.how.rounding.mode == "stochastic":
             offsets = f.vector(I64, range(lanes)) * index_step
             random = noise((offsets + (index + j * index_step)).to(U64), key)
-        result = _convert(target, recipe, codes, count, factors(j), random, lost)
+        watch = partial(memory.note_nan, lost, count)
+        result = convert(Vectors(target), recipe.how, codes, factors(j), random, watch)
         if recipe.sub_byte_out:
-            bits.store(out_at, result, recipe.out.bits, out_step, count)
+            bits.store(out_at, result, recipe.how.out.bits, out_step, count)
         else:
             streamed = stream & count.eq(lanes)
             with f.when(streamed):
@@ -189,19 +138,19 @@ def cast(f: Function, target: Target, recipe: _Recipe) -> None:
     address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
     arguments, plan = Arguments(address), Plan(plan_address)
     top, rows, column, columns, (source, out, grid, index) = tile_of(arguments, plan, task)
-    source += _along(column, plan.source.column, recipe.source, recipe.sub_byte_source)
-    out += _along(column, plan.out.column, recipe.out, recipe.sub_byte_out)
+    source += _along(column, plan.source.column, recipe.how.source, recipe.sub_byte_source)
+    out += _along(column, plan.out.column, recipe.how.out, recipe.sub_byte_out)
     index += column * plan.index.column
     factors = _factors(recipe, plan.grid.column.block, column, scratch, _lanes(target, recipe))
     lost = f.variable(0)
     with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
-        if recipe.scale:
+        if recipe.how.scale:
             line = grid + plan.grid.row.offset(top + first)
             with f.when(plan.choose.to(I64).ne(0)):
                 band = (source + (top + first) * plan.source.row, stop - first, column, columns)
                 plan.choose.call(address, plan_address, *band, line, scratch)
             along = (line, plan.grid.column, arguments.globals, column, columns, scratch)
-            scales.spread(target, recipe.scale, *along, recipe.inverts, recipe.coarse)
+            scales.spread(target, recipe.how.scale, *along, recipe.how.inverts, recipe.coarse)
         with f.loop(top + first, top + stop) as row:
             starts = (
                 source + row * plan.source.row,
@@ -214,30 +163,18 @@ def cast(f: Function, target: Target, recipe: _Recipe) -> None:
 
 def _lanes(target: Target, recipe: _Recipe) -> int:
     """Enough to fill a register with the narrowest codes, or two on the slower paths."""
-    narrowest = min(recipe.source.itemsize, recipe.out.itemsize, 2)
-    quick = recipe.rounding.mode == "nearest" and recipe.source.itemsize < 8 > recipe.out.itemsize
+    narrowest = min(recipe.how.source.itemsize, recipe.how.out.itemsize, 2)
+    quick = (
+        recipe.how.rounding.mode == "nearest"
+        and recipe.how.source.itemsize < 8 > recipe.how.out.itemsize
+    )
     return target.vector_bits // (8 * narrowest if quick else 16)
 
 
-def walk_of(call: Cast) -> Walk:
-    shape, source, out = call.source.shape, call.source.strides, call.out.strides
-    nothing = (0,) * len(shape)
-    index = contiguous(UINT8, shape).strides if call.rounding.mode == "stochastic" else nothing
-    if call.scales is None:
-        return plain_walk(shape, [source, out, nothing, index])
-    may_turn = not (call.sub_byte_source or call.sub_byte_out)
-    return block_walk(
-        shape, [source, out, call.scales.grid.strides, index], call.scales.block, may_turn
-    )
-
-
 def converter(call: Cast, target: Target, walk: Walk, fits: bool = False) -> Routine:
-    formats = (call.source.dtype, call.out.dtype, call.rounding, call.scales and call.scales.format)
     sub_byte = (call.sub_byte_source, call.sub_byte_out)
     coarse = walk.block[-1] >= scales.COARSE and walk.block[-1].bit_count() == 1
-    return cast(
-        target, _Recipe(*formats, coarse, call.divide, fits, call.via, call.store, *sub_byte)
-    )
+    return cast(target, _Recipe(Conversion.of(call, fits), coarse, *sub_byte))
 
 
 def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 0) -> Launch:
@@ -268,8 +205,8 @@ def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals
 
 def prepare(call: Cast, target: Target) -> Runner:
     walk = walk_of(call)
-    tiling = walk.tiling(call.source.dtype.itemsize, scaled=call.scales is not None)
-    convert = launch(call, walk, tiling, converter(call, target, walk))
+    tiling = tiling_of(walk, call.source.dtype.itemsize, scaled=call.scales is not None)
+    start = launch(call, walk, tiling, converter(call, target, walk))
 
     def run(
         source: Buffer,
@@ -278,7 +215,7 @@ def prepare(call: Cast, target: Target) -> Runner:
         grid: Buffer | None = None,
         globals: Globals = NO_GLOBALS,
     ) -> bool:
-        return bool(convert(arguments(source, out, key, grid.address if grid else 0, globals)))
+        return bool(start(arguments(source, out, key, grid.address if grid else 0, globals)))
 
     return run
 

@@ -5,12 +5,11 @@ A strided or short vector passes through the stack, so tails share the arithmeti
 
 from __future__ import annotations
 
-from fewbits.cpu.encode import encode
 from fewbits.formats import DType, Format
-from fewbits.jit.compiler import Target
-from fewbits.jit.ir import I32, I64, Operand, Type, Value, Variable, minimum, select, uint
+from fewbits.jit.ir import Operand, Value, Variable
 from fewbits.jit.record import Field, Record
-from fewbits.rounding import Rounding
+from fewbits.lanes.types import I32, I64, Type, uint
+from fewbits.lanes.values import minimum, select
 
 
 class Strides(Record):
@@ -54,18 +53,9 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return count.f.vector(I32, range(lanes)) < minimum(count, lanes).to(I32)
 
 
-def encode_noting_nan(
-    target: Target,
-    values: Value,
-    count: Value,
-    dtype: DType,
-    rounding: Rounding,
-    lost: Variable,
-    random: Value | None = None,
-) -> Value:
-    """`encode`, which sets `lost` if one of the first `count` lanes is a NaN that cannot stay."""
+def note_nan(lost: Variable, count: Value, values: Value, dtype: DType) -> None:
+    """Set `lost` if one of the first `count` lanes is a NaN that `dtype` cannot hold."""
     if isinstance(dtype, Format) and not dtype.has_nan and values.type.kind == "float":
         lanes = values.type.lanes
         nans = values.ne(values) & first_lanes(count, lanes)
         lost.value |= nans.view(uint(lanes)).ne(0).to(I64)
-    return encode(target, values, dtype, rounding, random)

@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 from fewbits.arrays import allocate_aligned, contiguous
 from fewbits.calls import Operand, Pack
 from fewbits.cpu import tiers
-from fewbits.cpu.decode import code_type, decode
+from fewbits.cpu.decode import decode
 from fewbits.cpu.matmul.reader import is_microscaled, packed_panels
 from fewbits.cpu.memory import Strides, strides_of
 from fewbits.cpu.reorder import reorder
 from fewbits.cpu.tiling import Tiling, locate
+from fewbits.devices import Device
 from fewbits.dispatch import Runner
 from fewbits.formats import DType, Format, Integer, max_code, sign_bit, working_format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import I64, PTR, Function, uint
+from fewbits.jit.ir import Function
 from fewbits.jit.pool import Launch, threads_for
 from fewbits.jit.record import Field, Nested, Record
+from fewbits.lanes.types import I64, PTR, code_type, uint
 from fewbits.layouts import K_STEP, Panels, round_up
 
 _TILE_DEPTH = 1536  # whole runs of 6-bit codes
@@ -111,4 +113,8 @@ def prepare(call: Pack, target: Target) -> Runner:
     return run
 
 
-KERNELS = tiers.kernels(prepare)
+def _refuses(call: Pack, device: Device) -> list[str]:
+    return ["its panels suit only a CPU"] if device.gpu else []
+
+
+KERNELS = tiers.kernels(prepare, refuses=_refuses)

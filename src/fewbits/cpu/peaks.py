@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from fewbits.cpu import memory, scales
-from fewbits.cpu.decode import code_type, decode
+from fewbits.cpu.decode import decode
 from fewbits.formats import DType, Format, sign_bit, working_format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import I64, PTR, Function, Value, maximum, reduce, select, shuffle, sint, uint
+from fewbits.jit.ir import Function, Value, reduce, shuffle
+from fewbits.lanes.types import I64, PTR, code_type, sint, uint
+from fewbits.lanes.values import maximum, select
 
 # Blocks too short to be worth a reduction each. A vector of them is reduced at once.
 SHORT_BLOCKS = (16, 32, 64)

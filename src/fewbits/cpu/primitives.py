@@ -6,23 +6,8 @@ from collections.abc import Sequence
 
 from fewbits import devices
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import (
-    BF16,
-    F32,
-    I8,
-    I16,
-    I32,
-    U8,
-    Operand,
-    Type,
-    Value,
-    concat,
-    fma,
-    maximum,
-    minimum,
-    shuffle,
-    unify,
-)
+from fewbits.jit.ir import Operand, Value, concat, fma, shuffle, unify
+from fewbits.lanes.types import BF16, F32, I8, I16, I32, U8, Type
 
 
 def converts_half(target: Target) -> bool:
@@ -68,12 +53,11 @@ def scale_bytes(words: Value, even: int, odd: int) -> Value:
     return concat([words.f.external(name, I16[16], factors, p) for p in words.view(U8).split(32)])
 
 
-def saturate_to_bytes(target: Target, integers: Value, byte: Type) -> Value:
-    """Signed integers, clamped to I8 or U8."""
+def pack_to_bytes(target: Target, integers: Value, byte: Type) -> Value | None:
+    """Signed integers, clamped to I8 or U8, if x86's packs can do it."""
     f, lanes = integers.f, target.vector_bits // 32
     if lanes == 4 or integers.type[1] != I32 or integers.type.lanes % (4 * lanes):
-        low, high = (-128, 127) if byte == I8 else (0, 255)
-        return minimum(maximum(integers, low), high).to(byte)
+        return None
     # The packs work within 128-bit parts. LLVM would restore the order after each; once will do.
     name, parts = "llvm.x86.avx2.pack{}" if lanes == 8 else "llvm.x86.avx512.pack{}.512", []
     order = [4 * j + i for i in range(4) for j in range(lanes // 4)]

@@ -14,16 +14,19 @@ import numpy as np
 from fewbits.arrays import Buffer, as_buffer, contiguous
 from fewbits.calls import NO_GLOBALS, Cast, Quantize, Scales
 from fewbits.cpu import cast, memory, scales, tiers
-from fewbits.cpu.decode import code_type, float_type
-from fewbits.cpu.encode import encode
+from fewbits.cpu.decode import Vectors
 from fewbits.cpu.peaks import SHORT_BLOCKS, raise_peaks
+from fewbits.cpu.tiling import tiling_of, whole_blocks
 from fewbits.dispatch import Runner
 from fewbits.formats import FLOAT32, Format, max_code, nan_code, numpy_dtype, working_format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import F64, I64, PTR, U8, Function, Value, maximum, minimum, select, sint
+from fewbits.jit.ir import Function, Value
 from fewbits.jit.record import Field, Record
-from fewbits.rounding import Rounding
+from fewbits.lanes.scaling import fitted, power_of_two
+from fewbits.lanes.types import F64, I64, PTR, U8, code_type, float_type, sint
+from fewbits.lanes.values import select
 from fewbits.schemes import WHOLE, ScaleRule
+from fewbits.walk import walk_of
 
 
 class _Context(Record):
@@ -66,20 +69,6 @@ def survey(f: Function, target: Target, work: Format) -> None:
                 entry.atomic("umax", peak)
 
 
-def _power_of_two(peaks: Value, work: Format, element: Format, rule: ScaleRule) -> Value:
-    """e8m0 codes. Each rule is a significand from which the exponent steps up."""
-    one, places = 1 << work.mantissa_bits, work.mantissa_bits - element.mantissa_bits
-    carry = {
-        "floor": 0,
-        "ceil": one - 1,
-        "rceil": one - 1 - (max_code(element) << places) % one,
-        "even": 1 << places - 1,
-    }[rule]
-    exponent = ((peaks + carry) >> work.mantissa_bits) - work.bias
-    code = maximum(minimum(exponent, 127) + (127 - element.max_exponent), 0)
-    return select(peaks.eq(0), 127, code).to(U8)
-
-
 @routine
 def choose(
     f: Function,
@@ -108,11 +97,11 @@ def choose(
         if given:
             codes = memory.load(line + i * stride, code_type(fmt)[lanes], stride, count - i)
         elif rule:
-            codes = _power_of_two(peak, work, element, rule)
+            codes = power_of_two(peak, work, element, rule)
         else:
-            scale = peak.view(real) / (arguments.globals.factor.to(real) * element.max)
-            scale = minimum(maximum(scale, context.lowest.to(real)), context.highest.to(real))
-            codes = encode(target, select(peak.eq(0), 1.0, scale), fmt, Rounding("nearest", "none"))
+            top = arguments.globals.factor.to(real) * element.max
+            limits = context.lowest.to(real), context.highest.to(real)
+            codes = fitted(Vectors(target), peak, top, *limits, fmt)
         codes = select(peak > max_code(work), nan_code(fmt), codes)
         memory.store(line + i * stride, codes, stride, count - i)
 
@@ -124,8 +113,8 @@ def _surveyor(
     source, shape, work = call.source, grid.grid.shape, working_format(call.source.dtype)
     peaks_spec = contiguous(work, shape).broadcast_to(shape)
     call = replace(call, scales=grid._replace(grid=peaks_spec))
-    walk = cast.walk_of(call)
-    tiling = walk.tiling(source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
+    walk = walk_of(call)
+    tiling = tiling_of(walk, source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
     launch = cast.launch(call, walk, tiling, survey(target, work))
     context = _context(target, call, walk.block[-1], finite_only)
 
@@ -162,17 +151,17 @@ def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
 
 
 def prepare(call: Quantize, target: Target) -> Runner:
-    source, element, walk = call.source, call.element, cast.walk_of(call.encode)
+    source, element, walk = call.source, call.element, walk_of(call.encode)
     work, size = working_format(source.dtype), source.dtype.itemsize
     chooses = not (call.given and element.has_nan)
-    tiling = walk.whole_blocks(size) if chooses else None
+    tiling = whole_blocks(walk, size) if chooses else None
     peaks_of = None
     if chooses and tiling is None:
         peaks_of = _surveyor(call.encode, target, call.scales, element.has_nan)
     chooser = choose(target, work, element, call.scales.format, call.rule, call.given)
     fits = not (call.given or call.global_fit) and work == FLOAT32
     task = cast.converter(call.encode, target, walk, fits)
-    tiling = tiling or walk.tiling(size, True)
+    tiling = tiling or tiling_of(walk, size, True)
     launch = cast.launch(call.encode, walk, tiling, task, chooser.address if chooses else 0)
     context = _context(target, call.encode, walk.block[-1], element.has_nan) if chooses else None
     global_scale_of = _global_scale(call, target)

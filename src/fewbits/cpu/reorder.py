@@ -10,18 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import (
-    I64,
-    PTR,
-    Function,
-    Value,
-    Variable,
-    concat,
-    interleave,
-    select,
-    shuffle,
-    uint,
-)
+from fewbits.jit.ir import Function, Value, Variable, concat, interleave, shuffle
+from fewbits.lanes.types import I64, PTR, uint
+from fewbits.lanes.values import select
 from fewbits.layouts import Panels
 
 

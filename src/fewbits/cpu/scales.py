@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 from fewbits.arrays import Shape
 from fewbits.cpu import memory
-from fewbits.cpu.decode import code_type, decode
+from fewbits.cpu.decode import decode
 from fewbits.formats import FLOAT32, Format
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import F32, F64, I64, MASK, Value, Variable, concat, minimum
+from fewbits.jit.ir import Value, Variable, concat
 from fewbits.jit.record import Field, Nested, Record
+from fewbits.lanes.types import F32, F64, I64, MASK, code_type
+from fewbits.lanes.values import minimum
 
 # `spread` may write this many scales past its end.
 OVERRUN = 16

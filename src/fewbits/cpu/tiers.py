@@ -54,7 +54,9 @@ def kernels(
 
     def on(tier: Tier) -> Kernel[Call]:
         def reasons(call: Call, device: Device) -> list[str]:
-            return tier.refuses(call.device, device) + (refuses(call, device) if refuses else [])
+            return tier.refuses(call.home.device, device) + (
+                refuses(call, device) if refuses else []
+            )
 
         def summary(call: Call, device: Device) -> str:
             plain = f"{tier.vector_bits}-bit vectors"

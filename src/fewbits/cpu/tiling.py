@@ -8,8 +8,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fewbits.arrays import Shape
-from fewbits.jit.ir import I64, U64, Value, Variable, minimum
+from fewbits.jit.ir import Value, Variable
 from fewbits.jit.record import Field, Record
+from fewbits.lanes.types import I64, U64
+from fewbits.lanes.values import minimum
+from fewbits.layouts import round_up
+from fewbits.walk import Walk
+
+_TILE = 1 << 16  # elements
+_SCALED_COLUMNS = 4096  # a row stays in the L1 cache between being measured and encoded
 
 
 class _Header(Record):
@@ -76,3 +83,25 @@ def locate(tiling: Value, task: Value, bases: Sequence[Value]) -> Tile:
         for i, origin in enumerate(origins, start=1):
             origin.value += index * (words + 8 * i).load(I64)
     return Tile(row, rows, column, columns, [origin.value for origin in origins])
+
+
+def tiling_of(walk: Walk, source_size: int, scaled: bool) -> Tiling:
+    """Long rows where the source, the first operand, is contiguous, and squares elsewhere."""
+    gathers = walk.strides[0][-1] != source_size and walk.shape[-2] > 1
+    most = _SCALED_COLUMNS * (1 if walk.shape[-2] >= 8 else 4) if scaled else _TILE
+    columns = max(1, min(walk.shape[-1], 128 if gathers else most))
+    return Tiling(
+        walk.shape, ((_TILE // 4 if gathers else _TILE) // columns, columns), walk.strides
+    )
+
+
+def whole_blocks(walk: Walk, source_size: int) -> Tiling | None:
+    """A tiling that cuts no block and no byte of codes, if its tiles would fit in a cache."""
+    tiling, (height, width) = tiling_of(walk, source_size, scaled=True), walk.block[-2:]
+    steps = zip(tiling.tile, (height, math.lcm(width, 16)), walk.shape[-2:], strict=True)
+    rows, columns = (max(1, min(round_up(n, step), length)) for n, step, length in steps)
+    height = max(1, min(height, rows))
+    spans_batch = any(min(pair) > 1 for pair in zip(walk.shape[:-2], walk.block, strict=False))
+    if spans_batch or columns > _TILE // 2 or height * columns > 2 * _TILE:
+        return None
+    return tiling._replace(tile=(min(rows, round_up(_TILE // columns, height)), columns))

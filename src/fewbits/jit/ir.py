@@ -1,9 +1,8 @@
 """A typed-vector language that writes LLVM IR as text.
 
-Running a Python function over `Value`s records one instruction per operator. Python's own `for`
-and `if` therefore unroll and specialize, while `Function.loop` and `Function.when` happen at run
-time. Python numbers and scalars adapt to the other operand's type. There are no fast-math flags:
-a fused multiply-add appears only where `fma` is written.
+Python's own `for` and `if` unroll and specialize, while `Function.loop` and `Function.when` happen
+at run time. Scalars adapt to the other operand's lanes. There are no fast-math flags: a fused
+multiply-add appears only where `fma` is written.
 """
 
 from __future__ import annotations
@@ -11,81 +10,39 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, cached_property
 from itertools import count
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, final
 
-
-@dataclass(frozen=True)
-class Type:
-    """A scalar type or, as in `F32[8]`, a vector of them."""
-
-    kind: Literal["int", "uint", "float", "bfloat", "ptr"]
-    bits: int
-    lanes: int = 1
-
-    def __getitem__(self, lanes: int) -> Type:
-        return _interned(self.kind, self.bits, lanes)
-
-    @property
-    def size(self) -> int:
-        return self.bits * self.lanes // 8
-
-    @property
-    def suffix(self) -> str:
-        """The type as it appears in an intrinsic's name."""
-        letter = {"float": "f", "bfloat": "bf"}.get(self.kind, "i")
-        return f"{f'v{self.lanes}' if self.lanes > 1 else ''}{letter}{self.bits}"
-
-    def __str__(self) -> str:
-        return self._text
-
-    @cached_property
-    def _text(self) -> str:
-        if self.kind == "float":
-            scalar = {16: "half", 32: "float", 64: "double"}[self.bits]
-        else:
-            scalar = f"i{self.bits}" if self.kind in ("int", "uint") else self.kind
-        return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
-
-
-_interned = cache(Type)
-
-
-def uint(bits: int) -> Type:
-    return Type("uint", bits)
-
-
-def sint(bits: int) -> Type:
-    return Type("int", bits)
-
-
-MASK, U8, U16, U32, U64 = map(uint, (1, 8, 16, 32, 64))
-I8, I16, I32, I64 = map(sint, (8, 16, 32, 64))
-F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
-BF16 = Type("bfloat", 16)  # only as an intrinsic's operand: arithmetic on it calls compiler-rt
-PTR = Type("ptr", 64)
+from fewbits.lanes.types import I32, I64, MASK, PTR, Type
+from fewbits.lanes.values import COMPARISONS, Lanes
 
 Operand: TypeAlias = "Value | int | float"
-_Operator: TypeAlias = Callable[["Value", Operand], "Value"]
+
+# For signed integers, unsigned integers and floats.
+_OPCODES = {
+    "+": ("add", "add", "fadd"),
+    "-": ("sub", "sub", "fsub"),
+    "*": ("mul", "mul", "fmul"),
+    "/": ("", "", "fdiv"),
+    "//": ("sdiv", "udiv"),
+    "%": ("srem", "urem"),
+    "&": ("and", "and"),
+    "|": ("or", "or"),
+    "^": ("xor", "xor"),
+    "<<": ("shl", "shl"),
+    ">>": ("ashr", "lshr"),
+    "<": ("icmp slt", "icmp ult", "fcmp olt"),
+    "<=": ("icmp sle", "icmp ule", "fcmp ole"),
+    ">": ("icmp sgt", "icmp ugt", "fcmp ogt"),
+    ">=": ("icmp sge", "icmp uge", "fcmp oge"),
+    "==": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "!=": ("icmp ne", "icmp ne", "fcmp une"),
+}
 
 
-def _operator(signed: str, unsigned: str, real: str = "", *, swap: bool = False) -> _Operator:
-    def apply(self: Value, other: Operand) -> Value:
-        if self.type == PTR and signed == "add":
-            offset = self.f.value(other, I64)
-            return self.f.emit(PTR, f"getelementptr i8, {self}, {offset}")
-        a, b = unify(other, self) if swap else unify(self, other)
-        opcode = {"int": signed, "uint": unsigned, "float": real}[a.type.kind]
-        result = MASK[a.type.lanes] if "cmp" in opcode else a.type
-        return self.f.emit(result, f"{opcode} {a}, {b.name}")
-
-    return apply
-
-
-class Value:
-    """A run-time scalar, vector or pointer. Pointers move by bytes; `//` and `%` truncate."""
+@final
+class Value(Lanes):
+    """A run-time scalar, vector or pointer. Pointers move by bytes."""
 
     def __init__(self, f: Function, type: Type, name: str) -> None:
         self.f, self.type, self.name = f, type, name
@@ -93,32 +50,24 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def __bool__(self) -> bool:
-        raise TypeError("a Value is only known at run time: use select() or Function.when()")
+    def constant(self, number: float, element: Type | None = None) -> Value:
+        return self.f.value(number, (element or self.type)[self.type.lanes])
 
-    __add__ = __radd__ = _operator("add", "add", "fadd")
-    __mul__ = __rmul__ = _operator("mul", "mul", "fmul")
-    __sub__ = _operator("sub", "sub", "fsub")
-    __rsub__ = _operator("sub", "sub", "fsub", swap=True)
-    __truediv__ = _operator("", "", "fdiv")
-    __rtruediv__ = _operator("", "", "fdiv", swap=True)
-    __floordiv__ = _operator("sdiv", "udiv")
-    __mod__ = _operator("srem", "urem")
-    __and__ = __rand__ = _operator("and", "and")
-    __or__ = __ror__ = _operator("or", "or")
-    __xor__ = __rxor__ = _operator("xor", "xor")
-    __lshift__ = _operator("shl", "shl")
-    __rlshift__ = _operator("shl", "shl", swap=True)
-    __rshift__ = _operator("ashr", "lshr")
-    __lt__ = _operator("icmp slt", "icmp ult", "fcmp olt")
-    __le__ = _operator("icmp sle", "icmp ule", "fcmp ole")
-    __gt__ = _operator("icmp sgt", "icmp ugt", "fcmp ogt")
-    __ge__ = _operator("icmp sge", "icmp uge", "fcmp oge")
-    eq = _operator("icmp eq", "icmp eq", "fcmp oeq")
-    ne = _operator("icmp ne", "icmp ne", "fcmp une")
+    def binary(self, symbol: str, other: Operand, swap: bool) -> Value:
+        if self.type == PTR and symbol == "+":
+            return self.f.emit(PTR, f"getelementptr i8, {self}, {self.f.value(other, I64)}")
+        a, b = unify(other, self) if swap else unify(self, other)
+        opcode = _OPCODES[symbol][("int", "uint", "float").index(a.type.kind)]
+        result = MASK[a.type.lanes] if symbol in COMPARISONS else a.type
+        return self.f.emit(result, f"{opcode} {a}, {b.name}")
 
-    def __invert__(self) -> Value:
-        return self ^ -1
+    def choose(self, yes: Operand, no: Operand) -> Value:
+        a, b = unify(yes, no)
+        return self.f.emit(a.type, f"select {self}, {a}, {b}")
+
+    def leading_zeros(self) -> Value:
+        name = f"llvm.ctlz.{self.type.suffix}"
+        return self.f.external(name, self.type, self, self.f.value(0, MASK))
 
     def __neg__(self) -> Value:
         return self.f.emit(self.type, f"fneg {self}") if self.type.kind == "float" else 0 - self
@@ -127,7 +76,6 @@ class Value:
         return intrinsic("fabs", self)
 
     def to(self, element: Type) -> Value:
-        """Convert each lane by value. Integers wrap, and floats truncate to integers."""
         old, new = self.type, element[self.type.lanes]
         if old.kind == "ptr":
             opcode = "ptrtoint"
@@ -143,7 +91,6 @@ class Value:
         return self.f.emit(new, f"{opcode} {self} to {new}")
 
     def view(self, element: Type) -> Value:
-        """The same bits as lanes of another type."""
         new = element[self.type.bits * self.type.lanes // element.bits]
         return self.f.emit(new, f"bitcast {self} to {new}")
 
@@ -336,22 +283,6 @@ def intrinsic(name: str, *operands: Operand) -> Value:
     """A lane-wise LLVM intrinsic whose operands and result have one type."""
     first, *rest = unify(*operands)
     return first.f.external(f"llvm.{name}.{first.type.suffix}", first.type, first, *rest)
-
-
-def select(condition: Value, yes: Operand, no: Operand) -> Value:
-    a, b = unify(yes, no)
-    return a.f.emit(a.type, f"select {condition}, {a}, {b}")
-
-
-def minimum(a: Operand, b: Operand) -> Value:
-    """For floats `b if b < a else a`, so a NaN in `a` passes through. `maximum` is alike."""
-    a, b = unify(a, b)
-    return select(b < a, b, a)
-
-
-def maximum(a: Operand, b: Operand) -> Value:
-    a, b = unify(a, b)
-    return select(b > a, b, a)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:

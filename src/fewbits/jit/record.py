@@ -5,7 +5,8 @@ from __future__ import annotations
 import struct
 from typing import Any, ClassVar, Generic, TypeVar
 
-from fewbits.jit.ir import F64, I64, PTR, U64, Type, Value
+from fewbits.jit.ir import Value
+from fewbits.lanes.types import F64, I64, PTR, U64, Type
 
 _CODES = {I64: "q", U64: "Q", PTR: "Q", F64: "d"}
 

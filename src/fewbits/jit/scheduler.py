@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import I32, I64, PTR, U8, U32, U64, Function, Value, minimum
+from fewbits.jit.ir import Function, Value
 from fewbits.jit.record import Field, Record
+from fewbits.lanes.types import I32, I64, PTR, U8, U32, U64
+from fewbits.lanes.values import minimum
 
 LINE = 128  # keeps words that different cores write apart, adjacent-line prefetch included
 

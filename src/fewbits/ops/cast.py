@@ -9,11 +9,13 @@ from fewbits.calls import Cast
 from fewbits.cpu import cast as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import DType, Format, resolve
+from fewbits.gpu import cast as gpu
 from fewbits.ops import outputs
 from fewbits.reference import cast as reference
 from fewbits.rounding import Mode, Rounding
 
-KERNELS = [*cpu.KERNELS, reference.KERNEL]
+ON_HOST = [*cpu.KERNELS, reference.KERNEL]
+KERNELS = [gpu.KERNEL, *ON_HOST]
 
 
 def _describe_cast(name: str, x: Spec, dtype: DType, rounding: Rounding, out: Spec | None) -> Cast:
@@ -49,11 +51,11 @@ def cast(
 ) -> Array:
     """Convert `x` to `dtype`, rounding once from the source value. Subnormals are kept.
 
-    NaN stays NaN. fp4 and fp6 have none, so it becomes their maximum, with a `RuntimeWarning`.
-    Integer targets obey `rounding`, clamp, and send NaN to 0.
+    NaN stays NaN. fp4 and fp6 have none, so it becomes their maximum, with a `RuntimeWarning`
+    on the CPU. Integer targets obey `rounding`, clamp, and send NaN to 0.
 
     Args:
-        x: a NumPy, torch or JAX array of any float or integer type, shape and strides.
+        x: a NumPy, torch, CuPy or JAX array of any float or integer type, shape and strides.
         dtype: a name ("float8_e4m3fn", "e4m3fn", "bf16"), a library's dtype, or a `Format`.
         rounding: "nearest" (ties to even), "nearest_away", "toward_zero", "up", "down" or
             "stochastic".

@@ -27,6 +27,7 @@ OPERATIONS: list[Operation[Any]] = [
     QUANTIZE,
     DEQUANTIZE,
 ]
+KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 
 
 def explain(
@@ -35,8 +36,8 @@ def explain(
     """Which kernel `function(*args, **kwargs)` would run, and why no better one. Nothing runs.
 
     Args:
-        device: a machine that need not be present: "zen4", "zen3", "avx512", "avx2", "generic"
-            or "neon". By default, this one.
+        device: a machine that need not be present: "zen4", "zen3", "avx512", "avx2", "generic",
+            "neon", or a GPU such as "sm_75" or "gfx942". By default, where the arrays are.
 
     >>> x = fb.ones((4, 4), "bf16")
     >>> e = explain(fb.linear, x, x, device="avx2")
@@ -56,7 +57,7 @@ def explain(
 
 
 def use(name: str) -> AbstractContextManager[None]:
-    """Within the block, run only one back end ("cpu", "reference") or kernel ("cpu.avx2").
+    """Within the block, run only one back end ("cpu", "gpu", "reference") or kernel ("cpu.avx2").
 
     A call that it refuses raises `NoKernelError`, with the reasons. The setting belongs to the
     current thread or task.
@@ -65,9 +66,10 @@ def use(name: str) -> AbstractContextManager[None]:
     ...     fb.explain(fb.cast, np.ones(2), "bf16").kernel
     'reference'
     """
-    known = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
-    if not any(dispatch.selects(name, kernel) for kernel in known):
-        raise ValueError(f"use: unknown kernel {name!r}. Use cpu, or one of {', '.join(known)}.")
+    if not any(dispatch.selects(name, kernel) for kernel in KERNEL_NAMES):
+        raise ValueError(
+            f"use: unknown kernel {name!r}. Use cpu, gpu, or one of {', '.join(KERNEL_NAMES)}."
+        )
     return dispatch.forcing(name)
 
 

@@ -4,28 +4,53 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fewbits import arrays, rounding
-from fewbits.arrays import Array, Library, Spec, as_buffer
-from fewbits.calls import Cast
-from fewbits.dispatch import Operation
+from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
+from fewbits.calls import Cast, Fill
+from fewbits.devices import Device
+from fewbits.dispatch import Kernel, Operation, Runner
 from fewbits.formats import FLOAT64, DType, Format, resolve
+from fewbits.gpu import fill as gpu
 from fewbits.ops import outputs
-from fewbits.ops.cast import KERNELS
+from fewbits.ops.cast import ON_HOST
 
 
-def _describe(name: str, value: Spec, dtype: DType, device: str) -> Cast:
-    """The cast of the one value. Repeating its bits needs no kernel."""
-    source = arrays.contiguous(value.dtype, (), device=device)
-    return Cast(
-        source, arrays.contiguous(dtype, ()), rounding.for_cast(name, dtype, "nearest", None)
+def _describe(
+    _: str, name: str, value: Spec, dtype: DType, shape: Shape, library: Library, device: str
+) -> Fill:
+    source, code = (arrays.contiguous(each, ()) for each in (value.dtype, dtype))
+    cast = Cast(source, code, rounding.for_cast(name, dtype, "nearest", None))
+    return Fill(cast, outputs.result_spec(name, dtype, shape, library, device, None))
+
+
+def _repeating(cast: Kernel[Cast]) -> Kernel[Fill]:
+    """On the host, one number is cast. Repeating its bits needs no kernel."""
+
+    def prepare(call: Fill, device: Device) -> Runner:
+        convert, bits = cast.prepare(call.value, device), f"u{call.out.dtype.itemsize}"
+
+        def run(number: Buffer, out: Buffer) -> bool:
+            code = arrays.allocate(call.value.out)
+            lost: bool = convert(number, code, 0)
+            out.numpy().view(bits).fill(code.owner.view(bits))
+            return lost
+
+        return run
+
+    return Kernel(
+        cast.name,
+        lambda call, device: cast.refuses(replace(call.value, out=call.out), device),
+        prepare,
+        lambda call, device: cast.summarize(call.value, device),
     )
 
 
-FULL = Operation("full", _describe, KERNELS)
+FULL = Operation("full", _describe, [gpu.KERNEL, *map(_repeating, ON_HOST)])
 
 
 def _from_big_integer(value: int, dtype: DType) -> float:
@@ -43,28 +68,23 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
     library: Library = arrays.library_of(like)
     if library == "numpy" and not (like is None or isinstance(like, np.ndarray)):
         raise TypeError(f"{operation}: like is {type(like).__name__}, but must be an array.")
-    device = str(like.device) if like is not None and library == "torch" else "cpu"
-    spec = outputs.result_spec(
-        operation, record, arrays.checked_shape(operation, shape), library, device, None
-    )
+    lengths = arrays.checked_shape(operation, shape)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         value = _from_big_integer(value, record)
     source = as_buffer(operation, value)
     if source.spec.size != 1 or source.spec.device != "cpu":
         raise ValueError(f"{operation}: value must be one number, on the CPU.")
-    call, run = FULL.plan(source.spec, record, device)
-    code = arrays.allocate(call.out)
-    if run(source._replace(spec=call.source), code, 0):
+    call, run = FULL.plan(operation, source.spec, record, lengths, library, arrays.device_of(like))
+    result = arrays.allocate(call.out)
+    if run(source._replace(spec=call.value.source), result):
         outputs.warn_lost_nan(operation, record)
-    result, bits = arrays.allocate(spec), f"u{record.itemsize}"
-    result.numpy().view(bits).fill(code.owner.view(bits))
     return arrays.publish(result)
 
 
 def full(
     shape: int | Sequence[int], value: Array, dtype: object, *, like: Array | None = None
 ) -> Array:
-    """An array of `value`, rounded as `cast` would, in the library of `like` (by default NumPy).
+    """An array of `value`, rounded as `cast` would, in the library and on the device of `like`.
 
     >>> full(2, 1e5, "e4m3fn").tolist()
     [448.0, 448.0]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits import arrays
+from fewbits import arrays, transfers
 from fewbits.arrays import Array, Buffer, as_buffer
 from fewbits.quantized import Quantized, with_arrays
 
@@ -17,7 +17,7 @@ def _shared(operation: str, x: Array) -> Buffer:
     if library == "numpy" and not isinstance(x, np.ndarray):
         raise TypeError(f"{operation}: got {type(x).__name__}, but needs an array or a Quantized.")
     buffer = as_buffer(operation, x)
-    if buffer.spec.device != "cpu":
+    if buffer.spec.device != "cpu" and (operation, library) != ("to_torch", "cupy"):
         raise ValueError(f"{operation}: x is on {buffer.spec.device}. Move it to the CPU first.")
     if x.is_neg() if library == "torch" else not x.dtype.isnative:
         raise ValueError(f"{operation}: x is byte-swapped or a negated view, so it needs a copy.")
@@ -62,14 +62,14 @@ def to_torch(x: Array) -> Array:
     if arrays.library_of(x) == "torch":
         return x
     try:
-        importlib.import_module("torch")
+        torch = importlib.import_module("torch")
     except ImportError as error:
         raise ImportError("to_torch: torch is not installed. Install fewbits[torch].") from error
     buffer = _shared("to_torch", x)
     spec = arrays.require_storable("to_torch", replace(buffer.spec, library="torch"))
     strides = spec.broadcast_to(spec.shape).strides
     if not spec.size:
-        return arrays.wrap(buffer.owner.copy(), "torch")
+        return transfers.place(transfers.fetch("to_torch", x).copy(), "torch", spec.device)
     misaligned = any(n % spec.dtype.itemsize for n in (*strides, buffer.address))
     if misaligned or min(strides, default=0) < 0:
         raise ValueError(
@@ -77,6 +77,8 @@ def to_torch(x: Array) -> Array:
             "reversed or misaligned. Pass x.copy()."
         )
     array = buffer.owner
+    if spec.on_gpu:
+        return torch.from_dlpack(arrays.as_integers(array)).view(spec.native_dtype)
     if min(spec.strides, default=0) < 0:  # on an axis of length 1, where it means nothing
         array = np.lib.stride_tricks.as_strided(
             array.view(f"u{array.itemsize}"), strides=strides

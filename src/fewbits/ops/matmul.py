@@ -8,11 +8,12 @@ from typing import get_args
 import numpy as np
 
 from fewbits import arrays
-from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
+from fewbits.arrays import Array, Buffer, Number, Resident, Shape, Spec, as_buffer
 from fewbits.calls import Activation, Factor, Matmul, Operand, Scales
 from fewbits.cpu.matmul import kernels as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
+from fewbits.gpu.matmul import kernels as gpu
 from fewbits.ops import outputs
 from fewbits.ops.pack import operand
 from fewbits.reference import matmul as reference
@@ -112,25 +113,34 @@ def _describe(
     return Matmul(a, b, bias, activation, working_format(*plain), as_matrices(result), result)
 
 
-MATMUL = Operation("matmul", _describe, [*cpu.KERNELS, reference.KERNEL])
+MATMUL = Operation("matmul", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL])
 LINEAR = Operation("linear", _describe, MATMUL.kernels)
 
 
-def _number(name: str, scale: Array) -> float:
+def _number(name: str, scale: Array, like: Spec) -> Number:
     if scale is None:
         raise TypeError(f"{name}: scale is None, but must be one number. For none, leave it out.")
     buffer = as_buffer(name, scale)
-    if buffer.spec.size != 1 or buffer.spec.device != "cpu":
+    if buffer.spec.size != 1:
         raise ValueError(
-            f"{name}: scale has shape {buffer.spec.shape}, but must be one number, on the CPU. "
+            f"{name}: scale has shape {buffer.spec.shape}, but must be one number. "
             "For a scale per row or block, pass a Quantized."
         )
+    if buffer.spec.device != "cpu":
+        return arrays.resident(name, "scale", buffer, like)
     return float(buffer.numpy().item())
 
 
 def _detached(x: Operand, out: Buffer) -> Operand:
     codes, grid = outputs.detached(x.codes, out), x.grid and outputs.detached(x.grid, out)
-    return Operand(x.factor, codes, grid, x.globals)
+    factor, divisor = (_detached_number(number, out) for number in x.globals)
+    return Operand(x.factor, codes, grid, (factor, divisor))
+
+
+def _detached_number(number: Number, out: Buffer) -> Number:
+    if not isinstance(number, Resident):
+        return number
+    return Resident(*outputs.detached(as_buffer("matmul", number.owner), out)[1:])
 
 
 def _product(
@@ -151,7 +161,7 @@ def _product(
         error = ValueError if isinstance(activation, str) else TypeError
         known = ", ".join(_ACTIVATIONS)
         raise error(f"{name}: unknown activation {activation!r}. Use one of {known}, or None.")
-    scale = scale if type(scale) is float else _number(name, scale)
+    factor = scale if type(scale) is float else _number(name, scale, a.codes.spec)
     offsets = None if bias is None else as_buffer(name, bias)
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
@@ -163,7 +173,8 @@ def _product(
     if given:
         a, b = _detached(a, given), _detached(b, given)
         offsets = offsets and outputs.detached(offsets, given)
-    if run(a, b, offsets, result, scale):
+        factor = _detached_number(factor, given)
+    if run(a, b, offsets, result, factor):
         outputs.warn_lost_nan(name, call.result.dtype)
     return outputs.delivered(out) if given else arrays.publish(result)
 
@@ -190,7 +201,7 @@ def matmul(
             (..., K, N). One may be an integer array. Leading axes broadcast, and vectors behave
             as in NumPy.
         transpose_a, transpose_b: swap an operand's last two axes first.
-        scale: one number.
+        scale: one number. A float32 array on the GPU is read there.
         bias: an array that broadcasts to the result, usually of shape (N,).
         activation: "relu", "gelu" (with erf), "gelu_tanh" or "silu".
         out_dtype: by default that of `out`, else the promoted type of the plain operands of

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 
-from fewbits import arrays
+from fewbits import arrays, transfers
 from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
 from fewbits.errors import warn
-from fewbits.formats import UINT8, DType
+from fewbits.formats import DType
 
 
 def out_buffer(operation: str, out: Array) -> Buffer:
@@ -59,15 +60,14 @@ def detached(buffer: Buffer, out: Buffer) -> Buffer:
     """An input that writing to `out` cannot disturb: a copy of its bytes if the two overlap."""
     if not buffer.overlaps(out):
         return buffer
+    # NumPy reads only their addresses, so it does not matter what device these are on.
+    mine, theirs = (x._replace(spec=replace(x.spec, device="cpu")).numpy() for x in (buffer, out))
     try:  # columns of one matrix share a span of bytes, but no element
-        if not np.shares_memory(buffer.numpy(), out.numpy(), max_work=10_000):  # type: ignore[arg-type]
+        if not np.shares_memory(mine, theirs, max_work=10_000):  # type: ignore[arg-type]
             return buffer
     except np.exceptions.TooHardError:
         pass
-    low, high = buffer.spec.span
-    span = Buffer(arrays.contiguous(UINT8, (high - low,)), buffer.address + low, buffer.owner)
-    copy = as_buffer("copy", span.numpy().copy())
-    return Buffer(buffer.spec, copy.address - low, copy.owner)
+    return transfers.duplicate(buffer)
 
 
 def delivered(out: Array) -> Array:

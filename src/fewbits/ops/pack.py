@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from fewbits import arrays
+from fewbits import arrays, transfers
 from fewbits.arrays import Array, Shape, Spec, as_buffer
-from fewbits.calls import Factor, Operand, Pack, Scales
+from fewbits.calls import NO_GLOBALS, Factor, Operand, Pack, Scales
 from fewbits.cpu import pack as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import numpy_dtype, resolve
+from fewbits.gpu import pack as gpu
 from fewbits.layouts import Panels
-from fewbits.quantized import Quantized, operand_of, require_version, with_arrays
+from fewbits.quantized import (
+    Quantized,
+    operand_of,
+    place_state,
+    require_version,
+    restored,
+    with_arrays,
+)
 from fewbits.reference import pack as reference
 from fewbits.schemes import Scheme
 
@@ -31,7 +39,7 @@ def _describe(name: str, weight: Factor) -> Pack:
     return Pack(weight.stored, weight)
 
 
-PACK = Operation("pack", _describe, [*cpu.KERNELS, reference.KERNEL])
+PACK = Operation("pack", _describe, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL])
 
 
 @lru_cache(maxsize=4096)
@@ -41,7 +49,7 @@ def _packed_factor(codes: Spec, scales: Scales | None, panels: Panels, finite: b
 
 
 class Packed:
-    """A weight of shape (N, K), laid out for this machine by `pack`, and still narrow.
+    """A weight of shape (N, K), laid out for its device by `pack`, and still narrow.
 
     It owns its memory. `matmul`, `linear` and `dequantize` read it. A pickle holds the plain
     row-major weight, which is packed again wherever it is loaded.
@@ -51,16 +59,20 @@ class Packed:
         source = operand("pack", weight)
         call, run = PACK.plan(source.factor)
         storage, panels, finite, scale = run(source)
-        # A Quantized that has the scales, and a single code repeated in place of the data.
+        # A Quantized that has the scales, and on a CPU one code repeated in place of the data.
         self._outline: Quantized | None = None
-        scales, grid = None, None
+        scales, grid, factors = None, None, NO_GLOBALS
         if isinstance(weight, Quantized):
-            nothing = np.broadcast_to(np.uint8(0), call.source.shape)
-            self._outline = with_arrays(weight, nothing, scale)
-            scaled, _, grid, _ = operand_of("pack", self._outline)
+            data = np.broadcast_to(np.uint8(0), call.source.shape)
+            data = panels.unpack(storage, *data.shape) if call.source.on_gpu else data
+            own = [transfers.own_copy(x) for x in (weight.global_scale, weight.global_divisor)]
+            self._outline = Quantized(
+                data, scale, weight.scheme, weight.shape, global_scale=own[0], global_divisor=own[1]
+            )
+            scaled, _, grid, factors = operand_of("pack", self._outline)
             scales = scaled.scales
         factor = _packed_factor(source.factor.codes, scales, panels, finite)
-        self._operand = Operand(factor, as_buffer("pack", storage), grid, source.globals)
+        self._operand = Operand(factor, as_buffer("pack", storage), grid, factors)
 
     @property
     def shape(self) -> Shape:
@@ -82,16 +94,17 @@ class Packed:
 
     def __getstate__(self) -> dict[str, Any]:
         codes = self._operand.factor.codes
-        weight = unpacked(self) if self._outline else _codes(self)
-        plain = {"dtype": codes.dtype.name, "library": codes.library}
-        return {"version": _STATE_VERSION, "weight": weight, **({} if self._outline else plain)}
+        if self._outline:
+            return {"version": _STATE_VERSION, "weight": unpacked(self)}
+        plain = {"dtype": codes.dtype.name, **place_state(codes.library, codes.device)}
+        return {"version": _STATE_VERSION, "weight": _codes(self), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version("Packed", state, _STATE_VERSION)
         weight = state["weight"]
         if "dtype" in state:
             dtype = numpy_dtype(resolve("Packed", state["dtype"]))
-            weight = arrays.wrap(weight.view(dtype), state["library"])
+            weight = restored(weight.view(dtype), state)
         Packed.__init__(self, weight)
 
 
@@ -99,13 +112,16 @@ def _codes(packed: Packed) -> Array:
     """The row-major codes, as unsigned integers."""
     factor, storage, *_ = packed._operand
     assert factor.panels is not None
-    bits = storage.owner.view(f"u{storage.owner.itemsize}")
+    bits = transfers.fetch("pack", storage.owner).view(f"u{storage.owner.itemsize}")
     return np.ascontiguousarray(factor.panels.unpack(bits, *factor.stored.shape))
 
 
 def unpacked(packed: Packed) -> Array:
     """The array or `Quantized` that was packed."""
-    codes, outline = packed._operand.factor.codes, packed._outline
+    (factor, storage, *_), outline = packed._operand, packed._outline
+    codes = factor.codes
+    if codes.on_gpu and factor.panels:  # where it is row-major already
+        return outline or factor.panels.unpack(storage.owner, *codes.shape)
     if outline is None:
         return arrays.wrap(_codes(packed).view(numpy_dtype(codes.dtype)), codes.library)
     return with_arrays(outline, arrays.wrap(_codes(packed), codes.library), outline.scale.copy())
@@ -128,7 +144,7 @@ def pack(weight: Array) -> Packed:
     """Copy a weight of shape (N, K), plain or `Quantized`, into the order that `linear` reads.
 
     The codes keep their format and their size, apart from padding N to a multiple of 64 at most.
-    With a packed weight, a row gives the same bits alone as in a batch of any size.
+    With a packed weight on a CPU, a row gives the same bits alone as in a batch of any size.
 
     >>> weight = pack(fb.quantize(np.full((3, 4), 1.75), "fp8"))
     >>> fb.linear(fb.ones(4, "bf16"), weight).tolist()

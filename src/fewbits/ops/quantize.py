@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fewbits import arrays
+from fewbits import arrays, transfers
 from fewbits import rounding as rules
-from fewbits.arrays import Array, Spec, as_buffer
+from fewbits.arrays import Array, Buffer, Number, Resident, Spec, as_buffer, storable
 from fewbits.calls import Cast, Factor, Fit, Quantize
 from fewbits.cpu import quantize as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import E8M0, FLOAT32, UINT8, DType, resolve
+from fewbits.gpu import quantize as gpu
 from fewbits.layouts import Bits
 from fewbits.ops import cast, outputs
 from fewbits.ops.pack import Packed, operand, unpacked
-from fewbits.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of, storable
+from fewbits.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of
 from fewbits.reference import quantize as reference
 from fewbits.rounding import Mode
 from fewbits.schemes import (
@@ -69,35 +68,46 @@ def _describe_dequantize(name: str, q: Factor, dtype: DType) -> Cast:
     return Cast(codes, out, rules.for_store(dtype), q.scales)
 
 
-QUANTIZE = Operation("quantize", _describe_quantize, [*cpu.KERNELS, reference.KERNEL])
+QUANTIZE = Operation("quantize", _describe_quantize, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL])
 DEQUANTIZE = Operation("dequantize", _describe_dequantize, cast.KERNELS)
 
 
-def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> NDArray[Any]:
-    """The given scales in NumPy. One number serves every block."""
-    given = as_buffer("quantize", scale)
-    arrays.common_device("quantize", x, given.spec)
-    if given.spec.size == 1:
-        scale = np.broadcast_to(given.numpy().reshape(()), grid_shape(scheme, x.shape))
-    grid: NDArray[Any] = adopt_grid("quantize", scale, scheme, replace(x, library="numpy"))
-    values = cast.cast(grid, "float64")
-    if not (np.isfinite(values) & (values > 0)).all():
-        raise ValueError(
-            f"quantize: every given scale must be positive and finite in {scheme.scale}."
-        )
-    return grid
+def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> Array:
+    """The given scales, where `x` is. Those on a GPU go unread, which would mean waiting."""
+    given = as_buffer("quantize", scale).spec
+    x = replace(x, shape=()) if given.size == 1 else x  # one number serves every block
+    if given.device == "cpu":
+        on_host = replace(x, library="numpy", device="cpu")
+        grid = adopt_grid("quantize", scale, scheme, on_host)
+        values = grid.astype(np.float64)
+        if not (np.isfinite(values) & (values > 0)).all():
+            raise ValueError(
+                f"quantize: every given scale must be positive and finite in {scheme.scale}."
+            )
+        if x.device == "cpu":
+            return grid
+    return adopt_grid("quantize", scale, scheme, x)
 
 
-def _checked_global(global_scale: Array, scheme: Scheme) -> float:
-    number, (_, fit) = checked_global("quantize", "global_scale", global_scale), _fits(scheme)
+def _copy_scales(given: Array, grid: Buffer, call: Quantize) -> None:
+    if grid.spec.on_gpu:
+        grid.spec.site.assign(arrays.as_integers(grid.owner), arrays.as_integers(given))
+    else:
+        grid.numpy(call.scales.grid)[...] = given
+
+
+def _checked_global(global_scale: Array, scheme: Scheme, x: Spec) -> Number:
+    number, (_, fit) = checked_global("quantize", "global_scale", global_scale, x), _fits(scheme)
     if fit is None or number is None:
         raise ValueError(f"quantize: {scheme} has no global scale. Leave global_scale out.")
+    if isinstance(number, Resident):
+        return Resident(*as_buffer("quantize", transfers.own_copy(number.owner))[1:])
     if not fit.lowest <= number <= fit.highest:
         raise ValueError(
             f"quantize: global_scale is {number}, but must be from {fit.lowest:.3g} to "
             f"{fit.highest:.3g}."
         )
-    return float(number)
+    return number
 
 
 def quantize(
@@ -120,7 +130,8 @@ def quantize(
         x: an array of any float or integer type, shape and strides.
         scheme: "fp8" (a scale per row), "fp8-tensor", "fp8-block" (128 x 128), "mxfp8", "mxfp6",
             "mxfp4", "nvfp4", or a `Scheme`.
-        scale: scales to use instead: a positive number, or a grid as for `Quantized`.
+        scale: scales to use instead: a positive number, or a grid as for `Quantized`. The values of
+            an array on a GPU are not checked.
         scale_rule: how an e8m0 scale is chosen: "floor" (OCP's), "ceil", "rceil" (never clips) or
             "even". The default has the least error: "rceil" for fp8, and "even" for fp6 and fp4.
         rounding, seed: as for `cast`. They apply to the codes.
@@ -141,12 +152,12 @@ def quantize(
             "quantize: scale_rule chooses scales, but scale gives them. Pass only one."
         )
     rule = resolve_rule("quantize", record, scale_rule)
-    factor = None if global_scale is None else _checked_global(global_scale, record)
+    factor = None if global_scale is None else _checked_global(global_scale, record, source.spec)
     call, run = QUANTIZE.plan(source.spec, record, mode, rule, scale is not None)
     given = None if scale is None else _checked_scales(scale, record, source.spec)
     codes, grid = map(arrays.allocate, call.results)
     if given is not None:
-        grid.numpy(call.scales.grid)[...] = given
+        _copy_scales(given, grid, call)
     used = run(source, codes, key, grid, factor)
     factor = used if call.global_fit else factor
     return assembled(arrays.publish(codes), arrays.publish(grid), record, source.spec.shape, factor)

@@ -16,7 +16,8 @@ def kernel(run: Callable[..., Any]) -> Kernel[Call]:
     """The kernel that calls `run(call, *arguments)`."""
 
     def refuses(call: Call, device: Device) -> list[str]:
-        return [] if call.device == "cpu" else [f"the arrays are on {call.device}, not the CPU"]
+        where = call.home.device
+        return [] if where == "cpu" else [f"the arrays are on {where}, not the CPU"]
 
     quiet = np.errstate(all="ignore")(run)
     return Kernel(

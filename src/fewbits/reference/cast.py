@@ -40,7 +40,7 @@ def cast(
         if call.scales and grid:
             blocks = tuple(i // n for i, n in zip(where, call.scales.block or (1,), strict=True))
             codes = np.atleast_1d(grid.numpy(call.scales.grid))[blocks]
-            values = _scaled(call, values, numbers.scales_of(codes, call.scales.format, *globals))
+            values = _scaled(call, values, numbers.scales_of(codes, call.scales.format, globals))
         rounding = call.rounding
         random = numbers.noise(index, key) if rounding.mode == "stochastic" else index
         lost |= numbers.loses_nan(values, call.via or call.out.dtype)

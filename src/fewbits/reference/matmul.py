@@ -46,7 +46,7 @@ def _strip(factor: Factor, codes: Values, operand: Operand, rows: slice) -> Valu
     grid, block = operand.grid.numpy(factor.scales.grid), factor.scales.block
     i, j = np.arange(codes.shape[-2])[rows, None], np.arange(codes.shape[-1])
     spread = grid[..., i // block[-2], j // block[-1]]
-    scales = numbers.scales_of(spread, factor.scales.format, *operand.globals)
+    scales = numbers.scales_of(spread, factor.scales.format, operand.globals)
     return (values.astype(np.float32) * scales).astype(np.float64)
 
 

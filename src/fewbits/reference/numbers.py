@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits.calls import Globals
 from fewbits.formats import (
     FLOAT64,
     DType,
@@ -46,9 +47,11 @@ def values_of(array: Values, dtype: DType) -> Values:
     return np.where(codes & np.uint64(sign_bit(dtype) * dtype.signed), -values, values)
 
 
-def scales_of(array: Values, fmt: Format, factor: float, divisor: float) -> Values:
+def scales_of(array: Values, fmt: Format, globals: Globals) -> Values:
     """What codes are multiplied by, in float32."""
-    return values_of(array, fmt).astype(np.float32) * np.float32(factor) / np.float32(divisor)
+    factor, divisor = np.array(globals, np.float32)
+    scales: Values = values_of(array, fmt).astype(np.float32) * factor / divisor
+    return scales
 
 
 def noise(index: Values, key: int) -> Values:

@@ -21,8 +21,10 @@ from fewbits.cpu.memory import Strides
 from fewbits.cpu.scales import Globals, Grid, touched
 from fewbits.cpu.tiling import locate
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import F64, I64, PTR, Function, Value, Variable, minimum, select
+from fewbits.jit.ir import Function, Value, Variable
 from fewbits.jit.record import Field, Nested, Record
+from fewbits.lanes.types import F64, I64, PTR
+from fewbits.lanes.values import minimum, select
 
 RAW_ROW_WIDTH = 32  # lanes per "panel" when the left operand is reordered into plain rows
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from fewbits.calls import Activation
 from fewbits.cpu import memory
-from fewbits.cpu.activations import ACTIVATIONS
-from fewbits.cpu.decode import code_type, decode, float_type
+from fewbits.cpu.decode import Vectors, decode
 from fewbits.cpu.memory import Strides
 from fewbits.formats import DType, Format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import F64, I64, PTR, Function
+from fewbits.jit.ir import Function
+from fewbits.lanes.activations import activate
+from fewbits.lanes.encode import encode
+from fewbits.lanes.types import F64, I64, PTR, code_type, float_type
 from fewbits.rounding import for_store
 
 
@@ -40,9 +42,8 @@ def epilogue(
                 codes = memory.load(bias_row + j * bias_step, type, bias_step, count)
                 z += decode(target, codes, bias_dtype, work)
             if activation:
-                z = ACTIVATIONS[activation](target, z)
-            codes = memory.encode_noting_nan(
-                target, z, count, out_dtype, for_store(out_dtype), lost
-            )
+                z = activate(Vectors(target), activation, z)
+            memory.note_nan(lost, count, z, out_dtype)
+            codes = encode(Vectors(target), z, out_dtype, for_store(out_dtype))
             memory.store(out_row + j * out_step, codes, out_step, count)
     f.exit(lost.value)

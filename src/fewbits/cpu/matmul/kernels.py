@@ -9,12 +9,13 @@ from fewbits.arrays import Buffer, Spec, as_buffer
 from fewbits.calls import Factor, Matmul, Operand
 from fewbits.cpu import scales, tiers
 from fewbits.cpu.matmul import driver, plan
-from fewbits.cpu.matmul.orientation import orient
 from fewbits.cpu.matmul.strategy import choose, folds, reader_scale
 from fewbits.devices import Device
 from fewbits.dispatch import Runner
-from fewbits.formats import BFLOAT16, FLOAT64, UINT8, Format, holds
+from fewbits.formats import BFLOAT16, UINT8, Format, holds
 from fewbits.jit.compiler import Target
+from fewbits.lanes.activations import objections
+from fewbits.orientation import orient
 
 _ZERO = Operand(Factor(Spec(UINT8, (), ())), as_buffer("matmul", 0))
 
@@ -59,12 +60,6 @@ def _summarize(call: Matmul, target: Target) -> str:
     return str(choose(orient(call)[0], target))
 
 
-def _refuses(call: Matmul, device: Device) -> list[str]:
-    if call.accumulator == FLOAT64 and call.activation not in (None, "relu"):
-        return [f"its {call.activation} is accurate only to float32"]
-    return []
-
-
 def _dot_refuses(call: Matmul, device: Device) -> list[str]:
     reasons, (oriented, swapped) = [], orient(call)
     if "avx512bf16" in device.features and devices.AMD not in device.features:
@@ -83,5 +78,5 @@ def _dot_refuses(call: Matmul, device: Device) -> list[str]:
 
 KERNELS = [
     *tiers.kernels(prepare, _summarize, _dot_refuses, [tiers.AVX512_BF16]),
-    *tiers.kernels(prepare, _summarize, _refuses),
+    *tiers.kernels(prepare, _summarize, lambda call, _: objections(call)),
 ]

@@ -14,13 +14,14 @@ from itertools import product
 from typing import NamedTuple
 
 from fewbits.cpu import bits, memory
-from fewbits.cpu.decode import code_type, float_type
 from fewbits.cpu.matmul.reader import Reader, panel_width
 from fewbits.cpu.primitives import multiply_add
 from fewbits.cpu.scales import coarse
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import F32, I64, PTR, Function, Type, Value, Variable, minimum, reduce, select
+from fewbits.jit.ir import Function, Value, Variable, reduce
 from fewbits.jit.record import Field, Record
+from fewbits.lanes.types import F32, I64, PTR, Type, code_type, float_type
+from fewbits.lanes.values import minimum, select
 
 _PREFETCH_AHEAD = 1536  # bytes: Zen 3 is content with 256, but Ice Lake needs over 1024
 

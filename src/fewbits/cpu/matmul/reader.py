@@ -7,18 +7,12 @@ from typing import Literal, NamedTuple
 
 from fewbits.calls import Factor
 from fewbits.cpu import bits, primitives
-from fewbits.cpu.decode import (
-    by_shifting,
-    code_type,
-    decode,
-    decode_to_bfloat16,
-    fits_half,
-    float_type,
-    through_half,
-)
+from fewbits.cpu.decode import by_shifting, decode, decode_to_bfloat16
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Format
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import U16, U32, Type, Value, uint
+from fewbits.jit.ir import Value
+from fewbits.lanes.decode import fits_half, through_half
+from fewbits.lanes.types import U16, U32, Type, code_type, float_type, uint
 from fewbits.layouts import K_STEP, Bits, Panels
 
 

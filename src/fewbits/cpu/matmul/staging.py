@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 from fewbits.cpu import bits, memory, scales
-from fewbits.cpu.decode import code_type, decode
+from fewbits.cpu.decode import decode
 from fewbits.cpu.matmul.micro import Pitches, scale_blocks
 from fewbits.cpu.matmul.reader import Arithmetic, Reader, panel_width
 from fewbits.formats import FLOAT32, DType, Format
 from fewbits.jit.compiler import Target, routine
-from fewbits.jit.ir import (
-    F32,
-    I32,
-    I64,
-    PTR,
-    U8,
-    Function,
-    Variable,
-    maximum,
-    minimum,
-    reduce,
-    select,
-    uint,
-)
+from fewbits.jit.ir import Function, Variable, reduce
+from fewbits.lanes.types import F32, I32, I64, PTR, U8, code_type, uint
+from fewbits.lanes.values import maximum, minimum, select
 from fewbits.layouts import Panels
 
 # Staged rows are padded with zeros to a multiple of the inner loops' steps, which divide this.

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fewbits.calls import Factor, Matmul
-from fewbits.cpu.matmul.orientation import is_ready
 from fewbits.cpu.matmul.reader import (
     Arithmetic,
     Reader,
@@ -24,6 +23,7 @@ from fewbits.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.pool import threads_for
 from fewbits.layouts import Bits, round_up
+from fewbits.orientation import is_ready
 from fewbits.schemes import WHOLE
 
 # Scales whose blocks along K are a multiple of this apply to sums. Finer ones apply to operands.

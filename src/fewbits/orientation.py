@@ -13,7 +13,7 @@ from fewbits.schemes import WHOLE
 def orient(call: Matmul) -> tuple[Matmul, bool]:
     """An equivalent call, and whether its operands have changed places."""
     swap = _wants_swap(call)
-    return _merged(_swapped(call) if swap else call), swap
+    return _merged(swapped(call) if swap else call), swap
 
 
 def _wants_swap(call: Matmul) -> bool:
@@ -67,6 +67,7 @@ def _merged(call: Matmul) -> Matmul:
     return call
 
 
-def _swapped(call: Matmul) -> Matmul:
+def swapped(call: Matmul) -> Matmul:
+    """The transposed product."""
     bias = call.bias and call.bias.transposed()
     return replace(call, a=call.b, b=call.a, bias=bias, out=call.out.transposed())

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from fewbits.cpu.decode import code_type
-from fewbits.cpu.primitives import converts_half, saturate_to_bytes
 from fewbits.formats import (
     FLOAT16,
     FLOAT32,
@@ -23,28 +21,12 @@ from fewbits.formats import (
     nan_code,
     sign_bit,
 )
-from fewbits.jit.compiler import Target
-from fewbits.jit.ir import (
-    F16,
-    F32,
-    F64,
-    I8,
-    I64,
-    MASK,
-    U8,
-    U32,
-    U64,
-    Value,
-    maximum,
-    minimum,
-    select,
-    sint,
-    uint,
-)
+from fewbits.lanes.types import F16, F32, F64, I8, I64, MASK, U8, U32, U64, code_type, sint, uint
+from fewbits.lanes.values import Isa, V, absolute, maximum, minimum, select
 from fewbits.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding, Saturation
 
 
-def noise(index: Value, key: Value) -> Value:
+def noise(index: V, key: V) -> V:
     """The random bits of the elements with these logical indices."""
     state = index.to(U32) ^ key.to(U32)
     for step in range(2):
@@ -55,9 +37,7 @@ def noise(index: Value, key: Value) -> Value:
     return state >> (32 - NOISE_BITS)
 
 
-def encode(
-    target: Target, values: Value, dtype: DType, rounding: Rounding, random: Value | None = None
-) -> Value:
+def encode(isa: Isa[V], values: V, dtype: DType, rounding: Rounding, random: V | None = None) -> V:
     """Codes for floats or 64-bit integers. Narrower integers convert only to integers."""
     if isinstance(dtype, Integer):
         if values.type.kind == "float":
@@ -66,15 +46,15 @@ def encode(
     if values.type.kind != "float":
         parts = _integer_parts(values)
         magnitude = _round_parts(parts, dtype, rounding.mode, random)
-        never = values.f.value(0, MASK[values.type.lanes])
+        never = values.constant(0, MASK)
         return _finish(magnitude, parts.negative, never, never, dtype, rounding, values.ne(0))
     if not _reaches(_format_of(values), dtype):
         values = values.to(F64)
-    native = _native(target, values, dtype, rounding)
-    return _encode_float(target, values, dtype, rounding, random) if native is None else native
+    native = _native(isa, values, dtype, rounding)
+    return _encode_float(isa, values, dtype, rounding, random) if native is None else native
 
 
-def _format_of(values: Value) -> Format:
+def _format_of(values: V) -> Format:
     return FLOAT32 if values.type.bits == 32 else FLOAT64
 
 
@@ -84,7 +64,7 @@ def _reaches(work: Format, fmt: Format) -> bool:
     return in_range and fmt.mantissa_bits <= work.mantissa_bits
 
 
-def _native(target: Target, values: Value, fmt: Format, rounding: Rounding) -> Value | None:
+def _native(isa: Isa[V], values: V, fmt: Format, rounding: Rounding) -> V | None:
     """The hardware's own conversion, where it is the one that is asked for."""
     work = _format_of(values)
     if rounding.saturation == "none" and fmt == work:
@@ -92,18 +72,16 @@ def _native(target: Target, values: Value, fmt: Format, rounding: Rounding) -> V
     if rounding == ("nearest", "none"):
         if fmt == FLOAT32:
             return values.to(F32).view(code_type(fmt))
-        if fmt == FLOAT16 and work == FLOAT32 and converts_half(target):
+        if fmt == FLOAT16 and work == FLOAT32 and isa.converts_half:
             return values.to(F16).view(code_type(fmt))
-    return None
+    return isa.encode(values, fmt, rounding)
 
 
 def _bits_of(number: float, work: Format) -> int:
     return int.from_bytes(struct.pack(">f" if work == FLOAT32 else ">d", number))
 
 
-def _encode_float(
-    target: Target, values: Value, fmt: Format, rounding: Rounding, random: Value | None
-) -> Value:
+def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, random: V | None) -> V:
     work = _format_of(values)
     bits = values.view(sint(work.bits))
     size, negative = bits & (sign_bit(work) - 1), bits < 0
@@ -113,20 +91,20 @@ def _encode_float(
         wide = size.to(uint(work.bits))
         magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
     elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:
-        return _encode_byte(target, values, fmt, rounding.saturation)
+        return _encode_byte(isa, values, fmt, rounding.saturation)
     else:
         magnitude = _round_parts(_float_parts(size, negative, work), fmt, rounding.mode, random)
     infinity = _bits_of(math.inf, work)
     return _finish(magnitude, negative, size.eq(infinity), size > infinity, fmt, rounding, size > 0)
 
 
-def _encode_byte(target: Target, values: Value, fmt: Format, saturation: Saturation) -> Value:
+def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) -> V:
     """Add the power of two whose last place is the format's, and let the adder round to nearest.
 
     NaN survives as a huge code, so that it and the sign can be dealt with on bytes, four or eight
     times as many at once.
     """
-    work, size = _format_of(values), abs(values)
+    work, size = _format_of(values), absolute(values)
     word, point = sint(work.bits), work.mantissa_bits
     dropped, top = point - fmt.mantissa_bits, max_code(fmt)
     last_step = math.ldexp(1.0, fmt.max_exponent - fmt.mantissa_bits)
@@ -135,43 +113,43 @@ def _encode_byte(target: Target, values: Value, fmt: Format, saturation: Saturat
     magic = binade * 2.0**dropped
     steps = (clamped + magic).view(word) - magic.view(word)
     code = steps + ((binade.view(word) - _bits_of(fmt.smallest_normal, work)) >> dropped)
-    code = saturate_to_bytes(target, code, U8)
+    code = isa.saturate_to_bytes(code, U8)
     nan = code.eq(255)
     if saturation == "finite":
         code = select(size.eq(math.inf), top + 1, code)
     if not fmt.signed:
         return select(nan | (values < 0.0), nan_code(fmt), code)
-    negative = saturate_to_bytes(target, values.view(word), I8) < 0
+    negative = isa.saturate_to_bytes(values.view(word), I8) < 0
     if fmt.specials == "fnuz":
         negative &= code.ne(0)
     return select(nan, nan_code(fmt), select(negative, code | sign_bit(fmt), code))
 
 
-class _Parts(NamedTuple):
+class _Parts(NamedTuple, Generic[V]):
     """A value as significand * 2^(exponent - point)."""
 
-    negative: Value
-    exponent: Value
-    significand: Value
+    negative: V
+    exponent: V
+    significand: V
     point: int
 
 
-def _float_parts(size: Value, negative: Value, work: Format) -> _Parts:
+def _float_parts(size: V, negative: V, work: Format) -> _Parts[V]:
     point = work.mantissa_bits
     biased = maximum(size >> point, 1)
     significand = (size - ((biased - 1) << point)).to(uint(work.bits))
     return _Parts(negative, biased - work.bias, significand, point)
 
 
-def _integer_parts(values: Value) -> _Parts:
-    f, negative = values.f, values < 0
+def _integer_parts(values: V) -> _Parts[V]:
+    negative = values < 0
     size = select(negative, -values, values).to(U64)
-    zeros = f.external(f"llvm.ctlz.{size.type.suffix}", size.type, size | 1, f.value(0, MASK))
+    zeros = (size | 1).leading_zeros()
     exponent = select(size.eq(0), FLOAT64.min_exponent, 63 - zeros.to(I64))
     return _Parts(negative, exponent, size << zeros, 63)
 
 
-def _round_parts(parts: _Parts, fmt: Format, mode: Mode, random: Value | None) -> Value:
+def _round_parts(parts: _Parts[V], fmt: Format, mode: Mode, random: V | None) -> V:
     """Any mode, in integer arithmetic."""
     significand, word = parts.significand, parts.significand.type
     below = maximum(fmt.min_exponent - parts.exponent, 0)
@@ -192,9 +170,7 @@ def _round_parts(parts: _Parts, fmt: Format, mode: Mode, random: Value | None) -
     return code if fmt.subnormals else maximum(code, 1) - 1
 
 
-def _rounds_away(
-    kept: Value, fraction: Value, negative: Value, mode: Mode, random: Value | None
-) -> Value:
+def _rounds_away(kept: V, fraction: V, negative: V, mode: Mode, random: V | None) -> V:
     """Whether to add 1 to `kept`, given the dropped `fraction` of a whole unsigned word."""
     half = 1 << (fraction.type.bits - 1)
     if mode == "stochastic":
@@ -208,22 +184,22 @@ def _rounds_away(
     return fraction.ne(0) & _points_away(negative, mode)
 
 
-def _points_away(negative: Value, mode: Mode) -> Value:
+def _points_away(negative: V, mode: Mode) -> V:
     """Whether a directed mode leads away from zero."""
     return {"up": ~negative, "down": negative, "toward_zero": negative & 0}[mode]
 
 
 def _finish(
-    magnitude: Value,
-    negative: Value,
-    infinite: Value,
-    nan: Value,
+    magnitude: V,
+    negative: V,
+    infinite: V,
+    nan: V,
     fmt: Format,
     rounding: Rounding,
-    nonzero: Value,
-) -> Value:
+    nonzero: V,
+) -> V:
     """Apply the overflow rule, the sign and NaN to a rounded magnitude."""
-    f, word, top = magnitude.f, magnitude.type, max_code(fmt)
+    word, top = magnitude.type, max_code(fmt)
     if rounding.saturation == "all":
         code = minimum(magnitude, top)
     elif rounding.saturation == "finite":
@@ -237,17 +213,17 @@ def _finish(
         nan |= negative & nonzero if fmt.subnormals else negative | ~nonzero
     else:
         signed = negative & code.ne(0) if fmt.specials == "fnuz" else negative
-        code |= select(signed, f.value(sign_bit(fmt), word), 0)
+        code |= select(signed, code.constant(sign_bit(fmt)), 0)
     stored = uint(max(8, 1 << (fmt.bits - 1).bit_length()))
     return select(nan, nan_code(fmt), code).to(stored)
 
 
-def _clamp_integer(values: Value, dtype: Integer) -> Value:
+def _clamp_integer(values: V, dtype: Integer) -> V:
     source = Integer(values.type.bits, values.type.kind == "int")
     return minimum(maximum(values, max(dtype.min, source.min)), min(dtype.max, source.max))
 
 
-def _float_to_integer(values: Value, dtype: Integer, mode: Mode, random: Value | None) -> Value:
+def _float_to_integer(values: V, dtype: Integer, mode: Mode, random: V | None) -> V:
     work = _format_of(values)
     bits, whole = values.view(sint(work.bits)), 2.0**work.mantissa_bits
     # Seen as a format whose subnormals are the integers, this is an ordinary rounding.
@@ -255,7 +231,7 @@ def _float_to_integer(values: Value, dtype: Integer, mode: Mode, random: Value |
     size = minimum(bits & (sign_bit(work) - 1), _bits_of(whole, work))
     rounded = _round_parts(_float_parts(size, bits < 0, work), grid, mode, random)
     rounded = rounded.to(bits.type).to(values.type)
-    values = select(abs(values) < whole, select(bits < 0, -rounded, rounded), values)
+    values = select(absolute(values) < whole, select(bits < 0, -rounded, rounded), values)
     # The float just past the type's maximum is exact, and the maximum itself may not be.
     too_big = values >= float(dtype.max + 1)
     safe = select(too_big | values.ne(values), 0.0, maximum(values, float(dtype.min)))

@@ -1,0 +1,136 @@
+"""Small calls that between them reach every kernel, and how closely each must be right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import fewbits as fb
+from fewbits import transfers
+from fewbits.arrays import Array, Library
+from fewbits.formats import FLOATS, in_numpy
+from fewbits.quantized import moved
+from fewbits.rounding import MODES
+from fewbits.schemes import SCHEMES
+
+Values = NDArray[Any]
+_K = 416  # whole blocks of 32, and a short one of 128
+
+
+class Sample(NamedTuple):
+    operation: str
+    label: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def on(self, library: Library, device: str) -> Callable[[], Any] | None:
+        """The call on arrays there, or None if the library lacks one of their dtypes."""
+        placed = [place(x, library, device) for x in self.arguments]
+        pairs = zip(self.arguments, placed, strict=True)
+        lacks = any(
+            isinstance(x, np.ndarray) and x.dtype.name not in str(y.dtype) for x, y in pairs
+        )
+        return None if lacks else partial(self.function, *placed)
+
+
+def place(x: Array, library: Library, device: str) -> Array:
+    if isinstance(x, fb.Quantized):
+        return moved(x, library, device)
+    return transfers.place(x, library, device)
+
+
+def _edge_values() -> Values:
+    """Every value of five significand bits, which covers fp8's ties, and a float32 near each."""
+    codes = np.arange(1 << 14, dtype=np.uint32) << 18
+    nearby = codes + np.random.default_rng(0).choice([1, -1, 0x8000, 0x1000], codes.size)
+    return np.concatenate([codes, nearby.astype(np.uint32)]).view(np.float32)
+
+
+def _normal(*shape: int) -> Values:
+    """Rows of unequal size, so that a scale in the wrong place shows."""
+    rng = np.random.default_rng(shape)
+    return (rng.standard_normal(shape) * rng.lognormal(0, 1, (shape[0], 1))).astype(np.float32)
+
+
+def _conversions() -> Iterator[Sample]:
+    edges = _edge_values()
+    for name, fmt in FLOATS.items():
+        short = name.partition("_")[2] or name
+        yield Sample("round_to", short, partial(fb.round_to, format=fmt), (edges,))
+        if in_numpy(fmt):
+            codes = np.arange(1 << min(fmt.bits, 16)).astype(f"u{fmt.itemsize}").view(name)
+            yield Sample("cast", f"to {short}", partial(fb.cast, dtype=fmt), (edges,))
+            yield Sample("cast", f"from {short}", partial(fb.cast, dtype="float32"), (codes,))
+    for mode in MODES[1:]:
+        rounded = partial(fb.round_to, format="e4m3fn", rounding=mode, seed=1)
+        yield Sample("round_to", f"e4m3fn, {mode}", rounded, (edges,))
+    yield Sample("cast", "to int8", partial(fb.cast, dtype="int8"), (edges,))
+    yield Sample("full", "float16", lambda x: fb.full((3, 1500), 0.1, "fp16", like=x), (edges[:1],))
+
+
+def _schemes() -> Iterator[Sample]:
+    x = _normal(130, _K)
+    x[1], x[2, 0], x[3, 40] = 0, np.nan, np.inf
+    for name in SCHEMES:
+        q = fb.quantize(x, name)
+        yield Sample("quantize", name, partial(fb.quantize, scheme=name), (x,))
+        yield Sample("dequantize", name, fb.dequantize, (q,))
+    yield Sample("pack", "mxfp4", fb.pack, (fb.quantize(x, "mxfp4"),))
+
+
+def _products() -> Iterator[Sample]:
+    dense = _normal(136, _K)
+    weights = {name: fb.quantize(dense, name) for name in SCHEMES}
+    linear = partial(fb.linear, out_dtype="float32")
+    for rows, title in ((1, "one row"), (72, "many rows")):
+        x = _normal(rows, _K)
+        for dtype in ("float16", "bfloat16"):
+            for name, weight in {**weights, dtype: dense.astype(dtype)}.items():
+                yield Sample(
+                    "linear", f"{title} of {dtype} x {name}", linear, (x.astype(dtype), weight)
+                )
+        yield Sample("linear", f"{title} of float32 x fp8", linear, (x, weights["fp8"]))
+    for name in ("fp8", "fp8-block", "mxfp8", "nvfp4"):
+        yield Sample(
+            "linear", f"many rows of {name} x {name}", linear, (fb.quantize(x, name), weights[name])
+        )
+    fused = partial(linear, scale=0.125, activation="gelu")
+    yield Sample(
+        "linear", "bias and gelu", fused, (x.astype("float16"), weights["fp8"], dense[:, 0])
+    )
+
+
+def samples() -> list[Sample]:
+    return [*_conversions(), *_schemes(), *_products()]
+
+
+def values_of(x: Array) -> Values:
+    """Any kind of array, as float64 in host memory."""
+    with fb.use("reference"), np.errstate(invalid="ignore"):
+        x = fb.dequantize(x) if isinstance(x, fb.Quantized | fb.Packed) else x
+        return transfers.fetch("check", x).astype(np.float64)
+
+
+def product_bound(kernel: str, depth: int) -> float:
+    """A float32 product's greatest error, as a share of the sum of its terms' magnitudes."""
+    bound = (depth + 8) * 2.0**-23
+    return bound + 2.0**-9 if kernel == "gpu.fp8" else bound
+
+
+def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | None:
+    """How a kernel's result departs from the reference's, if it does by more than is documented."""
+    if sample.operation == "linear":
+        x, weight = (np.abs(values_of(operand)) for operand in sample.arguments[:2])
+        bias = sum(np.abs(values_of(extra)) for extra in sample.arguments[2:])
+        right = abs(got - wanted) <= product_bound(kernel, _K) * (x @ weight.T + bias)
+    else:
+        same = (got == wanted) & (np.signbit(got) == np.signbit(wanted))
+        right = same | (np.isnan(got) & np.isnan(wanted))
+    if right.all():
+        return None
+    first = tuple(map(int, np.argwhere(~right)[0]))
+    return f"{(~right).sum()} values differ, such as {got[first]} for {wanted[first]} at {first}"

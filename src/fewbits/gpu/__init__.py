@@ -1,0 +1,1 @@
+"""Triton kernels, for NVIDIA and AMD. Nothing here imports Triton until a kernel is to run."""

@@ -1,0 +1,125 @@
+"""The cast kernel, which with scales also dequantizes, and ends every quantization."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from fewbits.arrays import Buffer
+from fewbits.calls import NO_GLOBALS, Cast, Globals
+from fewbits.devices import Gpu
+from fewbits.dispatch import Runner
+from fewbits.formats import FLOAT32
+from fewbits.gpu import launch
+from fewbits.gpu.isa import Tiles
+from fewbits.gpu.language import Program, Tile
+from fewbits.gpu.launch import Launch, number, numbers
+from fewbits.gpu.memory import Strided, Window, extent_of, power_of_two_above, strided, tiled
+from fewbits.gpu.scales import Blocks, spread
+from fewbits.lanes.decode import decode
+from fewbits.lanes.encode import noise
+from fewbits.lanes.scaling import Conversion, convert
+from fewbits.lanes.types import U64
+from fewbits.walk import Walk, walk_of
+
+_WIDTHS = (16, 128, 1024, 4096)  # few, since each is compiled by itself
+
+
+def tile_for(call: Cast, walk: Walk) -> tuple[int, int]:
+    """Long rows where the source is contiguous along them, and squares elsewhere."""
+    quick = (
+        call.rounding.mode == "nearest" and max(call.source.dtype.bits, call.out.dtype.bits) < 64
+    )
+    size, (rows, columns) = 4096 if quick else 1024, walk.shape[-2:]
+    down, along = (abs(stride) for stride in walk.strides[0][-2:])
+    if rows == 1:
+        return 1, size
+    if 0 < down < along:
+        return size // 64, 64
+    # As wide as leaves at most a fifth of the lanes idle.
+    width = max((w for w in _WIDTHS if w <= size and 4 * (-columns % w) <= columns), default=16)
+    return size // width, width
+
+
+class Pass(NamedTuple):
+    """One program's part of a cast."""
+
+    f: Program
+    call: Cast
+    walk: Walk
+    window: Window
+
+    @staticmethod
+    def of(name: str, call: Cast, gpu: Gpu, tile: tuple[int, int] | None = None) -> Pass:
+        walk = walk_of(call)
+        tile = tile or tile_for(call, walk)
+        extent = extent_of(call.source, call.out, call.scales.grid if call.scales else None)
+        warps = max(4, power_of_two_above(tile[0] * tile[1] // (32 * gpu.warp)))
+        f = Program(name, gpu, extent, min(warps, 512 // gpu.warp))
+        by_rows = walk.strides[0][-2] == call.source.dtype.itemsize and walk.shape[-2] > 1
+        return Pass(f, call, walk, tiled(f, walk.shape, tile, rows_vary=not by_rows))
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.window, self.walk.block)
+
+    def _array(self, operand: int) -> Strided:
+        name, spec = (("source", self.call.source), ("out", self.call.out))[operand]
+        return strided(self.f, name, spec, self.walk.strides[operand])
+
+    def grid(self) -> Strided:
+        assert self.call.scales
+        return strided(self.f, "grid", self.call.scales.grid, self.walk.strides[2])
+
+    def load(self) -> Tile:
+        if self.call.sub_byte_source:
+            return self._array(0).load_bits(self.window, self.call.source.dtype.bits)
+        return self._array(0).load(self.window)
+
+    def finish(self, how: Conversion, codes: Tile, factors: Tile | None) -> None:
+        """Convert and store, given a factor for each run of `blocks`."""
+        f, random = self.f, None
+        if how.rounding.mode == "stochastic":
+            steps = zip(self.window.indices()[0], self.walk.strides[3], strict=True)
+            index = reduce(add, (i * f.size(step, hinted=False) for i, step in steps))
+            random = noise(index.to(U64), f.argument("key", U64))
+        factors = None if factors is None else spread(factors, self.window.shape)
+        result = convert(Tiles(f.gpu), how, codes, factors, random)
+        if self.call.sub_byte_out:
+            self._array(1).store_bits(self.window, result, how.out.bits)
+        else:
+            self._array(1).store(self.window, result)
+
+
+def prepare(call: Cast, gpu: Gpu) -> Runner:
+    if not call.work:
+        return lambda *_: False
+    part, factors = Pass.of("cast", call, gpu), None
+    if call.scales:
+        factors = decode(Tiles(gpu), part.blocks.load(part.grid()), call.scales.format, FLOAT32)
+        factors = factors * number(part.f, "factor") / number(part.f, "divisor")
+    part.finish(Conversion.of(call), part.load(), factors)
+    start = Launch(part.f, call.home)
+
+    def run(
+        source: Buffer,
+        out: Buffer,
+        key: int,
+        grid: Buffer | None = None,
+        globals: Globals = NO_GLOBALS,
+    ) -> bool:
+        arguments: dict[str, float] = {"source": source.address, "out": out.address, "key": key}
+        if grid:
+            arguments |= numbers(factor=globals[0], divisor=globals[1]) | {"grid": grid.address}
+        start(arguments)
+        return False
+
+    return run
+
+
+def _summarize(call: Cast, gpu: Gpu) -> str:
+    return "tiles of {} x {}".format(*tile_for(call, walk_of(call)))
+
+
+KERNEL = launch.kernel("cast", prepare, _summarize)

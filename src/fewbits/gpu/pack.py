@@ -1,0 +1,54 @@
+"""Packing. Triton lays tiles out for the matrix unit by itself, so all it wants is dense rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fewbits import arrays
+from fewbits.arrays import Array, Buffer, Spec
+from fewbits.calls import Cast, Operand, Pack
+from fewbits.devices import Gpu
+from fewbits.dispatch import Runner
+from fewbits.formats import Integer
+from fewbits.gpu import cast, launch
+from fewbits.layouts import Panels
+from fewbits.rounding import for_store
+
+_ROWS = Panels(width=1, group=1, multiple=1)
+
+
+def _copier(source: Spec, shape: tuple[int, ...], gpu: Gpu) -> Callable[[Buffer], Array]:
+    """A function that gives a contiguous copy, of that shape."""
+    bits = Integer(8 * source.dtype.itemsize, signed=False)
+    dense = arrays.contiguous(bits, source.shape, source.library, source.device)
+    copy = cast.prepare(Cast(replace(source, dtype=bits), dense, for_store(bits)), gpu)
+    result = arrays.storable(arrays.contiguous(source.dtype, shape, source.library, source.device))
+
+    def run(buffer: Buffer) -> Array:
+        out = arrays.allocate(result)
+        copy(buffer, out, 0)
+        return out.owner
+
+    return run
+
+
+def prepare(call: Pack, gpu: Gpu) -> Runner:
+    codes, scales = (
+        _copier(call.source, _ROWS.storage_shape(*call.source.shape), gpu),
+        call.weight.scales,
+    )
+    grid = _copier(scales.grid, scales.grid.shape, gpu) if scales else None
+
+    def run(weight: Operand) -> tuple[Array, Panels, bool, Array | None]:
+        return (
+            codes(weight.codes),
+            _ROWS,
+            False,
+            grid(weight.grid) if grid and weight.grid else None,
+        )
+
+    return run
+
+
+KERNEL = launch.kernel("pack", prepare, lambda *_: "a row-major copy")
