@@ -96,6 +96,16 @@ def test_transposes_and_batches(gpu, rng, kernel, rows, weight):
     assert_exact(gpu, kernel, exact(rng, (9, 32), weight), exact(rng, (rows, 32), kind))
 
 
+@on("sm_75", "sm_90")
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp6"])
+def test_codes_packed_across_a_few_rows(gpu, rng, scheme):
+    assert_exact(gpu, "gpu", exact(rng, (32, 3), scheme), exact(rng, (9, 32), "bf16"), flip_a=True)
+    for rows in (1, 9):
+        assert_exact(
+            gpu, "gpu", exact(rng, (rows, 32), "bf16"), exact(rng, (32, 32), scheme), flip_b=False
+        )
+
+
 @pytest.mark.every_triton
 @on("sm_89", "gfx942")
 @pytest.mark.parametrize(

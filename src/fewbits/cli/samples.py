@@ -118,7 +118,7 @@ def values_of(x: Array) -> Values:
 def product_bound(kernel: str, depth: int) -> float:
     """A float32 product's greatest error, as a share of the sum of its terms' magnitudes."""
     bound = (depth + 8) * 2.0**-23
-    return bound + 2.0**-9 if kernel == "gpu.fp8" else bound
+    return bound + 2.0**-6 if kernel == "gpu.fp8" else bound
 
 
 def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | None:

@@ -122,7 +122,9 @@ class Strided(NamedTuple):
     def as_words(self, window: Window, bits: int) -> Strided | None:
         """Rows of codes of that many bits, as 32-bit words, if each row is whole, aligned words."""
         (*outer, along), (f, name, _) = self.strides, self.pointer
-        whole = window.columns.length % Bits(bits).codes_per(32) == 0
+        whole = (
+            math.gcd(window.columns.length, window.columns.count) % Bits(bits).codes_per(32) == 0
+        )
         if not (whole and along == 1 and f.arguments[name].divisible) or any(s % 4 for s in outer):
             return None
         return Strided(f.pointer(name, U32), (*(s // 4 for s in outer), 1))

@@ -124,6 +124,8 @@ def _panels_refuses(product: Product, gpu: Gpu) -> list[str]:
 def _rows_refuses(product: Product, gpu: Gpu) -> list[str]:
     most = rows.MOST_ROWS if _half_refuses(product, gpu) else _ROWS_BESIDE_MATRIX_UNIT
     reasons = ["it sums in float32"] * (product.call.accumulator == FLOAT64)
+    if (x := product.sides[1]).factor.sub_byte and x.factor.flipped:
+        reasons.append(f"{x.name}'s rows share their bytes")
     if (count := product.call.out.shape[-1]) > most:
         reasons.append(f"it is for up to {most} rows, and there are {count}")
     return reasons + ["there is nothing to multiply"] * (not product.call.work)

@@ -1,0 +1,189 @@
+"""Measure the GPU kernels beside torch, and print a table. It needs only torch and Triton."""
+
+import argparse
+import re
+import sys
+import time
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+from torch.nn import functional
+
+import fewbits as fb
+from benchmarks.report import comparison
+from fewbits.cli.terminal import duration
+
+DEVICE = "cuda:0"
+COLD_BYTES = 512 << 20  # several times any L2 cache
+
+
+class Case(NamedTuple):
+    """Each contender is a list of calls, on different arrays where one would stay in the cache."""
+
+    ours: list
+    peers: dict[str, list]
+    target: float | None
+    kernel: str
+    error: float
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=DEVICE).normal_()
+
+
+def _error(result, exact):
+    return ((result.float() - exact).norm() / exact.norm()).item()
+
+
+def _beside_copy(ours, moved, error):
+    source = normal(moved // 4)
+    copy = partial(torch.empty_like(source).copy_, source)
+    return Case([ours], {"a copy of as many bytes": [copy]}, 0.85, fb.explain(ours).kernel, error)
+
+
+def cast(source, dtype, n):
+    x = fb.cast(normal(n, n, dtype=torch.float32), source)
+    out = fb.cast(x, dtype)
+    error = _error(out[:64], x[:64].to(out.dtype).float())
+    return _beside_copy(partial(fb.cast, x, dtype, out=out), x.nbytes + out.nbytes, error)
+
+
+def quantize(scheme, n):
+    x = normal(n, n)
+    q = fb.quantize(x, scheme)
+    error = _error(fb.dequantize(q[:128]), x[:128].float())
+    return _beside_copy(partial(fb.quantize, x, scheme), x.nbytes + q.nbytes, error)
+
+
+def square(scheme, fused, n):
+    a, b, bias = fb.quantize(normal(n, n), scheme), fb.quantize(normal(n, n), scheme), normal(n)
+    ours = partial(fb.linear, a, b, *[bias] * fused, activation="gelu" if fused else None)
+    finish = functional.gelu if fused else lambda z: z
+
+    def peer():
+        options = {"bias": bias if fused else None, "out_dtype": torch.bfloat16}
+        return finish(
+            torch._scaled_mm(a.data, b.data.T, a.scale, b.scale.T, use_fast_accum=False, **options)
+        )
+
+    exact = finish(fb.dequantize(a[:128]) @ fb.dequantize(b[:128]).T + fused * bias[:128])
+    peers = {"torch._scaled_mm" + ", and gelu" * fused: [peer]}
+    return Case(
+        [ours],
+        peers,
+        1 if fused else 0.9,
+        fb.explain(ours).kernel,
+        _error(ours()[:128, :128], exact),
+    )
+
+
+def linear(rows, scheme, target, n, k):
+    x, dense = normal(rows, k), [normal(n, k) for _ in range(-(-COLD_BYTES * 2 // (n * k)))]
+    weights = [fb.pack(fb.quantize(w, scheme)) for w in dense]
+    ours = [partial(fb.linear, x, weight) for weight in weights]
+    peers = {"torch, bf16 weights": [partial(functional.linear, x, w) for w in dense]}
+    if rows == 1:
+        peers["torch mv, bf16 weights"] = [partial(torch.mv, w, x[0]) for w in dense]
+    error = _error(ours[0]()[:64], x[:64].float() @ fb.dequantize(weights[0]).T)
+    return Case(ours, peers, target, fb.explain(ours[0]).kernel, error)
+
+
+def cases(unit=1024):
+    schemes = {
+        "fp8": 1.6,
+        "fp8-block": 1.6,
+        "mxfp8": 1.6,
+        "mxfp6": None,
+        "mxfp4": 2.5,
+        "nvfp4": 2.5,
+    }
+    side, wide = 16 * unit, 8 * unit
+    pairs = [("float32", "e4m3fn"), ("bf16", "e4m3fn"), ("e4m3fn", "bf16"), ("float32", "bf16")]
+    for source, dtype in pairs:
+        yield f"{source} to {dtype}, {side}x{side}", partial(cast, source, dtype, side)
+    for scheme in ("fp8-tensor", *schemes):
+        yield f"quantize bf16 to {scheme}, {side}x{side}", partial(quantize, scheme, side)
+    for scheme in ("fp8-tensor", "fp8"):
+        yield f"{wide}^3 {scheme}", partial(square, scheme, False, wide)
+        yield f"{wide}^3 {scheme}, bias and gelu", partial(square, scheme, True, wide)
+    for n, k in ((28 * unit, wide), (4 * unit, 4 * unit)):
+        for scheme, target in schemes.items():
+            yield f"1 row x {scheme} {n}x{k}", partial(linear, 1, scheme, target, n, k)
+    for rows in (4, 16, 128, 4 * unit):
+        for scheme in ("fp8", "nvfp4"):
+            yield (
+                f"{rows} rows x {scheme} {wide}x{wide}",
+                partial(linear, rows, scheme, None, wide, wide),
+            )
+
+
+def _stopwatch(calls):
+    """A function that gives the seconds per call, from a CUDA graph, so without Python's share."""
+    calls, graph = calls * -(-16 // len(calls)), torch.cuda.CUDAGraph()
+    for call in calls:
+        call()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+
+    def measure():
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1e3 / len(calls)
+
+    return measure
+
+
+def row(name, case, rounds):
+    watches = {key: _stopwatch(calls) for key, calls in {"ours": case.ours, **case.peers}.items()}
+    turns = [[measure() for measure in watches.values()] for _ in range(rounds)]
+    times = dict(zip(watches, zip(*turns, strict=True), strict=True))
+    cells = [name, case.kernel, *comparison(times, case.peers, case.target), f"{case.error:.1g}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def host_time():
+    x, dense, seconds = normal(1, 256), normal(256, 256), []
+    for call in (
+        partial(fb.linear, x, fb.pack(fb.quantize(dense, "fp8"))),
+        partial(functional.linear, x, dense),
+    ):
+        call()
+        start = time.perf_counter()
+        for _ in range(500):
+            call()
+        seconds.append((time.perf_counter() - start) / 500)
+    return "Outside a graph, a call takes the host {}, and torch's {}.".format(
+        *map(duration, seconds)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="measure only matching rows")
+    pattern = parser.parse_args().pattern
+    if not torch.cuda.is_available():
+        sys.exit("torch sees no GPU.")
+    print(
+        f"{torch.cuda.get_device_name(DEVICE)}; torch {torch.__version__}, "
+        f"Triton {triton.__version__}.\n"
+    )
+    print("| Work | Kernel | fewbits | Fastest peer | Ratio | Target | Error |")
+    print("|---|---|--:|---|--:|--:|--:|")
+    for name, make in cases():
+        if re.search(pattern, name):
+            try:
+                print(row(name, make(), rounds=9), flush=True)
+            except RuntimeError as error:  # such as _scaled_mm below 8.9, or too little memory
+                print(f"| {name} | not measured: {str(error).splitlines()[0]} | | | | | |")
+    print(f"\n{host_time()}")
+
+
+if __name__ == "__main__":
+    main()
