@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import fewbits as fb
-from benchmarks import conversion, rules, startup
+from benchmarks import conversion, graphs, rules, startup
 from benchmarks.cases import CASES
 from benchmarks.report import comparison
 from fewbits.cli.machine import describe_machine
@@ -59,14 +59,25 @@ def rows(name, case, rounds):
         yield f"| {' | '.join(cells)} |"
 
 
+def _merged(recorded, fresh):
+    """The recorded tables, with these rows in place of their namesakes in the first."""
+    machine, table, *others = recorded.split("\n\n")
+    old, new = ({} for _ in range(2))
+    for groups, lines in ((old, table.splitlines()), (new, fresh)):
+        for line in lines:
+            groups.setdefault(line.split("|")[1], []).append(line)
+    table = "\n".join(line for group in (old | new).values() for line in group)
+    return "\n\n".join([machine, table, *others])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="measure only matching rows")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help=f"update {DOCUMENT.name}")
     options = parser.parse_args()
-    if options.rounds < 2 or (options.write and options.pattern):
-        parser.error("--rounds must be at least 2, and --write needs every row")
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     torch.set_num_threads(fb.get_num_threads())
     packages = ("numpy", "ml_dtypes", "llvmlite", "torch", "jax", "numkong", "torchao")
     lines = [
@@ -75,7 +86,10 @@ def main():
         "| Work | fewbits | Fastest peer | Ratio | Target | Share of limit | Error |",
         "|---|--:|---|--:|--:|--:|--:|",
     ]
-    for name, make in CASES.items():
+    before, recorded, after = DOCUMENT.read_text().split(MARK)
+    if options.write and options.pattern and lines[0] not in recorded:
+        parser.error("the recorded rows are from another machine, so --write needs every row")
+    for name, make in (CASES | graphs.CASES).items():
         if re.search(options.pattern, name):
             lines += rows(name, make(), options.rounds)
     tables = {
@@ -84,11 +98,11 @@ def main():
         "conversion": conversion.table,
     }
     for name, table in tables.items():
-        if re.search(options.pattern, name):
+        if re.search(options.pattern, name) and not (options.write and options.pattern):
             lines += ["", table()]
     print(report := "\n".join(lines))
     if options.write:
-        before, _, after = DOCUMENT.read_text().split(MARK)
+        report = _merged(recorded.strip(), lines[4:]) if options.pattern else report
         DOCUMENT.write_text(f"{before}{MARK}\n{report}\n\n{MARK}{after}")
 
 

@@ -57,6 +57,15 @@ def quantize(scheme, n):
     return _beside_copy(partial(fb.quantize, x, scheme), x.nbytes + q.nbytes, error)
 
 
+def graph(function, count, n):
+    arrays = [normal(n, n) for _ in range(count)]
+    result, corner = function(*arrays), [x[:16] for x in arrays]
+    with fb.use("reference"):
+        exact = function(*corner).float()
+    moved = count * arrays[0].nbytes + result.nbytes
+    return _beside_copy(partial(function, *arrays), moved, _error(function(*corner), exact))
+
+
 def square(scheme, fused, n):
     a, b, bias = fb.quantize(normal(n, n), scheme), fb.quantize(normal(n, n), scheme), normal(n)
     ours = partial(fb.linear, a, b, *[bias] * fused, activation="gelu" if fused else None)
@@ -105,6 +114,11 @@ def cases(unit=1024):
         yield f"{source} to {dtype}, {side}x{side}", partial(cast, source, dtype, side)
     for scheme in ("fp8-tensor", *schemes):
         yield f"quantize bf16 to {scheme}, {side}x{side}", partial(quantize, scheme, side)
+    gated = fb.fuse(lambda x, y, z: fb.silu(x) * y + z)
+    for function in (fb.add, fb.exp, fb.sum, fb.softmax, fb.rms_norm):
+        count = 2 if function is fb.add else 1
+        yield f"{function.__name__}, {side}x{side}", partial(graph, function, count, side)
+    yield f"fused silu(x) * y + z, {side}x{side}", partial(graph, gated, 3, side)
     for scheme in ("fp8-tensor", "fp8"):
         yield f"{wide}^3 {scheme}", partial(square, scheme, False, wide)
         yield f"{wide}^3 {scheme}, bias and gelu", partial(square, scheme, True, wide)

@@ -22,7 +22,7 @@ def _split(function, length):
     return lambda: list(_pool.map(function, parts))
 
 
-def _jitted(function, *arrays):
+def jitted(function, *arrays):
     compiled, arguments = jax.jit(function), [jnp.asarray(array) for array in arrays]
     return lambda: compiled(*arguments).block_until_ready()
 
@@ -86,7 +86,7 @@ def bf16_weights(x, weight):
         ways["torch mv, bf16 weights"] = lambda: torch.mv(b, row)
     else:
         ways["torch, bf16 weights, by upcasting"] = lambda: (a.float() @ b.float().T).bfloat16()
-    ways["JAX, bf16 weights"] = _jitted(lambda a, b: a @ b.T, x, weight)
+    ways["JAX, bf16 weights"] = jitted(lambda a, b: a @ b.T, x, weight)
     return ways
 
 
@@ -117,8 +117,8 @@ def product(x, weight, result):
     ways = {
         "torch by upcasting to float32": lambda: (a.float() @ b.float().T).to(dtype),
         "NumPy by upcasting": lambda: widened(x, weight),
-        "JAX": _jitted(lambda a, b: jnp.matmul(a, b.T, preferred_element_type=result), x, weight),
-        "JAX by upcasting": _jitted(widened, x, weight),
+        "JAX": jitted(lambda a, b: jnp.matmul(a, b.T, preferred_element_type=result), x, weight),
+        "JAX by upcasting": jitted(widened, x, weight),
         "NumKong": by_numkong,
     }
     if x.itemsize == 2:

@@ -43,6 +43,8 @@ def workload():
     fb.linear(x, fb.pack(q), x[:, 0], activation="gelu", out_dtype="fp16")
     fb.linear(x, q, activation="silu")
     four, six = fb.quantize(x, "nvfp4"), fb.quantize(x, "mxfp6")
+    fb.fuse(lambda a, b: (fb.sin(a) % b, fb.floor(a**b), fb.gelu(a).astype("int64") // 3))(x, x[0])
+    fb.layer_norm(x), fb.argmax(x, 0), fb.cumsum(x), fb.tanh(x)
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 
 

@@ -1,7 +1,10 @@
 """Fast, exact kernels for fp16, bf16, fp8, fp6 and fp4 arrays.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` are the public API, with those that it leaves out for being Python's too:
+`abs`, `all`, `any`, `divmod`, `max`, `min`, `pow` and `sum`. Every submodule is private.
 """
+
+from typing import TYPE_CHECKING
 
 from fewbits.checkpoints.load import Checkpoint, load
 from fewbits.checkpoints.save import save
@@ -10,7 +13,8 @@ from fewbits.errors import NoKernelError, PerformanceWarning
 from fewbits.formats import Format
 from fewbits.ops.cast import cast, round_to
 from fewbits.ops.control import explain, get_num_threads, set_num_threads, use
-from fewbits.ops.fill import full, ones, zeros
+from fewbits.ops.fill import arange, full, ones, zeros
+from fewbits.ops.fuse import fuse
 from fewbits.ops.interop import to_numpy, to_torch
 from fewbits.ops.matmul import linear, matmul
 from fewbits.ops.pack import Packed, pack
@@ -18,35 +22,51 @@ from fewbits.ops.quantize import dequantize, quantize
 from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme
 
+# isort: off
+# fmt: off
+from fewbits.ops.reductions import (
+    all, any, argmax, argmin, cumsum, layer_norm, log_softmax, logsumexp, max, mean, min, nanargmax,
+    nanargmin, nanmax, nanmean, nanmin, nanprod, nanstd, nansum, nanvar, norm, prod, rms_norm,
+    softmax, std, sum, var,
+)
+from fewbits.ops.ufuncs import (
+    abs, absolute, add, angle, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cbrt,
+    ceil, clip, conj, conjugate, copysign, cos, cosh, deg2rad, degrees, divide, divmod, equal, erf,
+    exp, exp2, expm1, fabs, fix, float_power, floor, floor_divide, fmax, fmin, fmod, frexp, gelu,
+    gelu_tanh, greater, greater_equal, heaviside, hypot, i0, isfinite, isinf, isnan, ldexp, less,
+    less_equal, log, log10, log1p, log2, logaddexp, logaddexp2, logical_and, logical_not,
+    logical_or, logical_xor, maximum, minimum, mod, modf, multiply, nan_to_num, negative, nextafter,
+    not_equal, positive, pow, power, rad2deg, radians, reciprocal, relu, remainder, rint, rsqrt,
+    sigmoid, sign, signbit, silu, sin, sinc, sinh, spacing, sqrt, square, subtract, tan, tanh,
+    true_divide, trunc, where,
+)
+
 __version__ = "0.1.0"
-__all__ = [
-    "Checkpoint",
-    "Explanation",
-    "Format",
-    "NoKernelError",
-    "Packed",
-    "PerformanceWarning",
-    "Quantized",
-    "Scheme",
-    "cast",
-    "dequantize",
-    "explain",
-    "full",
-    "get_num_threads",
-    "linear",
-    "load",
-    "matmul",
-    "ones",
-    "pack",
-    "quantize",
-    "round_to",
-    "save",
-    "set_num_threads",
-    "to_numpy",
-    "to_torch",
-    "use",
-    "zeros",
+__all__ = [  # noqa: RUF022
+    "Checkpoint", "Explanation", "Format", "NoKernelError", "Packed", "PerformanceWarning",
+    "Quantized", "Scheme", "arange", "cast", "dequantize", "explain", "full", "fuse",
+    "get_num_threads", "linear", "load", "matmul", "ones", "pack", "quantize", "round_to", "save",
+    "set_num_threads", "to_numpy", "to_torch", "use", "zeros",
+    # reductions
+    "argmax", "argmin", "cumsum", "layer_norm", "log_softmax", "logsumexp", "mean", "nanargmax",
+    "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "norm",
+    "prod", "rms_norm", "softmax", "std", "var",
+    # elementwise functions
+    "absolute", "add", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
+    "arctanh", "cbrt", "ceil", "clip", "conj", "conjugate", "copysign", "cos", "cosh", "deg2rad",
+    "degrees", "divide", "equal", "erf", "exp", "exp2", "expm1", "fabs", "fix", "float_power",
+    "floor", "floor_divide", "fmax", "fmin", "fmod", "frexp", "gelu", "gelu_tanh", "greater",
+    "greater_equal", "heaviside", "hypot", "i0", "isfinite", "isinf", "isnan", "ldexp", "less",
+    "less_equal", "log", "log10", "log1p", "log2", "logaddexp", "logaddexp2", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "mod", "modf", "multiply",
+    "nan_to_num", "negative", "nextafter", "not_equal", "positive", "power", "rad2deg", "radians",
+    "reciprocal", "relu", "remainder", "rint", "rsqrt", "sigmoid", "sign", "signbit", "silu", "sin",
+    "sinc", "sinh", "spacing", "sqrt", "square", "subtract", "tan", "tanh", "true_divide", "trunc",
+    "where",
 ]
+# fmt: on
+if TYPE_CHECKING:  # at run time, `from fewbits import *` leaves Python's own alone
+    __all__ += ["abs", "all", "any", "divmod", "max", "min", "pow", "sum"]
 
 # Pickles name a class by its module, so they get the one that will never move.
 for _public in map(globals().get, __all__):

@@ -402,4 +402,9 @@ def common_device(operation: str, *specs: Spec | None) -> str:
             f"{operation}: its arrays are on different devices ({' and '.join(devices)}). "
             "Move them to one; a Quantized has .to(device), and a Packed stays where it was packed."
         )
+    if is_gpu(devices[0]) and len({spec.library for spec in specs if spec}) > 1:
+        raise TypeError(
+            f"{operation}: got both torch and CuPy arrays, whose streams are not ordered with each "
+            "other. Use one library; to_torch shares a CuPy array's memory."
+        )
     return devices[0]

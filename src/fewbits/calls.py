@@ -11,15 +11,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from fewbits.arrays import Buffer, Number, Shape, Spec
+from fewbits.expr import Graph
 from fewbits.formats import UINT8, Format
 from fewbits.layouts import Bits, Panels
 from fewbits.rounding import Rounding
 from fewbits.schemes import ScaleRule
-
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 # Every scale of a grid is multiplied by the first and then divided by the second, in float32.
 Globals: TypeAlias = tuple[Number, Number]
@@ -199,7 +198,7 @@ class Matmul:
     a: Factor
     b: Factor
     bias: Spec | None
-    activation: Activation | None
+    activation: Graph | None  # from one value to another, both in the accumulator's type
     accumulator: Format
     out: Spec
     result: Spec
@@ -212,3 +211,37 @@ class Matmul:
     @property
     def work(self) -> int:
         return math.prod(self.out.shape) * self.a.codes.shape[-1]
+
+    def objections(self) -> list[str]:
+        return self.activation.objections() if self.activation else []
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Run as `(inputs, outputs, scalars) -> whether a NaN was lost`. Each is a tuple.
+
+    The graph is evaluated at every position of `shape`. The `Spec`s here have its rank, and length
+    1 along the axes that they are repeated or reduced along. `results` are the arrays that the user
+    sees, of which `outputs` are views.
+    """
+
+    name: str
+    graph: Graph
+    shape: Shape
+    axes: Shape  # those that are reduced, scanned or indexed
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    results: tuple[Spec, ...]
+    writes: ClassVar = (1,)
+
+    @property
+    def home(self) -> Spec:
+        return self.results[0]
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def reduces(self) -> bool:
+        return bool(self.graph.numbers("reduce", "scan"))

@@ -102,13 +102,16 @@ def selects(forced: str, kernel: str) -> bool:
 
 
 class Operation(Generic[Call]):
-    """`describe(name, *signature)` validates a call and describes it; the kernels do the rest."""
+    """`describe(name, *signature)` validates a call and describes it; the kernels do the rest.
+
+    Where several public functions share an operation, each call has its own `name`.
+    """
 
     def __init__(
         self, name: str, describe: Callable[..., Call], kernels: Sequence[Kernel[Call]]
     ) -> None:
         self.name, self.describe, self.kernels = name, describe, kernels
-        self._planned = lru_cache(maxsize=1024)(self._plan)
+        self._planned = lru_cache(maxsize=4096)(self._plan)
         self._warned: set[str] = set()
 
     def plan(self, *signature: object) -> tuple[Call, Runner]:
@@ -126,13 +129,15 @@ class Operation(Generic[Call]):
         name, detail = (kernel.name, kernel.summarize(moved, device)) if kernel else (None, "")
         staged = bool(kernel and device.gpu and not kernel.on_gpu)
         detail += ", on copies in host memory" * staged
-        explanation = Explanation(self.name, device.name, name, refused, detail)
+        explanation = Explanation(
+            getattr(call, "name", self.name), device.name, name, refused, detail
+        )
         if mode.asking:
             raise _Answer(explanation)
         if kernel is None:
             advice = f"\nLeave out use({mode.forced!r}) to get the best kernel that does."
             raise NoKernelError(
-                f"{self.name}: no kernel accepts this call.\n{explanation}"
+                f"{explanation.operation}: no kernel accepts this call.\n{explanation}"
                 + advice * bool(mode.forced)
             )
         if not mode.forced and (staged or (name == REFERENCE and call.work >= _LARGE)):
@@ -143,9 +148,9 @@ class Operation(Generic[Call]):
         return call, kernel.prepare(call, device)
 
     def _warn_once(self, explanation: Explanation) -> None:
-        if explanation.device not in self._warned:
-            self._warned.add(explanation.device)
-            message = f"{self.name}: falling back to a slow kernel.\n{explanation}"
+        if (occasion := f"{explanation.operation} on {explanation.device}") not in self._warned:
+            self._warned.add(occasion)
+            message = f"{explanation.operation}: falling back to a slow kernel.\n{explanation}"
             warn(message, PerformanceWarning)
 
     def _choose(

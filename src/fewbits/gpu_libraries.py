@@ -44,6 +44,9 @@ class Site(ABC):
     def stream(self) -> int: ...
 
     @abstractmethod
+    def is_capturing(self) -> bool: ...
+
+    @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any: ...
 
     @abstractmethod
@@ -79,6 +82,9 @@ class _Torch(Site):
 
     def stream(self) -> int:
         return int(self.module.cuda.current_stream(self.index).cuda_stream)
+
+    def is_capturing(self) -> bool:
+        return bool(self.module.cuda.is_current_stream_capturing())
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return self.module.empty(shape, dtype=dtype, device=self.device)
@@ -120,6 +126,10 @@ class _Cupy(Site):
 
     def stream(self) -> int:
         return int(self.module.cuda.get_current_stream(self.index).ptr)
+
+    def is_capturing(self) -> bool:
+        cuda = self.module.cuda  # on ROCm it can neither capture nor say
+        return not cuda.runtime.is_hip and bool(cuda.get_current_stream(self.index).is_capturing())
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         with self._current():
@@ -165,7 +175,10 @@ def present(library: str) -> list[str]:
     """The GPUs that a library can see. This imports it."""
     try:
         cuda = importlib.import_module(library).cuda
-        count = cuda.device_count() if library == "torch" else cuda.runtime.getDeviceCount()
+        if library == "cupy":
+            count = cuda.runtime.getDeviceCount()
+        else:  # whose count includes GPUs that its driver is too old for
+            count = cuda.device_count() if cuda.is_available() else 0
     except (ImportError, OSError, RuntimeError):  # not installed, or no driver
         return []
     return [device_name(index) for index in range(count)]

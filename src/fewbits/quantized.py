@@ -263,6 +263,7 @@ def _typed(array: Array, spec: Spec, fmt: Format, library: Library) -> Array:
 def _converted(operation: str, name: str, buffer: Buffer, fmt: Format) -> Buffer:
     if buffer.spec.dtype == fmt or (buffer.spec.dtype == UINT8 and fmt.bits == 8):
         return buffer
+    buffer = transfers.download(buffer) if buffer.spec.on_gpu else buffer
     if buffer.spec.dtype == UINT8 or buffer.spec.device != "cpu":
         raise TypeError(f"{operation}: {name} is {buffer.spec.dtype}, but must be {fmt} values.")
     with np.errstate(all="ignore"):
@@ -302,8 +303,6 @@ def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Arra
         )
     grid = _converted(operation, "scale", given, scheme.scale)
     library: Library = grid.spec.library
-    if grid.spec.on_gpu and library != like.library:
-        raise TypeError(f"{operation}: scale is from {library}, but the rest from {like.library}.")
     in_place = (library, grid.spec.device) == (like.library, like.device)
     if not in_place or library == "numpy":
         scale, library = arrays.as_numpy(operation, grid.owner), "numpy"

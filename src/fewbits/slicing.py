@@ -52,7 +52,9 @@ def _pick(array: Any, leading: list[Any], last: slice) -> Any:
 
 def _is_plain(item: object) -> bool:
     forward = isinstance(item, slice) and (item.step is None or item.step > 0)
-    return forward or type(item) is int or item is None or item is ...
+    return (
+        forward or type(item) is int or isinstance(item, np.integer) or item is None or item is ...
+    )
 
 
 def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:

@@ -109,8 +109,12 @@ def through_host(
         copies = _rebuilt(arguments, down)
         result = run(*copies)
         for i in writes:
-            if arguments[i].spec.size:
-                arguments[i].spec.site.upload(_raw(arguments[i]), copies[i].owner)
+            many = not isinstance(arguments[i], Buffer)
+            for out, copy in (
+                zip(arguments[i], copies[i], strict=True) if many else [(arguments[i], copies[i])]
+            ):
+                if out.spec.size:
+                    out.spec.site.upload(_raw(out), copy.owner)
         return _rebuilt(result, {np.ndarray: lambda x: place(x, home.library, home.device)})
 
     return staged

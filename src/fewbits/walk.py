@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fewbits.arrays import Shape, contiguous
-from fewbits.calls import Cast
+from fewbits.arrays import Shape, Spec, contiguous
+from fewbits.calls import Cast, Evaluate
 from fewbits.formats import UINT8
 from fewbits.schemes import WHOLE
+
+_SHORT = 8  # an axis with fewer elements is not worth running along
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: Shape  # of each operand
 
 
 class Walk(NamedTuple):
@@ -31,22 +39,28 @@ def _block_walk(shape: Shape, strides: list[Shape], block: Shape, may_turn: bool
     walk = Walk((1,) * pad + shape, tuple((0,) * pad + s for s in strides), (1,) * pad + block)
     *batch, rows, columns = range(len(walk.shape))
     height, width = (min(walk.shape[axis], walk.block[axis]) for axis in (rows, columns))
-    return walk.permuted([*batch, columns, rows]) if may_turn and width < 8 <= height else walk
+    return walk.permuted([*batch, columns, rows]) if may_turn and width < _SHORT <= height else walk
 
 
-def _plain_walk(shape: Shape, strides: list[Shape]) -> Walk:
-    """Follow the output, the second operand, through memory, with as few axes as possible."""
-    axes: list[tuple[int, list[int]]] = []
-    for axis in sorted(range(len(shape)), key=lambda axis: -abs(strides[1][axis])):
-        length, steps = shape[axis], [s[axis] for s in strides]
-        if axes and axes[-1][1] == [length * step for step in steps]:
-            axes[-1] = (axes[-1][0] * length, steps)
+def _merged(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> list[Axis]:
+    """These axes in this order, as few as possible."""
+    axes: list[Axis] = []
+    for axis in order:
+        length, steps = shape[axis], tuple(s[axis] for s in strides)
+        if axes and axes[-1].strides == tuple(length * step for step in steps):
+            axes[-1] = Axis(axes[-1].length * length, steps)
         elif length != 1:
-            axes.append((length, steps))
+            axes.append(Axis(length, steps))
+    return axes
+
+
+def _plain_walk(shape: Shape, strides: list[Shape], source: int = 0, out: int = 1) -> Walk:
+    """Follow the output through memory."""
+    axes = _merged(shape, strides, sorted(range(len(shape)), key=lambda i: -abs(strides[out][i])))
     # The rows of a tile run along the source's densest remaining axis.
-    axes[:-1] = sorted(axes[:-1], key=lambda axis: -abs(axis[1][0]))
-    merged = [tuple(steps[i] for _, steps in axes) for i in range(len(strides))]
-    return _block_walk(tuple(length for length, _ in axes), merged, (WHOLE,) * len(axes))
+    axes[:-1] = sorted(axes[:-1], key=lambda axis: -abs(axis.strides[source]))
+    merged = [tuple(axis.strides[i] for axis in axes) for i in range(len(strides))]
+    return _block_walk(tuple(axis.length for axis in axes), merged, (WHOLE,) * len(axes))
 
 
 def walk_of(call: Cast) -> Walk:
@@ -60,3 +74,50 @@ def walk_of(call: Cast) -> Walk:
     return _block_walk(
         shape, [source, out, call.scales.grid.strides, index], call.scales.block, may_turn
     )
+
+
+def _strides_of(call: Evaluate) -> list[Shape]:
+    """Of the inputs, the outputs and the index."""
+    lengths = tuple(call.shape[axis] for axis in call.axes)
+    steps = dict(zip(call.axes, contiguous(UINT8, lengths).strides, strict=True))
+    is_used = bool(call.graph.numbers("index"))
+    index = tuple(steps.get(axis, 0) * is_used for axis in range(len(call.shape)))
+    return [*(spec.broadcast_to(call.shape).strides for spec in call.inputs + call.outputs), index]
+
+
+def _largest(specs: Sequence[Spec]) -> int:
+    return max(range(len(specs)), key=lambda i: specs[i].size)
+
+
+def map_walk(call: Evaluate) -> tuple[Walk, int]:
+    """For a graph with no reduction. Also the operand that is hardest to follow."""
+    specs, strides = call.inputs + call.outputs, _strides_of(call)
+    out = len(call.inputs) + _largest(call.outputs)
+    steps = [s[-1] for s in _plain_walk(call.shape, strides, out, out).strides]
+    source = next((i for i, s in enumerate(specs) if steps[i] not in (0, s.dtype.itemsize)), out)
+    return _plain_walk(call.shape, strides, source, out), source
+
+
+class Fold(NamedTuple):
+    """The axes of a reduction, in the order to visit them. There is at least one of each kind."""
+
+    kept: list[Axis]
+    reduced: list[Axis]
+    along_reduced: bool  # whether memory runs along the last reduced axis, or the last kept one
+
+
+def fold_of(call: Evaluate) -> Fold:
+    specs, strides = call.inputs + call.outputs, _strides_of(call)
+    lead, nothing = _largest(specs), (0,) * len(strides)
+    order = sorted(range(len(call.shape)), key=lambda i: -abs(strides[lead][i] or 1 << 62))
+    kept = _merged(call.shape, strides, (i for i in order if i not in call.axes))
+    in_order = call.axes if call.graph.numbers("scan") else (i for i in order if i in call.axes)
+    reduced = _merged(call.shape, strides, in_order)
+    if not all(axis.length for axis in reduced):
+        reduced = [Axis(0, nothing)]
+    kept, reduced = kept or [Axis(1, nothing)], reduced or [Axis(1, nothing)]
+
+    def appeal(axis: Axis) -> tuple[int, int]:
+        return min(axis.length, _SHORT), -abs(axis.strides[lead] or 1 << 62)
+
+    return Fold(kept, reduced, appeal(reduced[-1]) >= appeal(kept[-1]))

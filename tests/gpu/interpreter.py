@@ -116,6 +116,7 @@ def _interpreting(allocations):
             ),
         )
         scope = inner._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        scope.set_attr(tl.dtype, "to_ir", lambda self, _: self)  # 3.6 forgets the fnuz types
         try:
             yield
         finally:

@@ -26,6 +26,7 @@ class Machine:
         self.names, self.run = names, run
         self.waits, self.launches, self.current = 0, [], 0
         self.streams = {(library, i): 0 for library in ("torch", "cupy") for i in range(len(names))}
+        self.works, self.capturing = True, False
         self.storages = weakref.WeakKeyDictionary()
 
     def allocate(self, shape, dtype, index):
@@ -94,6 +95,7 @@ class _Tensors(torch.overrides.TorchFunctionMode):
             return self._moved(args[0], None)
         assert name == "copy_" or set(places) == {index}, f"{name} mixes devices"
         self.machine.waits += name in ("item", "__float__", "__bool__", "tolist") or None in places
+        self.machine.waits += any(isinstance(x, np.ndarray) for x in tree_leaves(args))
         if name == "mm":
             assert (args[0].dtype, args[1].dtype, kwargs["out_dtype"]) == (
                 torch.half,
@@ -215,7 +217,9 @@ def _cupy(machine):
 
     def stream(index=-1):
         handle = machine.streams["cupy", machine.current if index < 0 else index]
-        return types.SimpleNamespace(ptr=handle, synchronize=wait)
+        return types.SimpleNamespace(
+            ptr=handle, synchronize=wait, is_capturing=lambda: machine.capturing
+        )
 
     runtime = types.SimpleNamespace(
         is_hip=machine.names[0].startswith("gfx"),
@@ -255,6 +259,8 @@ def machine_with(*names, run):
         patch.setattr(torch.version, "cuda", "12.8")
         for name, function in {
             "device_count": lambda: len(names),
+            "is_available": lambda: machine.works,
+            "is_current_stream_capturing": lambda: machine.capturing,
             "current_device": lambda: 0,
             "get_device_properties": lambda i: types.SimpleNamespace(**machine.facts(i)),
             "current_stream": lambda i: types.SimpleNamespace(

@@ -28,7 +28,7 @@ def everything(x):
     weight, one = fb.pack(q), fb.ones(1, "float32", like=x)
     fb.round_to(x, "e2m1"), fb.dequantize(weight), fb.quantize(x, "fp8", scale=0.5)
     fb.cast(x[:4], "fp16", out=x[1:5])
-    return fb.linear(x, weight, scale=one), fb.linear(x[:1], q[2:5])
+    return fb.linear(x, weight, scale=one), fb.linear(x[:1], q[2:5], 1.0), fb.softmax(x)
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
@@ -197,6 +197,37 @@ def test_a_host_kernel_can_be_forced(gpu, kernel):
     )
 
 
+@on("sm_90")
+def test_a_weight_can_be_packed_by_way_of_the_cpu(gpu):
+    with fb.use("cpu"):
+        packed = fb.pack(gpu.put(X))
+    assert_same(gpu.get(fb.linear(gpu.put(np.eye(64, dtype="f2")), packed)), X.T)
+
+
+@on("sm_90", "cupy sm_90")
+def test_scales_are_converted(gpu):
+    q = fb.quantize(X, "fp8", scale=0.25)
+    assert_same_quantized(
+        gpu, fb.Quantized(gpu.put(q).data, gpu.put(q.scale.astype("f2")), "fp8"), q
+    )
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_graph_may_not_freeze_fresh_entropy(library):
+    with simulated.machine_with("sm_90", run=interpreter.run) as machine:
+        x, machine.capturing = Place(library, "cuda:0").put(X), True
+        for function, target in [(fb.cast, "bf16"), (fb.round_to, "e2m1"), (fb.quantize, "fp8")]:
+            function(x, target, rounding="stochastic", seed=1)
+            with pytest.raises(ValueError, match="same random bits"):
+                function(x, target, rounding="stochastic")
+
+
+def test_a_driver_that_is_too_old_means_no_gpu():
+    with simulated.machine_with("sm_90", run=interpreter.run) as machine:
+        stored, machine.works = pickle.dumps(fb.quantize(X, "fp8").to("cuda")), False
+        assert pickle.loads(stored).data.is_cpu
+
+
 def test_bad_input():
     def forced(name, *call):
         with fb.use(name):
@@ -221,6 +252,7 @@ def test_bad_input():
             (ValueError, "positive and finite", lambda: fb.quantize(x, "fp8", scale=0)),
             (TypeError, "on a GPU it must be float32", lambda: fb.linear(x, x, scale=x[0, 0])),
             (TypeError, "cupy has no dtype.*quantize", lambda: fb.cast(cupy, "e4m3fn")),
+            (TypeError, "both torch and CuPy", lambda: fb.linear(x, cupy)),
             (ValueError, "misaligned", lambda: fb.cast(askew, "float32")),
             (ValueError, "Move it to the CPU", lambda: fb.to_numpy(x)),
             (ValueError, "there is no cuda:2", lambda: q.to("cuda:2")),

@@ -46,7 +46,10 @@ def calls(thorough):
     yield fb.linear, dense, nvfp4
     yield (lambda: fb.linear(fp8, fp8, dense[:, 0], activation="gelu"),)
     yield fb.linear, tensor(64, 2048, dtype=torch.float32), fp8
+    yield fb.softmax, dense
     if thorough:
+        yield fb.fuse(lambda x, y: fb.silu(x) * y + fb.sin(y)), dense, dense[0]
+        yield (lambda: (fb.prod(dense, 0), fb.argmax(dense), fb.cumsum(dense, 1)),)
         yield (lambda: fb.round_to(tensor(99, dtype=torch.float64), "e5m2", rounding="stochastic"),)
         yield fb.quantize, dense, "nvfp4"
         yield fb.dequantize, fb.quantize(dense, "mxfp6")
@@ -107,7 +110,7 @@ def check_arithmetic(name, target, kernel):
 def test_every_admitted_kernel_compiles(target, tmp_path):
     programs = {}
     with simulated.machine_with(target, run=lambda *_: None) as machine:
-        for function, *arguments in calls(thorough=target in WITH_EVERY_TRITON):
+        for function, *arguments in calls(thorough=target in ("sm_75", "sm_90", "gfx942")):
             name, machine.launches = fb.explain(function, *arguments).kernel, []
             function(*arguments)
             programs |= {source: name for source, _, _ in machine.launches}

@@ -7,7 +7,7 @@ import pytest
 from places import assert_same, on
 
 import fewbits as fb
-from fewbits.cli.check import verdicts
+from fewbits.cli import check
 from fewbits.cli.samples import product_bound, samples, values_of
 from fewbits.gpu.matmul import panels
 from fewbits.layouts import Bits
@@ -60,12 +60,12 @@ def assert_exact(gpu, kernel, a, b, flip_a=False, flip_b=True, pack=False):
     ],
 )
 def test_the_samples_of_check(gpu, rows, monkeypatch):
-    if gpu.machine:  # a forced gpu.fma is slow to interpret, and has its own tests
-        monkeypatch.setattr(
-            "fewbits.cli.check.KERNEL_NAMES", ["gpu.rows", "gpu.fp8", "gpu.half", "gpu.panels"]
-        )
+    if gpu.machine:  # forcing every other kernel as well is slow to interpret
+        monkeypatch.setattr(check, "admitted", lambda call, _: [fb.explain(call).kernel])
     mine = [sample for sample in SAMPLES if re.match(rows, sample.label)]
-    found = [(s.label, *verdict) for s in mine for verdict in verdicts(s, gpu.library, gpu.device)]
+    found = [
+        (s.label, *verdict) for s in mine for verdict in check.verdicts(s, gpu.library, gpu.device)
+    ]
     assert found
     assert [each for each in found if each[2]] == []
 
@@ -210,6 +210,19 @@ def test_large_tiles_and_long_sums(gpu, rng):
         (24, "bf16", "fp8-block"),
     ]:
         assert_exact(gpu, "gpu", exact(rng, (rows, 4096), x), exact(rng, (2200, 4096), weight))
+
+
+@on()
+def test_the_full_tiles_of_check(gpu):
+    mine = [sample for sample in SAMPLES if sample.label.startswith("full tiles")]
+    assert {problem for s in mine for _, problem in check.verdicts(s, gpu.library, gpu.device)} == {
+        None
+    }
+
+
+def test_check_reaches_the_tiles_of_real_layers():
+    details = " ".join(fb.explain(s.function, *s.arguments, device="sm_90").detail for s in SAMPLES)
+    assert all(tile in details for tile in ("128 x 256 x 64", "128 x 128 x 128", "64 x 16 x 128"))
 
 
 @on()

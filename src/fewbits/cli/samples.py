@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     label: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    exact: bool = True
 
     def on(self, library: Library, device: str) -> Callable[[], Any] | None:
         """The call on arrays there, or None if the library lacks one of their dtypes."""
@@ -104,8 +105,36 @@ def _products() -> Iterator[Sample]:
     )
 
 
+def _full_tiles() -> Iterator[Sample]:
+    """Large enough for the tiles that real layers get, in integers that any order sums exactly."""
+    rng, linear = np.random.default_rng(0), partial(fb.linear, out_dtype="float32")
+    x, dense = rng.integers(-3, 4, (2, 2048, 256), np.int8)
+    fp8, nvfp4 = fb.quantize(dense, "fp8", scale=0.5), fb.quantize(dense, "nvfp4", scale=1)
+    halves, eights = x.astype("float16"), fb.quantize(x, "fp8", scale=2)
+    for label, arguments in {
+        "fp8 x fp8": (eights, fp8),
+        "float16 x float16": (halves, dense.astype("float16")),
+        "float16 x nvfp4": (halves, nvfp4),
+        "16 rows x fp8": (halves[:16], fp8),
+    }.items():
+        yield Sample("linear", f"full tiles of {label}", linear, arguments)
+
+
+def _graphs() -> Iterator[Sample]:
+    x, long = _normal(70, _K).astype("float16"), _normal(1, 70000)
+    fused = fb.fuse(lambda a, b: (a * b + 1) / fb.sqrt(abs(a)))
+    yield Sample("fuse", "arithmetic", fused, (x, x[0]))
+    yield Sample("argmax", "rows", partial(fb.argmax, axis=1), (x,))
+    for function in (fb.exp, fb.log, fb.sin, fb.gelu, fb.softmax, fb.layer_norm, fb.cumsum):
+        yield Sample(function.__name__, "float16", partial(function, dtype="float32"), (x,), False)
+    yield Sample("sum", "columns", partial(fb.sum, axis=0, dtype="float32"), (x,), False)
+    yield Sample("var", "in chunks", fb.var, (long,), False)
+
+
+@cache
 def samples() -> list[Sample]:
-    return [*_conversions(), *_schemes(), *_products()]
+    inexact = (sample._replace(exact=False) for sample in _products())
+    return [*_conversions(), *_schemes(), *inexact, *_full_tiles(), *_graphs()]
 
 
 def values_of(x: Array) -> Values:
@@ -123,7 +152,10 @@ def product_bound(kernel: str, depth: int) -> float:
 
 def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | None:
     """How a kernel's result departs from the reference's, if it does by more than is documented."""
-    if sample.operation == "linear":
+    if not sample.exact and sample.operation != "linear":
+        typical = np.median(abs(wanted[np.isfinite(wanted)]))
+        right = np.isclose(got, wanted, 2.0**-18, 2.0**-18 * typical, equal_nan=True)
+    elif not sample.exact:
         x, weight = (np.abs(values_of(operand)) for operand in sample.arguments[:2])
         bias = sum(np.abs(values_of(extra)) for extra in sample.arguments[2:])
         right = abs(got - wanted) <= product_bound(kernel, _K) * (x @ weight.T + bias)

@@ -14,7 +14,6 @@ from fewbits.cpu.matmul.reader import is_microscaled, packed_panels
 from fewbits.cpu.memory import Strides, strides_of
 from fewbits.cpu.reorder import reorder
 from fewbits.cpu.tiling import Tiling, locate
-from fewbits.devices import Device
 from fewbits.dispatch import Runner
 from fewbits.formats import DType, Format, Integer, max_code, sign_bit, working_format
 from fewbits.jit.compiler import Target, routine
@@ -113,8 +112,4 @@ def prepare(call: Pack, target: Target) -> Runner:
     return run
 
 
-def _refuses(call: Pack, device: Device) -> list[str]:
-    return ["its panels suit only a CPU"] if device.gpu else []
-
-
-KERNELS = tiers.kernels(prepare, refuses=_refuses)
+KERNELS = tiers.kernels(prepare)

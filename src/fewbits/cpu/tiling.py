@@ -85,9 +85,9 @@ def locate(tiling: Value, task: Value, bases: Sequence[Value]) -> Tile:
     return Tile(row, rows, column, columns, [origin.value for origin in origins])
 
 
-def tiling_of(walk: Walk, source_size: int, scaled: bool) -> Tiling:
-    """Long rows where the source, the first operand, is contiguous, and squares elsewhere."""
-    gathers = walk.strides[0][-1] != source_size and walk.shape[-2] > 1
+def tiling_of(walk: Walk, source_size: int, scaled: bool, source: int = 0) -> Tiling:
+    """Long rows where the source is contiguous, and squares elsewhere."""
+    gathers = walk.strides[source][-1] != source_size and walk.shape[-2] > 1
     most = _SCALED_COLUMNS * (1 if walk.shape[-2] >= 8 else 4) if scaled else _TILE
     columns = max(1, min(walk.shape[-1], 128 if gathers else most))
     return Tiling(

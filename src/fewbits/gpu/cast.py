@@ -26,13 +26,9 @@ from fewbits.walk import Walk, walk_of
 _WIDTHS = (16, 128, 1024, 4096)  # few, since each is compiled by itself
 
 
-def tile_for(call: Cast, walk: Walk) -> tuple[int, int]:
+def tile_for(walk: Walk, size: int, source: int = 0) -> tuple[int, int]:
     """Long rows where the source is contiguous along them, and squares elsewhere."""
-    quick = (
-        call.rounding.mode == "nearest" and max(call.source.dtype.bits, call.out.dtype.bits) < 64
-    )
-    size, (rows, columns) = 4096 if quick else 1024, walk.shape[-2:]
-    down, along = (abs(stride) for stride in walk.strides[0][-2:])
+    (rows, columns), (down, along) = walk.shape[-2:], map(abs, walk.strides[source][-2:])
     if rows == 1:
         return 1, size
     if 0 < down < along:
@@ -40,6 +36,11 @@ def tile_for(call: Cast, walk: Walk) -> tuple[int, int]:
     # As wide as leaves at most a fifth of the lanes idle.
     width = max((w for w in _WIDTHS if w <= size and 4 * (-columns % w) <= columns), default=16)
     return size // width, width
+
+
+def cast_tile(call: Cast, walk: Walk) -> tuple[int, int]:
+    narrow = max(call.source.dtype.bits, call.out.dtype.bits) < 64
+    return tile_for(walk, 4096 if narrow and call.rounding.mode == "nearest" else 1024)
 
 
 class Pass(NamedTuple):
@@ -53,7 +54,7 @@ class Pass(NamedTuple):
     @staticmethod
     def of(name: str, call: Cast, gpu: Gpu, tile: tuple[int, int] | None = None) -> Pass:
         walk = walk_of(call)
-        tile = tile or tile_for(call, walk)
+        tile = tile or cast_tile(call, walk)
         extent = extent_of(call.source, call.out, call.scales.grid if call.scales else None)
         warps = max(4, power_of_two_above(tile[0] * tile[1] // (32 * gpu.warp)))
         f = Program(name, gpu, extent, min(warps, 512 // gpu.warp))
@@ -119,7 +120,7 @@ def prepare(call: Cast, gpu: Gpu) -> Runner:
 
 
 def _summarize(call: Cast, gpu: Gpu) -> str:
-    return "tiles of {} x {}".format(*tile_for(call, walk_of(call)))
+    return "tiles of {} x {}".format(*cast_tile(call, walk_of(call)))
 
 
 KERNEL = launch.kernel("cast", prepare, _summarize)

@@ -89,6 +89,9 @@ class Tile(Lanes):
             rest, zeros = rest << shift, zeros + shift
         return zeros
 
+    def sqrt(self) -> Tile:
+        return self._then(f"tl.sqrt{'_rn' * (self.type == F32)}({self})")
+
     def __abs__(self) -> Tile:
         return self._then(f"tl.abs({self})")
 
@@ -115,7 +118,11 @@ class Tile(Lanes):
     def reduce(self, how: Literal["max", "sum"], axis: int) -> Tile:
         """Without that axis. "max" is for integers."""
         shape = (*self.shape[:axis], *self.shape[axis + 1 :])
+        assert self.type.bits >= 32, "Triton would widen it"
         return self._then(f"tl.{how}({self}, {axis})", shape=shape)
+
+    def running(self, how: Literal["sum", "prod"], axis: int) -> Tile:
+        return self._then(f"tl.cum{how}({self}, {axis})")
 
     def planes(self, n: int) -> list[Tile]:
         """Every nth column, from each of the first n."""

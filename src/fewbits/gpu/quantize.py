@@ -24,7 +24,7 @@ from fewbits.formats import (
     working_format,
 )
 from fewbits.gpu import launch
-from fewbits.gpu.cast import Pass, tile_for
+from fewbits.gpu.cast import Pass, cast_tile
 from fewbits.gpu.fill import filler
 from fewbits.gpu.isa import Tiles
 from fewbits.gpu.language import Program, Tile
@@ -48,7 +48,7 @@ def _tile_of_blocks(call: Cast) -> tuple[int, int] | None:
         n.bit_count() > 1 and n < length
         for n, length in zip((tall, wide), walk.shape[-2:], strict=True)
     )
-    height, width = tile_for(call, walk)
+    height, width = cast_tile(call, walk)
     tall, wide = power_of_two_above(tall), power_of_two_above(wide)
     if any(ragged) or max(batch, default=1) > 1:
         return None

@@ -72,6 +72,9 @@ class Value(Lanes):
     def __neg__(self) -> Value:
         return self.f.emit(self.type, f"fneg {self}") if self.type.kind == "float" else 0 - self
 
+    def sqrt(self) -> Value:
+        return intrinsic("sqrt", self)
+
     def __abs__(self) -> Value:
         return intrinsic("fabs", self)
 

@@ -1,17 +1,15 @@
-"""Activation functions on float32, from polynomials, which need no library on any processor."""
+"""Activation functions, and erf. Each gate is computed from its tail, which does not cancel."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from functools import cache
 
-from fewbits.calls import Activation, Matmul
-from fewbits.formats import FLOAT64
-from fewbits.lanes.types import F32, I32
+import numpy as np
+
+from fewbits.lanes.exact import copy_sign
+from fewbits.lanes.exponentials import decay, is_wide, polynomial
 from fewbits.lanes.values import Isa, V, absolute, maximum, minimum, select
-
-_LN2_HIGH = 0.693359375  # few enough bits for its multiples to be exact
-_ROUNDER = 1.5 * 2**23
 
 # Phi(-z) = exp(-z^2 / 2) * t * P(t), with t = 1 / (1 + 0.3 z). P interpolates at the Chebyshev
 # points of 0 <= z <= 15, beyond which Phi(-z) is zero in float32.
@@ -19,63 +17,71 @@ _NORMAL_TAIL = (
     *(0.11968775, 0.119550118, 0.110423197, 0.0774857708, 0.0988308408),
     *(-0.0844812815, 0.197921643, -0.232835482, 0.114402111, -0.0209846693),
 )
+_MIDDLE, _RADIUS = 13 / 22, 9 / 22  # of t's range
 
 
-def _polynomial(isa: Isa[V], x: V, coefficients: Sequence[float]) -> V:
-    result = x.constant(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = isa.multiply_add(result, x, coefficient)
-    return result
+@cache
+def _wide_normal_tail() -> list[float]:
+    """P for float64, in powers of (t - middle) / radius."""
+
+    def exact(u: float) -> float:
+        t = _MIDDLE + _RADIUS * u
+        z = (1 / t - 1) / 0.3 / math.sqrt(2)
+        return math.erfc(z) * math.exp(z * z) / (2 * t)
+
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(exact), 19)
+    return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
 
 
-def _decay(isa: Isa[V], x: V) -> V:
-    """exp(-x) for x >= 0, as 2^-n * exp(r) with |r| <= ln(2) / 2."""
-    x = minimum(x, 120.0)
-    shifted = x * math.log2(math.e) + _ROUNDER
-    n = shifted - _ROUNDER
-    r = isa.multiply_add(n, math.log(2) - _LN2_HIGH, n * _LN2_HIGH - x)
-    series = _polynomial(isa, r, [1 / math.factorial(i) for i in range(8)])
-    # n sits in the low bits of `shifted`. Going by way of 2^64 lets the result be subnormal.
-    return series * ((127 + 64 - shifted.view(I32)) << 23).view(F32) * 2.0**-64
+def _normal_tail(isa: Isa[V], size: V) -> V:
+    if is_wide(size):
+        t = 1.0 / isa.multiply_add(minimum(size, 15.0), 0.3, 1.0)
+        series = polynomial(isa, (t - _MIDDLE) * (1 / _RADIUS), _wide_normal_tail())
+    else:
+        t = 1.0 / isa.multiply_add(size, 0.3, 1.0)
+        series = polynomial(isa, t, _NORMAL_TAIL)
+    return t * series * decay(isa, -0.5 * size * size)
 
 
-def _gated(z: V, tail: V) -> V:
-    """z times a gate whose value at -|z| is `tail`. At minus infinity that is the limit, -0."""
-    return maximum(z, -1e30) * select(z < 0.0, tail, 1.0 - tail)
-
-
-def _logistic_tail(isa: Isa[V], x: V) -> V:
-    small = _decay(isa, x)
+def _logistic_tail(isa: Isa[V], size: V) -> V:
+    small = decay(isa, -size)
     return small / (1.0 + small)
 
 
-def _relu(isa: Isa[V], z: V) -> V:
-    return maximum(z, 0.0)
+def _gate(z: V, tail: V) -> V:
+    """Given its value at -|z|."""
+    return select(z < 0.0, tail, 1.0 - tail)
 
 
-def _silu(isa: Isa[V], z: V) -> V:
+def _gated(z: V, tail: V) -> V:
+    """z times a gate. At minus infinity that is the limit, -0."""
+    if is_wide(z):  # half of a subnormal may be a tie, which the gate's slope must break
+        tail = select(absolute(z) < 2.0**-36, 0.5 - 2.0**-40, tail)
+    return maximum(z, -1e30) * _gate(z, tail)
+
+
+def sigmoid(isa: Isa[V], z: V) -> V:
+    return _gate(z, _logistic_tail(isa, absolute(z)))
+
+
+def silu(isa: Isa[V], z: V) -> V:
     return _gated(z, _logistic_tail(isa, absolute(z)))
 
 
-def _gelu_tanh(isa: Isa[V], z: V) -> V:
-    """(1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel."""
-    twice_u = absolute(z) * _polynomial(
-        isa, z * z, [c * math.sqrt(8 / math.pi) for c in (1, 0.044715)]
+def gelu_tanh(isa: Isa[V], z: V) -> V:
+    """(1 + tanh(u)) / 2 is the logistic function of 2u."""
+    slope = polynomial(isa, z * z, [c * math.sqrt(8 / math.pi) for c in (1, 0.044715)])
+    return _gated(z, _logistic_tail(isa, absolute(z) * slope))
+
+
+def gelu(isa: Isa[V], z: V) -> V:
+    return _gated(z, _normal_tail(isa, absolute(z)))
+
+
+def erf(isa: Isa[V], x: V) -> V:
+    size, count = absolute(x), 18 if is_wide(x) else 11
+    terms = (
+        (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(count)
     )
-    return _gated(z, _logistic_tail(isa, twice_u))
-
-
-def _gelu(isa: Isa[V], z: V) -> V:
-    t = 1.0 / isa.multiply_add(absolute(z), 0.3, 1.0)
-    return _gated(z, t * _polynomial(isa, t, _NORMAL_TAIL) * _decay(isa, 0.5 * z * z))
-
-
-def objections(call: Matmul) -> list[str]:
-    """Why a kernel with these activations would refuse a product."""
-    if call.accumulator == FLOAT64 and call.activation not in (None, "relu"):
-        return [f"its {call.activation} is accurate only to float32"]
-    return []
-
-
-def activate(isa: Isa[V], name: Activation, z: V) -> V:
-    return {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}[name](isa, z)
+    far = 1.0 - 2.0 * _normal_tail(isa, size * math.sqrt(2))
+    return select(size < 1.0, x * polynomial(isa, x * x, terms), copy_sign(far, x))

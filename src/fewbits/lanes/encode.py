@@ -21,7 +21,21 @@ from fewbits.formats import (
     nan_code,
     sign_bit,
 )
-from fewbits.lanes.types import F16, F32, F64, I8, I64, MASK, U8, U32, U64, code_type, sint, uint
+from fewbits.lanes.types import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I64,
+    MASK,
+    U8,
+    U32,
+    U64,
+    Type,
+    code_type,
+    sint,
+    uint,
+)
 from fewbits.lanes.values import Isa, V, absolute, maximum, minimum, select
 from fewbits.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding, Saturation
 
@@ -77,6 +91,10 @@ def _native(isa: Isa[V], values: V, fmt: Format, rounding: Rounding) -> V | None
     return isa.encode(values, fmt, rounding)
 
 
+def _storage(fmt: Format) -> Type:
+    return uint(max(8, 1 << (fmt.bits - 1).bit_length()))
+
+
 def _bits_of(number: float, work: Format) -> int:
     return int.from_bytes(struct.pack(">f" if work == FLOAT32 else ">d", number))
 
@@ -88,8 +106,14 @@ def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, rando
     dropped = work.mantissa_bits - fmt.mantissa_bits
     simple = rounding.mode == "nearest" and fmt.mantissa_bits > 0 and dropped > 1
     if simple and fmt.min_exponent == work.min_exponent:
-        wide = size.to(uint(work.bits))
+        # In a prefix of the wider format the sign rides along, and overflow carries into infinity.
+        is_whole = rounding.saturation == "none" and fmt == Format(
+            work.exponent_bits, fmt.mantissa_bits
+        )
+        wide = (bits if is_whole else size).to(uint(work.bits))
         magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
+        if is_whole:
+            return select(values.ne(values), nan_code(fmt), magnitude).to(_storage(fmt))
     elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:
         return _encode_byte(isa, values, fmt, rounding.saturation)
     else:
@@ -104,6 +128,8 @@ def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) ->
     NaN survives as a huge code, so that it and the sign can be dealt with on bytes, four or eight
     times as many at once.
     """
+    if saturation == "finite" and not fmt.has_infinity:  # infinity becomes NaN, and no more
+        values, saturation = isa.multiply_add(values, 0.0, values), "all"
     work, size = _format_of(values), absolute(values)
     word, point = sint(work.bits), work.mantissa_bits
     dropped, top = point - fmt.mantissa_bits, max_code(fmt)
@@ -214,8 +240,7 @@ def _finish(
     else:
         signed = negative & code.ne(0) if fmt.specials == "fnuz" else negative
         code |= select(signed, code.constant(sign_bit(fmt)), 0)
-    stored = uint(max(8, 1 << (fmt.bits - 1).bit_length()))
-    return select(nan, nan_code(fmt), code).to(stored)
+    return select(nan, nan_code(fmt), code).to(_storage(fmt))
 
 
 def _clamp_integer(values: V, dtype: Integer) -> V:

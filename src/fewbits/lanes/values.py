@@ -52,6 +52,10 @@ class Lanes(ABC):
         """Of unsigned integers that are not zero."""
 
     @abstractmethod
+    def sqrt(self) -> Self:
+        """Correctly rounded."""
+
+    @abstractmethod
     def __abs__(self) -> Self: ...
 
     @abstractmethod

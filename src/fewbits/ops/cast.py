@@ -11,6 +11,7 @@ from fewbits.dispatch import Operation
 from fewbits.formats import DType, Format, resolve
 from fewbits.gpu import cast as gpu
 from fewbits.ops import outputs
+from fewbits.ops.tracing import Traced
 from fewbits.reference import cast as reference
 from fewbits.rounding import Mode, Rounding
 
@@ -23,12 +24,17 @@ def _describe_cast(name: str, x: Spec, dtype: DType, rounding: Rounding, out: Sp
     return Cast(x, outputs.result_spec(name, dtype, x.shape, x.library, device, out), rounding)
 
 
-def _describe_round_to(name: str, x: Spec, fmt: DType, rounding: Rounding) -> Cast:
-    if not isinstance(fmt, Format) or not isinstance(x.dtype, Format):
+def _require_floats(name: str, dtype: DType, fmt: DType) -> Format:
+    if not isinstance(fmt, Format) or not isinstance(dtype, Format):
         raise TypeError(
-            f"{name}: got {x.dtype} values and the format {fmt}, but both must be floats. "
+            f"{name}: got {dtype} values and the format {fmt}, but both must be floats. "
             "For integers, use cast."
         )
+    return fmt
+
+
+def _describe_round_to(name: str, x: Spec, fmt: DType, rounding: Rounding) -> Cast:
+    fmt = _require_floats(name, x.dtype, fmt)
     out = outputs.result_spec(name, x.dtype, x.shape, x.library, x.device, None)
     store = rules.for_store(x.dtype)
     if rounding.saturation == "all":
@@ -70,9 +76,12 @@ def cast(
     >>> cast(np.array([1.0625 + 2**-13, 470, np.inf]), "e4m3fn").tolist()
     [1.125, 448.0, 448.0]
     """
-    source, record = as_buffer("cast", x), resolve("cast", dtype)
+    record = resolve("cast", dtype)
     rule = rules.for_cast("cast", record, rounding, saturate)
-    key = rules.noise_key("cast", rounding, seed)
+    if isinstance(x, Traced) and out is None:
+        return x.recorder.round(x, record, rule)
+    source = as_buffer("cast", x)
+    key = outputs.noise_key("cast", rounding, seed, source.spec)
     given = None if out is None else outputs.out_buffer("cast", out)
     call, run = CAST.plan(source.spec, record, rule, given and given.spec)
     result = given or arrays.allocate(call.out)
@@ -100,9 +109,13 @@ def round_to(
     >>> round_to(np.array([0.3, 2.6, 100.0]), fb.Format(3, 1)).tolist()
     [0.25, 3.0, 12.0]
     """
-    source, record = as_buffer("round_to", x), resolve("round_to", format)
+    record = resolve("round_to", format)
     rule = rules.for_cast("round_to", record, rounding, saturate)
-    key = rules.noise_key("round_to", rounding, seed)
+    if isinstance(x, Traced):
+        _require_floats("round_to", x.kind.dtype, record)
+        return x.recorder.round(x, record, rule).to(x.work).typed(x.kind.dtype)
+    source = as_buffer("round_to", x)
+    key = outputs.noise_key("round_to", rounding, seed, source.spec)
     call, run = ROUND_TO.plan(source.spec, record, rule)
     result = arrays.allocate(call.out)
     if run(source, result, key):

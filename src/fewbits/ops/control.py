@@ -12,6 +12,7 @@ from fewbits.devices import resolve_device
 from fewbits.dispatch import Explanation, Operation
 from fewbits.jit import cores
 from fewbits.ops.cast import CAST, ROUND_TO
+from fewbits.ops.evaluate import EVALUATE
 from fewbits.ops.fill import FULL
 from fewbits.ops.matmul import LINEAR, MATMUL
 from fewbits.ops.pack import PACK
@@ -26,6 +27,7 @@ OPERATIONS: list[Operation[Any]] = [
     FULL,
     QUANTIZE,
     DEQUANTIZE,
+    EVALUATE,
 ]
 KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 

@@ -1,4 +1,4 @@
-"""`zeros`, `ones` and `full`."""
+"""`zeros`, `ones`, `full` and `arange`."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
 from fewbits.calls import Cast, Fill
 from fewbits.devices import Device
 from fewbits.dispatch import Kernel, Operation, Runner
-from fewbits.formats import FLOAT64, DType, Format, resolve
+from fewbits.expr import Step
+from fewbits.formats import DType, Format, resolve
 from fewbits.gpu import fill as gpu
-from fewbits.ops import outputs
+from fewbits.ops import outputs, ufuncs
 from fewbits.ops.cast import ON_HOST
+from fewbits.ops.evaluate import Recipe, evaluate
+from fewbits.ops.tracing import Kind, Traced, as_scalar, from_big_integer
+from fewbits.promotion import INT64
 
 
 def _describe(
@@ -53,28 +57,23 @@ def _repeating(cast: Kernel[Cast]) -> Kernel[Fill]:
 FULL = Operation("full", _describe, [gpu.KERNEL, *map(_repeating, ON_HOST)])
 
 
-def _from_big_integer(value: int, dtype: DType) -> float:
-    """A float64 that rounds to `dtype` as `value` itself would."""
-    size = abs(value)
-    if dtype != FLOAT64:  # round to odd
-        excess = size.bit_length() - 53
-        size = (size >> excess | (size % (1 << excess) != 0)) << excess
-    magnitude = float(size) if size < 2**1024 - 2**970 else math.inf
-    return -magnitude if value < 0 else magnitude
+def _place(operation: str, like: Array | None) -> tuple[Library, str]:
+    library = arrays.library_of(like)
+    if library == "numpy" and not (like is None or isinstance(like, np.ndarray)):
+        raise TypeError(f"{operation}: like is {type(like).__name__}, but must be an array.")
+    return library, arrays.device_of(like)
 
 
 def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array | None) -> Array:
     record = resolve(operation, dtype)
-    library: Library = arrays.library_of(like)
-    if library == "numpy" and not (like is None or isinstance(like, np.ndarray)):
-        raise TypeError(f"{operation}: like is {type(like).__name__}, but must be an array.")
+    place = _place(operation, like)
     lengths = arrays.checked_shape(operation, shape)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        value = _from_big_integer(value, record)
+        value = from_big_integer(value, record)
     source = as_buffer(operation, value)
     if source.spec.size != 1 or source.spec.device != "cpu":
         raise ValueError(f"{operation}: value must be one number, on the CPU.")
-    call, run = FULL.plan(operation, source.spec, record, lengths, library, arrays.device_of(like))
+    call, run = FULL.plan(operation, source.spec, record, lengths, *place)
     result = arrays.allocate(call.out)
     if run(source._replace(spec=call.value.source), result):
         outputs.warn_lost_nan(operation, record)
@@ -111,3 +110,43 @@ def ones(shape: int | Sequence[int], dtype: object, *, like: Array | None = None
     [1.0, 1.0]
     """
     return _fill("ones", shape, 1.0, dtype, like)
+
+
+def _arange(start: Traced, step: Traced, length: int) -> Any:
+    index = start.recorder.leaf(Step("index", INT64), Kind(INT64), (length,))
+    start.recorder.sweep(index, 0)
+    return ufuncs.add(ufuncs.multiply(index, step), start)
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: object = None,
+    *,
+    like: Array | None = None,
+) -> Array:
+    """`start + i * step` up to `stop`, each computed in int64 or float64 and rounded once.
+
+    With one number, that is `stop`. By default the result is int64 or float64, as in NumPy.
+
+    >>> arange(300, 306, dtype="bf16").tolist()
+    [300.0, 300.0, 302.0, 304.0, 304.0, 304.0]
+    """
+    given = [
+        as_scalar("arange", x) for x in ((0, start, step) if stop is None else (start, stop, step))
+    ]
+    numbers: list[Any] = [scalar[1] for scalar in given if scalar]
+    if len(numbers) < 3:
+        raise TypeError("arange: start, stop and step must be numbers. Pass dtype= by name.")
+    if not (all(map(math.isfinite, numbers)) and numbers[2]):
+        raise ValueError(
+            "arange: got {}, {} and {}, but needs finite numbers, and a step that is not 0.".format(
+                *numbers
+            )
+        )
+    whole = all(isinstance(number, int) for number in numbers)
+    start, stop, step = map(int if whole else float, numbers)
+    length = -((start - stop) // step) if whole else min((stop - start) / step, 2.0**62)
+    recipe = Recipe("arange", _arange, (max(math.ceil(length), 0),), place=_place("arange", like))
+    return evaluate(recipe, (start, step), dtype=dtype)

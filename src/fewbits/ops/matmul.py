@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import get_args
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from fewbits import arrays
+from fewbits import arrays, transfers
 from fewbits.arrays import Array, Buffer, Number, Resident, Shape, Spec, as_buffer
-from fewbits.calls import Activation, Factor, Matmul, Operand, Scales
+from fewbits.calls import Factor, Matmul, Operand, Scales
 from fewbits.cpu.matmul import kernels as cpu
 from fewbits.dispatch import Operation
+from fewbits.expr import Graph
 from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
 from fewbits.gpu.matmul import kernels as gpu
-from fewbits.ops import outputs
+from fewbits.ops import outputs, ufuncs
+from fewbits.ops.fuse import activation_graph
 from fewbits.ops.pack import operand
 from fewbits.reference import matmul as reference
 
-_ACTIVATIONS = get_args(Activation)
+Activation: TypeAlias = str | Callable[[Any], Any]
+_ACTIVATIONS = {f.__name__: f for f in (ufuncs.relu, ufuncs.gelu, ufuncs.gelu_tanh, ufuncs.silu)}
+_known_graph = cache(activation_graph)
 
 
 def _text(shape: Shape) -> str:
@@ -86,7 +92,7 @@ def _describe(
     flip_a: bool,
     flip_b: bool,
     bias: Spec | None,
-    activation: Activation | None,
+    activation: Graph | None,
     dtype: DType | None,
     out: Spec | None,
 ) -> Matmul:
@@ -115,6 +121,21 @@ def _describe(
 
 MATMUL = Operation("matmul", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL])
 LINEAR = Operation("linear", _describe, MATMUL.kernels)
+
+
+def _activation(name: str, activation: Activation, a: Factor, b: Factor) -> Graph:
+    """A function of the caller's is traced on every call, so that it may read changing numbers."""
+    function = _ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
+    if not callable(function):
+        error = ValueError if isinstance(activation, str) else TypeError
+        known = ", ".join(_ACTIVATIONS)
+        raise error(
+            f"{name}: unknown activation {activation!r}. Use one of {known}, a function, or None."
+        )
+    work = working_format(*(factor.codes.dtype for factor in (a, b) if not factor.scales))
+    return (_known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph)(
+        name, function, work
+    )
 
 
 def _number(name: str, scale: Array, like: Spec) -> Number:
@@ -157,17 +178,18 @@ def _product(
 ) -> Array:
     name = operation.name
     a, b = operand(name, left), operand(name, right)
-    if activation is not None and not (isinstance(activation, str) and activation in _ACTIVATIONS):
-        error = ValueError if isinstance(activation, str) else TypeError
-        known = ", ".join(_ACTIVATIONS)
-        raise error(f"{name}: unknown activation {activation!r}. Use one of {known}, or None.")
+    graph = None if activation is None else _activation(name, activation, a.factor, b.factor)
     factor = scale if type(scale) is float else _number(name, scale, a.codes.spec)
+    if a.codes.spec.on_gpu and isinstance(bias, int | float | np.generic):
+        bias = transfers.place(
+            arrays.as_numpy(name, bias), a.codes.spec.library, a.codes.spec.device
+        )
     offsets = None if bias is None else as_buffer(name, bias)
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
     bias_spec, out_spec = offsets and offsets.spec, given and given.spec
     call, run = operation.plan(
-        a.factor, b.factor, flip_a, flip_b, bias_spec, activation, dtype, out_spec
+        a.factor, b.factor, flip_a, flip_b, bias_spec, graph, dtype, out_spec
     )
     result = given or arrays.allocate(call.result)
     if given:
@@ -203,7 +225,8 @@ def matmul(
         transpose_a, transpose_b: swap an operand's last two axes first.
         scale: one number. A float32 array on the GPU is read there.
         bias: an array that broadcasts to the result, usually of shape (N,).
-        activation: "relu", "gelu" (with erf), "gelu_tanh" or "silu".
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu", or an elementwise function of
+            one argument such as `fuse` takes.
         out_dtype: by default that of `out`, else the promoted type of the plain operands of
             16 bits or more, else bfloat16. Formats of 8 bits or fewer saturate finite overflow.
         out: an array to write to. It may overlap the inputs.

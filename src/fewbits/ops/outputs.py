@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits import arrays, transfers
+from fewbits import arrays, rounding, transfers
 from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
 from fewbits.errors import warn
 from fewbits.formats import DType
+from fewbits.rounding import Mode
 
 
 def out_buffer(operation: str, out: Array) -> Buffer:
@@ -28,10 +29,16 @@ def out_buffer(operation: str, out: Array) -> Buffer:
 
 
 def result_spec(
-    operation: str, dtype: DType, shape: Shape, library: Library, device: str, out: Spec | None
+    operation: str,
+    dtype: DType,
+    shape: Shape,
+    library: Library,
+    device: str,
+    out: Spec | None,
+    may_be_bool: bool = False,
 ) -> Spec:
     """`out` if it can take the result, or else the description of a new array."""
-    if dtype.bits == 1:
+    if dtype.bits == 1 and not may_be_bool:
         raise TypeError(f"{operation}: the result cannot be bool. Ask for a float or integer type.")
     if out is None:
         return arrays.require_storable(operation, arrays.contiguous(dtype, shape, library, device))
@@ -75,6 +82,15 @@ def delivered(out: Array) -> Array:
     if arrays.library_of(out) == "torch" and not out.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(out)
     return out
+
+
+def noise_key(operation: str, mode: Mode, seed: int | None, source: Spec) -> int:
+    if mode == "stochastic" and seed is None and source.on_gpu and source.site.is_capturing():
+        raise ValueError(
+            f"{operation}: a CUDA graph would replay the same random bits every time. Round "
+            "outside the graph, or pass a seed if that is what you want."
+        )
+    return rounding.noise_key(operation, mode, seed)
 
 
 def warn_lost_nan(operation: str, dtype: DType) -> None:

@@ -12,7 +12,7 @@ from fewbits import arrays, transfers
 from fewbits.arrays import Array, Shape, Spec, as_buffer
 from fewbits.calls import NO_GLOBALS, Factor, Operand, Pack, Scales
 from fewbits.cpu import pack as cpu
-from fewbits.dispatch import Operation
+from fewbits.dispatch import Kernel, Operation
 from fewbits.formats import numpy_dtype, resolve
 from fewbits.gpu import pack as gpu
 from fewbits.layouts import Panels
@@ -39,7 +39,19 @@ def _describe(name: str, weight: Factor) -> Pack:
     return Pack(weight.stored, weight)
 
 
-PACK = Operation("pack", _describe, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL])
+def _rows_for_a_gpu(kernel: Kernel[Pack]) -> Kernel[Pack]:
+    """A weight that is going back to a GPU must not be in a CPU's panels."""
+    return replace(
+        kernel,
+        prepare=lambda call, device: (reference.KERNEL if device.gpu else kernel).prepare(
+            call, device
+        ),
+    )
+
+
+PACK = Operation(
+    "pack", _describe, [gpu.KERNEL, *map(_rows_for_a_gpu, cpu.KERNELS), reference.KERNEL]
+)
 
 
 @lru_cache(maxsize=4096)

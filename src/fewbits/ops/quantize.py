@@ -146,7 +146,7 @@ def quantize(
     """
     source, record = as_buffer("quantize", x), resolve_scheme("quantize", scheme)
     mode = rules.checked_mode("quantize", rounding)
-    key = rules.noise_key("quantize", mode, seed)
+    key = outputs.noise_key("quantize", mode, seed, source.spec)
     if scale is not None and scale_rule is not None:
         raise ValueError(
             "quantize: scale_rule chooses scales, but scale gives them. Pass only one."

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from itertools import product
 
 import numpy as np
 
 from fewbits.arrays import Buffer
-from fewbits.calls import Activation, Factor, Matmul, Operand
+from fewbits.calls import Factor, Matmul, Operand
 from fewbits.dispatch import Kernel
 from fewbits.layouts import Bits
 from fewbits.reference import kernel, numbers
+from fewbits.reference.evaluate import Run
 from fewbits.reference.numbers import Values
 from fewbits.rounding import for_store
 
 _STRIP = 1 << 21  # elements
-
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
-_GATES: dict[Activation, Callable[[Values], Values]] = {
-    "relu": lambda z: z > 0,
-    "gelu": lambda z: _erfc(-z / math.sqrt(2)) / 2,
-    "gelu_tanh": lambda z: 1 / (1 + np.exp(-math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))),
-    "silu": lambda z: 1 / (1 + np.exp(-z)),
-}
 
 
 def _codes(factor: Factor, buffer: Buffer) -> Values:
@@ -65,8 +57,8 @@ def matmul(
             offsets = numbers.values_of(bias.numpy(call.bias)[..., rows, columns], call.bias.dtype)
             z += offsets.astype(call.accumulator.name)
         if call.activation:
-            z = np.where(z == -np.inf, 0, z * _GATES[call.activation](z))
-            z += 0.0 if call.activation == "relu" else -0.0  # relu gives +0 for negatives
+            z = Run(call.activation, [z], precise=True).values[call.activation.outputs[0].step]
+            z = np.broadcast_to(z.astype(float), result[..., rows, columns].shape)
         lost |= numbers.loses_nan(z, dtype)
         result[..., rows, columns] = numbers.narrow(z, dtype, for_store(dtype), z)
     return lost

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from fewbits.calls import Activation
 from fewbits.cpu import memory
 from fewbits.cpu.decode import Vectors, decode
 from fewbits.cpu.memory import Strides
+from fewbits.expr import Graph
 from fewbits.formats import DType, Format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function
-from fewbits.lanes.activations import activate
 from fewbits.lanes.encode import encode
+from fewbits.lanes.evaluate import activate
 from fewbits.lanes.types import F64, I64, PTR, code_type, float_type
 from fewbits.rounding import for_store
 
@@ -21,7 +21,7 @@ def epilogue(
     target: Target,
     work: Format,
     bias_dtype: DType | None,
-    activation: Activation | None,
+    activation: Graph | None,
     out_dtype: DType,
 ) -> None:
     """Finish `rows` by `columns` outputs, and say whether a NaN was lost."""

@@ -14,7 +14,6 @@ from fewbits.devices import Device
 from fewbits.dispatch import Runner
 from fewbits.formats import BFLOAT16, UINT8, Format, holds
 from fewbits.jit.compiler import Target
-from fewbits.lanes.activations import objections
 from fewbits.orientation import orient
 
 _ZERO = Operand(Factor(Spec(UINT8, (), ())), as_buffer("matmul", 0))
@@ -61,7 +60,7 @@ def _summarize(call: Matmul, target: Target) -> str:
 
 
 def _dot_refuses(call: Matmul, device: Device) -> list[str]:
-    reasons, (oriented, swapped) = [], orient(call)
+    reasons, (oriented, swapped) = call.objections(), orient(call)
     if "avx512bf16" in device.features and devices.AMD not in device.features:
         reasons.append("on Intel cores the bfloat16 dot product is no faster than FMA")
     for name, factor, is_weight in (("a", call.a, swapped), ("b", call.b, not swapped)):
@@ -78,5 +77,5 @@ def _dot_refuses(call: Matmul, device: Device) -> list[str]:
 
 KERNELS = [
     *tiers.kernels(prepare, _summarize, _dot_refuses, [tiers.AVX512_BF16]),
-    *tiers.kernels(prepare, _summarize, lambda call, _: objections(call)),
+    *tiers.kernels(prepare, _summarize, lambda call, _: call.objections()),
 ]

@@ -12,7 +12,6 @@ from fewbits.gpu import launch
 from fewbits.gpu.isa import E4M3FNUZ, FNUZ, OCP
 from fewbits.gpu.matmul import panels, rows, tiles
 from fewbits.gpu.matmul.product import Product, Side
-from fewbits.lanes.activations import objections
 
 _ROWS_BESIDE_MATRIX_UNIT = 4  # past which it wins, although most of its tile is padding
 
@@ -29,7 +28,7 @@ def _kernel(
         lambda call, gpu: (
             summarize(Product.of(call), gpu) if call.work else "there is nothing to multiply"
         ),
-        lambda call, gpu: refuses(Product.of(call), gpu),
+        lambda call, gpu: refuses(Product.of(call), gpu) + call.objections(),
     )
 
 
@@ -146,6 +145,6 @@ KERNELS = [
     _tiled(
         "fma",
         lambda product, _: (product.call.accumulator,) * 2,
-        lambda product, _: objections(product.call),
+        lambda *_: [],
     ),
 ]

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -170,12 +169,7 @@ def prepare(product: Product, gpu: Gpu) -> Runner:
     home, panels = product.call.home, [Panel.of(side) for side in product.sides]
     shape = tuple(panel.parts * panel.height for panel in panels)
     sums = arrays.contiguous(FLOAT32, shape, home.library, home.device)
-    # All of the scratch belongs to the result's library, which owns the stream.
-    scratch = {
-        name: replace(spec, library=home.library)
-        for p in panels
-        for name, spec in p.scratch().items()
-    } | {"sums": sums}
+    scratch = panels[0].scratch() | panels[1].scratch() | {"sums": sums}
     extent = max(product.extent, *(spec.span[1] for spec in scratch.values()))
     stage_left, stage_right = (Launch(_stager(panel, gpu, extent), home) for panel in panels)
     finish = Launch(_finisher(product, panels, sums, gpu, extent), home)

@@ -16,9 +16,9 @@ from fewbits.gpu.language import Program, Tile, interleave
 from fewbits.gpu.launch import number, numbers
 from fewbits.gpu.memory import Strided, Window, extent_of, strided
 from fewbits.gpu.scales import Blocks, spread
-from fewbits.lanes.activations import activate
 from fewbits.lanes.decode import decode
 from fewbits.lanes.encode import encode
+from fewbits.lanes.evaluate import activate
 from fewbits.lanes.types import U32, Type, float_type
 from fewbits.rounding import for_store
 
@@ -148,7 +148,7 @@ class Product(NamedTuple):
         if call.bias:
             z += decode(isa, strided(f, "bias", call.bias).load(window), call.bias.dtype, work)
         if call.activation:
-            z = activate(isa, call.activation, z)
+            z = activate(isa, call.activation, z).broadcast(window.shape)
         codes = encode(isa, z, call.out.dtype, for_store(call.out.dtype))
         strided(f, "out", call.out).store(window, codes)
 

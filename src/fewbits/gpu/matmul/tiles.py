@@ -71,7 +71,8 @@ def _tile(product: Product, gpu: Gpu, decodes: bool, two_sums: bool) -> tuple[in
     if gpu.runtime == "hip":
         widest = 64 if decodes or two_sums else 128
     else:  # from Hopper on, the right operand takes no registers
-        widest = 256 if gpu.shared_bytes > (200 if decodes else 160) << 10 and not two_sums else 128
+        roomy = gpu.shared_bytes > (200 if decodes else 160) << 10
+        widest = 256 if roomy and not two_sums and product.depth % 16 == 0 else 128
     height = 64 if gpu.runtime == "hip" and gpu.warp == 32 and decodes else 128
     width = min(max(16, power_of_two_above(columns)), widest)
     while max(height, width) > 64:

@@ -1,0 +1,1 @@
+"""Elementwise graphs, and those with reductions."""

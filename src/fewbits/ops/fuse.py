@@ -1,0 +1,186 @@
+"""`fuse`, and the stand-in that gives a fused function its operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fewbits import arrays
+from fewbits.arrays import Spec
+from fewbits.expr import Graph, Output
+from fewbits.formats import BOOL, Format, numpy_dtype
+from fewbits.ops import reductions, ufuncs
+from fewbits.ops.cast import cast
+from fewbits.ops.evaluate import Recipe, evaluate, pruned, trace
+from fewbits.ops.pack import Packed
+from fewbits.ops.tracing import Traced
+from fewbits.ops.ufuncs import Ufunc
+from fewbits.quantized import Quantized
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: function
+    for module in (ufuncs, reductions)
+    for name, function in vars(module).items()
+    if name.islower()
+    and name[0] != "_"
+    and getattr(function, "__module__", "") in ("fewbits", module.__name__)
+}
+
+
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return (lambda a, b: function(b, a)) if reflected else lambda *operands: function(*operands)
+
+
+def _on_booleans(function: Ufunc) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        recorder = operands[0].recorder
+        if any(recorder.lift(x).kind.dtype != BOOL for x in operands):
+            raise TypeError(f"{recorder.name}: &, |, ^ and ~ take only booleans. Compare first.")
+        return function(*operands)
+
+    return apply
+
+
+def _counterpart(stand_in: Traced, name: str) -> Callable[..., Any]:
+    name = {"amax": "max", "amin": "min"}.get(name, name)
+    if name not in _FUNCTIONS:
+        raise TypeError(f"{stand_in.recorder.name}: NumPy's {name} has no counterpart in fewbits.")
+    return _FUNCTIONS[name]
+
+
+class Value(Traced):
+    """An array or a number inside a fused function. It has a shape and a dtype, but no elements."""
+
+    __hash__ = None  # type: ignore[assignment]
+    __add__ = __radd__ = _operator(ufuncs.add)
+    __mul__ = __rmul__ = _operator(ufuncs.multiply)
+    __sub__, __rsub__ = _operator(ufuncs.subtract), _operator(ufuncs.subtract, True)
+    __truediv__, __rtruediv__ = _operator(ufuncs.divide), _operator(ufuncs.divide, True)
+    __floordiv__, __rfloordiv__ = (
+        _operator(ufuncs.floor_divide),
+        _operator(ufuncs.floor_divide, True),
+    )
+    __mod__, __rmod__ = _operator(ufuncs.remainder), _operator(ufuncs.remainder, True)
+    __divmod__, __rpow__ = _operator(ufuncs.divmod), _operator(ufuncs.power, True)
+    __neg__, __pos__, __abs__ = map(_operator, (ufuncs.negative, ufuncs.positive, ufuncs.absolute))
+    __lt__, __le__ = _operator(ufuncs.less), _operator(ufuncs.less_equal)
+    __gt__, __ge__ = _operator(ufuncs.greater), _operator(ufuncs.greater_equal)
+    __eq__, __ne__ = _operator(ufuncs.equal), _operator(ufuncs.not_equal)
+    __and__ = __rand__ = _on_booleans(ufuncs.logical_and)
+    __or__ = __ror__ = _on_booleans(ufuncs.logical_or)
+    __xor__ = __rxor__ = _on_booleans(ufuncs.logical_xor)
+    __invert__ = _on_booleans(ufuncs.logical_not)
+    astype, clip = cast, ufuncs.clip
+    sum, prod, mean, var, std = (
+        getattr(reductions, name) for name in ("sum", "prod", "mean", "var", "std")
+    )
+    min, max, any, all = reductions.min, reductions.max, reductions.any, reductions.all
+
+    def __pow__(self, power: Any) -> Any:
+        if type(power) is int and power in (2, 3):  # far quicker, and as exact as need be
+            return ufuncs.square(self) if power == 2 else ufuncs.square(self) * self
+        return ufuncs.power(self, power)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.kind.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.kind.dtype} of shape {self.shape}>"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _counterpart(self, name)(*arguments, **options)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return _counterpart(self, function.__name__)(*arguments, **options)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"{self.recorder.name}: a fused function cannot branch on the value of an array or a "
+            "number, as `if`, `and`, `or`, `max` and `min` do. Use fb.where(condition, a, b)."
+        )
+
+    def _has_no_elements(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.recorder.name}: a fused function cannot index an array, or take a number out "
+            "of one. Slice before the call, and use fewbits' functions rather than math's."
+        )
+
+    __getitem__ = __setitem__ = __float__ = __int__ = __array__ = _has_no_elements
+
+
+def _is_traced(x: object) -> bool:
+    """Flags, text, tuples and the like are constants."""
+    if isinstance(x, bool):
+        return False
+    return (
+        isinstance(x, Traced | int | float | list | np.generic | np.ndarray)
+        or arrays.library_of(x) != "numpy"
+    )
+
+
+def _called(*arguments: Any) -> Any:
+    *stand_ins, function, layout = arguments
+    values = iter(stand_ins)
+    pairs = [(key, constant[0] if constant else next(values)) for key, constant in layout]
+    return function(*(x for key, x in pairs if key is None), **{key: x for key, x in pairs if key})
+
+
+def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make one kernel of a function of operators, fewbits' functions and NumPy's ufuncs.
+
+    It makes one pass over memory, computes in float32 (float64 where a type promotes to that), and
+    narrows each result once. It may return a tuple, `cast` along the way, and hold reductions if
+    they are all over the same axes.
+
+    The function is traced once for each set of shapes and types, with stand-ins for the arrays and
+    numbers that it is passed. So new numbers compile nothing, but it cannot branch on them. Its
+    other arguments, such as booleans and tuples, and what it reads from outside, are fixed
+    when it is traced.
+
+    >>> @fuse
+    ... def gated(x, y, gain):
+    ...     z = fb.relu(x) * y * gain
+    ...     return fb.cast(z, "e4m3fn"), abs(z).max()
+    >>> [r.tolist() for r in gated(fb.cast([-1, 3], "bf16"), fb.cast([5, 7], "bf16"), 0.5)]
+    [[-0.0, 10.0], 10.5]
+    """
+    if not callable(function):
+        raise TypeError(f"fuse: got {type(function).__name__}, but needs a function.")
+    name = getattr(function, "__name__", "fuse")
+
+    @functools.wraps(function)
+    def fused(*arguments: Any, **named: Any) -> Any:
+        items = [*((None, x) for x in arguments), *named.items()]
+        traced = [x for _, x in items if _is_traced(x)]
+        for _, x in items:
+            if not (_is_traced(x) or isinstance(x, Hashable)) or isinstance(x, Quantized | Packed):
+                raise TypeError(
+                    f"{name}: got {type(x).__name__}, but needs plain arrays, numbers and "
+                    "hashable constants."
+                )
+        if not traced:
+            raise TypeError(f"{name}: got no array or number, but a fused function needs one.")
+        # 1 and 1.0 are equal, but give other graphs.
+        layout = tuple((key, () if _is_traced(x) else (x, repr(x))) for key, x in items)
+        return evaluate(Recipe(name, _called, (function, layout), Value), traced)
+
+    return fused
+
+
+def activation_graph(operation: str, function: Callable[..., Any], work: Format) -> Graph:
+    """An elementwise function of one value, from and to `work`."""
+    recorder, values, several = trace(
+        Recipe(operation, function, stand_in=Value), [Spec(work, (), ())]
+    )
+    if several or recorder.swept:
+        raise ValueError(f"{operation}: the activation must be elementwise, and have one result.")
+    return pruned(recorder.steps, [Output(values[0].to(work).number, work)])[0]

@@ -1,0 +1,198 @@
+"""Fused functions, and activations that are functions."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from oracles import assert_same, wide
+from test_codegen import routines_of
+
+import fewbits as fb
+from fewbits.devices import DEVICES
+from fewbits.jit import compiler
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture
+def xyz(rng):
+    return [rng.standard_normal(shape).astype("bfloat16") for shape in ((9, 70), (70,), (9, 1))]
+
+
+def test_arithmetic_is_float32_with_one_rounding_and_no_contraction(backend, xyz):
+    def function(x, y, z, gain):
+        return (
+            np.where((x > 0) & ~(y == z), (x * 1.1 + y) / np.sqrt(abs(z)), 2 - x**2) * gain
+            - x % 3 // 0.5
+        )
+
+    wanted = function(*(each.astype(np.float32) for each in xyz), 0.3)
+    assert_same(fb.fuse(function)(*xyz, 0.3), wanted.astype("bfloat16"))
+    assert fb.explain(fb.fuse(function), *xyz, 0.3).operation == "function"
+
+
+def test_several_outputs_casts_and_a_closing_reduction(backend, xyz):
+    @fb.fuse
+    def function(x, y, z):
+        rough = fb.cast(x * y, "e4m3fn")
+        error = fb.round_to(x * y, fb.Format(3, 2), rounding="up") - rough
+        return (
+            rough,
+            error.astype("float32"),
+            abs(error).max(-1) + 1,
+            (x > z).sum(axis=1, keepdims=True),
+            y * 2,
+        )
+
+    x, y, z = (each.astype(np.float32) for each in xyz)
+    rough = fb.cast(x * y, "e4m3fn")
+    error = fb.round_to(x * y, fb.Format(3, 2), rounding="up") - rough.astype(np.float32)
+    wanted = (
+        rough,
+        error,
+        (abs(error).max(-1) + 1).astype("bfloat16"),
+        (x > z).sum(1, keepdims=True),
+        xyz[1] * 2,
+    )
+    for got, each in zip(function(*xyz), wanted, strict=True):
+        assert got.dtype == each.dtype
+        assert_same(got, each)
+
+
+def test_reductions_inside(backend, xyz):
+    inner = fb.fuse(lambda x: x - np.mean(x, 0))
+
+    @fb.fuse
+    def function(x, y):
+        return fb.softmax(inner(x) * y, 0, dtype="float32"), fb.cumsum(
+            x * x.shape[0], 0, dtype="float32"
+        )
+
+    x, y, _ = map(wide, xyz)
+    first, second = function(*xyz[:2])
+    np.testing.assert_allclose(first, torch.softmax(torch.tensor((x - x.mean(0)) * y), 0), 1e-5)
+    np.testing.assert_allclose(second, (x * 9).cumsum(0), 1e-6)
+
+
+def test_new_numbers_and_shapes_compile_nothing(xyz):
+    traces = []
+
+    @fb.fuse
+    def function(x, rate, *, steps, double=False):
+        traces.append(x.shape)
+        return (x * (1 - rate) * fb.exp(rate) + steps * (1 + double)).mean(-1)
+
+    function(xyz[0], 0.5, steps=1)
+    compiled = len(compiler._addresses)
+    for rate, steps in [(0.25, 2), (-0.0, 2**40), (math.inf, -1)]:
+        function(xyz[0], rate, steps=steps)
+    assert function(xyz[0][:3, :50] * 0, 0.1, steps=3).tolist() == [3, 3, 3]
+    assert (traces, len(compiler._addresses)) == ([(9, 70), (3, 50)], compiled)
+    assert function(xyz[0] * 0, 0.1, steps=3, double=True)[0] == 6
+
+
+def test_constants_that_are_equal_but_not_alike():
+    function, x = fb.fuse(lambda x, constants: x * constants[0]), np.ones(1, np.int8)
+    assert [function(x, (c,)).dtype.name for c in (1, 1.0, True)] == ["int8", "bfloat16", "int8"]
+    assert [np.signbit(function(x, (c,))[0]) for c in (0.0, -0.0)] == [False, True]
+
+
+def test_a_kernel_has_code_only_for_its_formats(xyz):
+    def text(x):
+        return "".join(
+            routine.text() for routine in routines_of(DEVICES["avx2"], lambda: fb.add(x, x))
+        )
+
+    assert "half" in text(xyz[0].astype("float16"))
+    assert "half" not in text(xyz[0])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_a_function_as_an_activation(matmul_backend, rng, dtype):
+    x, weight = (rng.integers(-3, 4, (rows, 40)).astype(dtype) for rows in (5, 70))
+    z = wide(x) @ wide(weight).T
+    for slope in (0.25, 0.5):
+
+        def leaky(z):
+            return fb.where(z > 0, z, slope * z)  # noqa: B023
+
+        assert_same(
+            fb.linear(x, weight, activation=leaky, out_dtype="float32"),
+            np.where(z > 0, z, slope * z),
+        )
+    assert_same(
+        fb.linear(x, weight, activation=fb.fuse(lambda z: z.astype("e2m1"))), fb.cast(z, "e2m1")
+    )
+    assert_same(fb.matmul(x, weight.T, activation=np.abs), abs(z))
+    assert_same(fb.matmul(x, weight.T, activation=lambda z: 2), np.full_like(z, 2))
+
+
+X = np.ones((2, 3), np.float16)
+ERRORS = [
+    (
+        ValueError,
+        r"add: the shapes \(2, 3\) and \(2,\) do not broadcast",
+        lambda: fb.add(X, X[:, 0]),
+    ),
+    (ValueError, "sum: axis 2 is out of bounds", lambda: fb.sum(X, 2)),
+    (ValueError, "names an axis twice", lambda: fb.sum(X, (1, -1))),
+    (TypeError, "sum: axis must be", lambda: (fb.sum(X, 1), fb.sum(X, 1.0))),
+    (
+        ValueError,
+        r"max: the array has shape \(0, 3\), so there is nothing",
+        lambda: fb.max(X[:0], 0),
+    ),
+    (ValueError, "argmin: .* nothing to choose", lambda: fb.argmin(X[:0])),
+    (ValueError, "300 does not fit in int8", lambda: fb.add(X.astype("i1"), 300)),
+    (ValueError, "-1 does not fit in uint8", lambda: fb.fuse(lambda x: x * -1)(X.astype("u1"))),
+    (ValueError, "exp: out has shape", lambda: fb.exp(X, out=X[0].copy())),
+    (
+        TypeError,
+        "exp: out is float16, but the result is float32",
+        lambda: fb.exp(X, out=X, dtype="f32"),
+    ),
+    (ValueError, "modf: out has 1 arrays", lambda: fb.modf(X, out=X)),
+    (TypeError, "exp: got 2 arguments", lambda: fb.exp(X, X)),
+    (TypeError, "exp: got str", lambda: fb.exp("1")),
+    (TypeError, "add: got Quantized", lambda: fb.add(X, fb.quantize(X, "fp8"))),
+    (TypeError, "ldexp: the exponent is float16", lambda: fb.ldexp(X, X)),
+    (ValueError, "norm: ord is 'fro'", lambda: fb.norm(X, "fro")),
+    (ValueError, "a step that is not 0", lambda: fb.arange(0, 5, 0)),
+    (TypeError, "must be numbers", lambda: fb.arange(5, "bf16")),
+    (ValueError, "requires a gradient", lambda: fb.exp(torch.ones(1, requires_grad=True))),
+    (TypeError, "cannot branch.*fb.where", lambda: fb.fuse(lambda x: x if x > 0 else 0)(X)),
+    (TypeError, "cannot branch", lambda: fb.fuse(lambda x, n: max(x, n))(X, 1)),
+    (TypeError, "cannot index", lambda: fb.fuse(lambda x: x[0])(X)),
+    (TypeError, "rather than math's", lambda: fb.fuse(math.exp)(X)),
+    (TypeError, "Pass any array as an argument", lambda: fb.fuse(lambda x: X + x)(X)),
+    (TypeError, "NumPy's sort has no counterpart", lambda: fb.fuse(lambda x: np.sort(x))(X)),
+    (TypeError, "only booleans", lambda: fb.fuse(lambda x: x & x)(X)),
+    (TypeError, "returned nothing", lambda: fb.fuse(lambda x: None)(X)),
+    (TypeError, "out= cannot be used", lambda: fb.fuse(lambda x: fb.exp(x, out=X))(X)),
+    (ValueError, "over the same axes", lambda: fb.fuse(lambda x: (x.sum(0), x.sum(1)))(X)),
+    (ValueError, "over the same axes", lambda: fb.fuse(lambda x: x.sum(-1).sum(-1))(X)),
+    (ValueError, "keepdims=True", lambda: fb.fuse(lambda x: x - x.max(1))(X[:, :2])),
+    (
+        ValueError,
+        "no one pass covers",
+        lambda: fb.fuse(lambda x, y: x * y.sum(1, keepdims=True))(X, X[:, :1]),
+    ),
+    (ValueError, "cumsum cannot be reduced", lambda: fb.fuse(lambda x: fb.cumsum(x, 1).sum(1))(X)),
+    (
+        ValueError,
+        "cannot be stochastic",
+        lambda: fb.fuse(lambda x: x.astype("bf16", rounding="stochastic"))(X),
+    ),
+    (ValueError, "must be elementwise", lambda: fb.linear(X, X, activation=fb.sum)),
+    (TypeError, "fuse: got int", lambda: fb.fuse(3)),
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "call"), ERRORS, ids=[message for _, message, _ in ERRORS]
+)
+def test_bad_input(error, message, call):
+    with pytest.raises(error, match=message):
+        call()
+    assert (X == 1).all()
