@@ -151,7 +151,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     ...     z = fb.relu(x) * y * gain
     ...     return fb.cast(z, "e4m3fn"), abs(z).max()
     >>> [r.tolist() for r in gated(fb.cast([-1, 3], "bf16"), fb.cast([5, 7], "bf16"), 0.5)]
-    [[-0.0, 10.0], 10.5]
+    [[0.0, 10.0], 10.5]
     """
     if not callable(function):
         raise TypeError(f"fuse: got {type(function).__name__}, but needs a function.")
