@@ -178,6 +178,7 @@ ERRORS = [
         "no one pass covers",
         lambda: fb.fuse(lambda x, y: x * y.sum(1, keepdims=True))(X, X[:, :1]),
     ),
+    (ValueError, "which no one pass", lambda: fb.fuse(lambda x, y: (x.sum(), y * 2))(X[:0], X[0])),
     (ValueError, "cumsum cannot be reduced", lambda: fb.fuse(lambda x: fb.cumsum(x, 1).sum(1))(X)),
     (
         ValueError,

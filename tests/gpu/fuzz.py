@@ -115,8 +115,28 @@ def product(rng, gpu):
         )
 
 
+def graph(rng, gpu):
+    shape = [pick(rng, LENGTHS[:9]) for _ in range(rng.integers(1, 4))]
+    shape[rng.integers(len(shape))] = pick(rng, LENGTHS)
+    narrower = [pick(rng, [n, 1]) for n in shape[rng.integers(len(shape)) :]]
+    (x, left), (y, right) = (array(rng, gpu, s, pick(rng, DTYPES[1:5])) for s in (shape, narrower))
+    axis = tuple(np.flatnonzero(rng.random(len(shape)) < 0.6).tolist())
+    name = pick(rng, ["add", "sum", "std", "nanmin", "argmax", "cumsum", "softmax", "layer_norm"])
+
+    @fb.fuse
+    def function(a, b):
+        z = fb.maximum(a, b * 0.5)
+        result = fb.add(z, b) if name == "add" else getattr(fb, name)(z, axis=axis)
+        return result.astype("float32"), z
+
+    with fb.use("reference"):
+        wanted = function(x, y)
+    for got, each in zip(function(left, right), wanted, strict=True):
+        np.testing.assert_allclose(gpu.get(got).astype(float), each.astype(float), 1e-4, 1e-3)
+
+
 def case(gpu, seed):
-    (conversion, product)[seed % 2](np.random.default_rng(seed), gpu)
+    (conversion, product, graph)[seed % 3](np.random.default_rng(seed), gpu)
 
 
 def main(first, last):

@@ -15,6 +15,8 @@ from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.selection import Selection
 from fewbits.checkpoints.source import Value, Weight
 from fewbits.formats import Format
+from fewbits.ops import ufuncs
+from fewbits.ops.fuse import fuse
 from fewbits.ops.quantize import dequantize, quantize
 from fewbits.quantized import Quantized, blank
 from fewbits.schemes import ScaleRule, Scheme, has_global_scale
@@ -31,6 +33,11 @@ class Layer(NamedTuple):
     bytes_after: int
     kept: str | None  # why it was not converted
     error: float | None = None  # relative RMS
+
+
+@fuse
+def _finite_peak(x: Any) -> Any:
+    return ufuncs.where(ufuncs.isfinite(x), abs(x), 0).max() if all(x.shape) else 0.0
 
 
 def _zeros(shape: Shape, dtype: Any) -> Any:
@@ -70,7 +77,8 @@ class Conversion:
         """For each set of joined layers, the largest that any of them needs."""
         largest: dict[str, float] = {}
         for weight in chosen:
-            q, key = quantize(self._dense(weight), scheme), models.joined_with(weight.name)
+            peak, key = _finite_peak(self._dense(weight)), models.joined_with(weight.name)
+            q = quantize(peak.reshape(1), scheme)
             if q.global_scale and (q.data & 0x77).any():  # fp4 zeros, of either sign, need nothing
                 largest[key] = max(float(q.global_scale), largest.get(key, 0))
             weight.forget()

@@ -19,7 +19,8 @@ from fewbits.formats import DType, Format, resolve
 from fewbits.gpu import fill as gpu
 from fewbits.ops import outputs, ufuncs
 from fewbits.ops.cast import ON_HOST
-from fewbits.ops.evaluate import Recipe, evaluate
+from fewbits.ops.evaluate import evaluate
+from fewbits.ops.graphs import Recipe
 from fewbits.ops.tracing import Kind, Traced, as_scalar, from_big_integer
 from fewbits.promotion import INT64
 

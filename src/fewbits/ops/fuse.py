@@ -14,7 +14,8 @@ from fewbits.expr import Graph, Output
 from fewbits.formats import BOOL, Format, numpy_dtype
 from fewbits.ops import reductions, ufuncs
 from fewbits.ops.cast import cast
-from fewbits.ops.evaluate import Recipe, evaluate, pruned, trace
+from fewbits.ops.evaluate import evaluate
+from fewbits.ops.graphs import Recipe, pruned, trace
 from fewbits.ops.pack import Packed
 from fewbits.ops.tracing import Traced
 from fewbits.ops.ufuncs import Ufunc

@@ -18,7 +18,8 @@ from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer, reso
 from fewbits.lanes import exact, exponentials
 from fewbits.lanes.types import Type
 from fewbits.ops import ufuncs as u
-from fewbits.ops.evaluate import Recipe, evaluate
+from fewbits.ops.evaluate import evaluate
+from fewbits.ops.graphs import Recipe
 from fewbits.ops.tracing import Kind, Traced
 from fewbits.promotion import INT32, INT64, as_float, of_sum, promote
 from fewbits.reference import functions as reference

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewbits.arrays import Shape
-from fewbits.expr import Function, Graph, Reducer, Step, work_of
+from fewbits.arrays import Shape, Spec
+from fewbits.expr import Function, Reducer, Step, work_of
 from fewbits.formats import (
     BOOL,
     FLOAT32,
@@ -138,6 +138,10 @@ class Recorder:
         )
         return held.to(work_of(kind.dtype))
 
+    def array(self, position: int, spec: Spec) -> Traced:
+        step = Step("input", work_of(spec.dtype), (), (position, spec.dtype))
+        return self.leaf(step, Kind(spec.dtype), spec.shape)
+
     def scalar(self, position: int, kind: Kind) -> Traced:
         return self._number("scalar", kind, position)
 
@@ -215,15 +219,11 @@ class Recorder:
                 f"{self.name}: all the reductions of a fused function must be over the same axes. "
                 "Split it in two."
             )
-        if any(step.kind == "scan" for step in self._ancestors(x.number)):
+        if any(self.steps[i].kind == "scan" for i in live_steps(self.steps, [x.number])):
             raise ValueError(f"{self.name}: a cumsum cannot be reduced in the same fused function.")
         self.axes = axes
         self.swept.append(x.extent)
         return tuple(x.extent[axis] for axis in axes)
-
-    def _ancestors(self, number: int) -> list[Step]:
-        graph = Graph(tuple(self.steps), ())
-        return [self.steps[i] for i in graph.needed([number])]
 
     def reduce(self, reducer: Reducer, x: Traced, axis: Any, work: DType) -> Traced:
         """With the axes kept."""
@@ -232,6 +232,14 @@ class Recorder:
             1 if i in (self.axes or ()) else n for i, n in enumerate(x.extent, -len(x.extent))
         )
         return self.leaf(Step("reduce", work, (x.number,), reducer), x.kind, extent)
+
+
+def live_steps(steps: Sequence[Step], roots: Iterable[int]) -> list[int]:
+    """In order, these and all that they follow from."""
+    live = set(roots)
+    for i in reversed(range(len(steps))):
+        live.update(steps[i].operands if i in live else ())
+    return sorted(live)
 
 
 def require_fit(operation: str, value: float, dtype: Integer) -> None:

@@ -14,7 +14,8 @@ from fewbits.expr import Function, Precision
 from fewbits.formats import BOOL, FLOAT64, Format, Integer
 from fewbits.lanes import activations, exact, exponentials, trigonometry
 from fewbits.lanes import values as lanes
-from fewbits.ops.evaluate import Recipe, evaluate
+from fewbits.ops.evaluate import evaluate
+from fewbits.ops.graphs import Recipe
 from fewbits.ops.tracing import Kind, Traced
 from fewbits.promotion import INT32, INT64
 from fewbits.reference import functions as own
