@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -60,14 +61,17 @@ def rows(name, case, rounds):
 
 
 def _merged(recorded, fresh):
-    """The recorded tables, with these rows in place of their namesakes in the first."""
-    machine, table, *others = recorded.split("\n\n")
-    old, new = ({} for _ in range(2))
-    for groups, lines in ((old, table.splitlines()), (new, fresh)):
-        for line in lines:
-            groups.setdefault(line.split("|")[1], []).append(line)
-    table = "\n".join(line for group in (old | new).values() for line in group)
-    return "\n\n".join([machine, table, *others])
+    """The recorded tables, with the fresh rows in place of their namesakes."""
+    tables = {}
+    for report in (recorded, fresh):
+        for table in report.split("\n\n")[1:]:
+            heading, rule, *lines = table.splitlines()
+            groups = {}
+            for line in lines:
+                groups.setdefault(line.split("|")[1], []).append(line)
+            tables.setdefault(f"{heading}\n{rule}", {}).update(groups)
+    texts = ("\n".join([top, *chain(*groups.values())]) for top, groups in tables.items())
+    return "\n\n".join([fresh.split("\n\n")[0], *texts])
 
 
 def main():
@@ -98,11 +102,11 @@ def main():
         "conversion": conversion.table,
     }
     for name, table in tables.items():
-        if re.search(options.pattern, name) and not (options.write and options.pattern):
+        if re.search(options.pattern, name):
             lines += ["", table()]
     print(report := "\n".join(lines))
     if options.write:
-        report = _merged(recorded.strip(), lines[4:]) if options.pattern else report
+        report = _merged(recorded.strip(), report) if options.pattern else report
         DOCUMENT.write_text(f"{before}{MARK}\n{report}\n\n{MARK}{after}")
 
 

@@ -92,6 +92,28 @@ def test_new_numbers_and_shapes_compile_nothing(xyz):
     assert function(xyz[0] * 0, 0.1, steps=3, double=True)[0] == 6
 
 
+@pytest.mark.parametrize(
+    ("function", "x", "n"),
+    [
+        (lambda x, n: x * 2**-n + x * n**-1, np.float32([8]), 2),
+        (lambda x, n: x * 10**n, np.float32([1]), 20),
+        (lambda x, n: np.maximum(x, np.negative(n)), np.uint8([200, 3]), 1),
+        (lambda x, n: np.where(x > n, 1000, 0) + x, np.uint8([200, 3]), 5),
+        (lambda x, n: (x > n) * 300 * x, np.uint8([200, 3]), 5),
+        (lambda x, n: x.astype(np.int32) * n, np.float32([1.7, -2.6, 3.5]), 1),
+        (lambda x, n: (np.float32(2) < x) * x.size + x.argmax() * len(x), np.float32([1, 3]), 1),
+    ],
+)
+def test_fusing_does_not_change_what_numbers_mean(backend, function, x, n):
+    assert_same(fb.fuse(function)(x, n), function(x, n))
+
+
+def test_a_numpy_constant_does_not_widen(xyz):
+    function = fb.fuse(lambda x: (np.tanh(np.sqrt(2 / np.pi) * x), (x > 0) * 2.5))
+    assert [result.dtype.name for result in function(xyz[0])] == ["bfloat16", "float32"]
+    assert fb.explain(function, xyz[0]).kernel.startswith("cpu.")
+
+
 def test_constants_that_are_equal_but_not_alike():
     function, x = fb.fuse(lambda x, constants: x * constants[0]), np.ones(1, np.int8)
     assert [function(x, (c,)).dtype.name for c in (1, 1.0, True)] == ["int8", "bfloat16", "int8"]
@@ -179,11 +201,25 @@ ERRORS = [
         lambda: fb.fuse(lambda x, y: x * y.sum(1, keepdims=True))(X, X[:, :1]),
     ),
     (ValueError, "which no one pass", lambda: fb.fuse(lambda x, y: (x.sum(), y * 2))(X[:0], X[0])),
+    (
+        ValueError,
+        "no one pass covers. Split",
+        lambda: fb.fuse(lambda x, y: x.sum() + y)(X[:0], X[0]),
+    ),
+    (TypeError, "subtract: got only booleans", lambda: fb.subtract(X > 0, X < 0)),
+    (
+        TypeError,
+        "linalg.norm has no counterpart",
+        lambda: fb.fuse(lambda x: np.linalg.norm(x, 1))(X),
+    ),
+    (ValueError, "equal: got an integer past int64", lambda: fb.equal(X.astype("u8"), 2**63)),
+    (ValueError, "arange: got an integer that may", lambda: fb.arange(2**63, 2**63 + 3)),
+    (TypeError, "got tuple, but needs plain", lambda: fb.fuse(lambda x, more: x)(X, (X, X))),
     (ValueError, "cumsum cannot be reduced", lambda: fb.fuse(lambda x: fb.cumsum(x, 1).sum(1))(X)),
     (
         ValueError,
         "cannot be stochastic",
-        lambda: fb.fuse(lambda x: x.astype("bf16", rounding="stochastic"))(X),
+        lambda: fb.fuse(lambda x: fb.cast(x, "bf16", rounding="stochastic"))(X),
     ),
     (ValueError, "must be elementwise", lambda: fb.linear(X, X, activation=fb.sum)),
     (TypeError, "fuse: got int", lambda: fb.fuse(3)),

@@ -178,6 +178,14 @@ def test_integers_behave_as_in_numpy(backend, rng, dtype):
     assert fb.power(np.array([2, 1, -1]), -3).tolist() == [0, 1, -1]
 
 
+def test_integers_do_not_wrap_on_the_way_to_a_wider_result(backend):
+    x, yes, huge = np.uint8([200]), np.array([True]), np.full(4, 2**62)
+    assert fb.multiply(x, x, dtype="float32") == fb.square(x, out=np.zeros(1, "i4")) == 40000
+    assert (fb.add(yes, yes, dtype="int32"), fb.add(x, 300, dtype="int16")) == (2, 500)
+    assert fb.sum(huge, dtype="float64") == fb.cumsum(huge, dtype="float32")[-1] == 2.0**64
+    assert fb.prod(huge, dtype="float64") == 2.0**248
+
+
 PROMOTIONS = """
     bfloat16 float16 float32; float8_e4m3fn float8_e5m2 bfloat16; float8_e4m3fn float16 float16;
     float8_e4m3fn float4_e2m1fn float8_e4m3fn; float6_e2m3fn float6_e3m2fn float8_e4m3fn;

@@ -65,6 +65,7 @@ def test_fused_arithmetic_gives_the_same_bits(gpu, rng):
         rng.standard_normal(shape).astype("float16") for shape in ((2, 9, 70), (70,), (9, 1))
     )
     compare(gpu, function, x, y, z, 0.3, 2)
+    compare(gpu, fb.fuse(lambda a, b: ((a * b).sum(-1), b)), x[0, :, :0], z)
     there = gpu.put(x)
     assert_same(gpu.get(fb.add(there.swapaxes(1, 2), 1)), x.swapaxes(1, 2) + 1)
     assert_same(gpu.get(fb.add(there[0], there[:, :1], out=there)), x[0] + x[:, :1])

@@ -76,7 +76,10 @@ class _Arrays(NamedTuple):
                 for i, s in zip(window.indices()[0], self.strides[-1], strict=True)
             )
             return sum(rest, first).to(I64)
-        return self._array(step.detail[0]).load(_unrepeated(window, self.strides[step.detail[0]]))
+        i = step.detail[0]  # an empty array has no strides to go by, and needs its mask
+        return self._array(i).load(
+            _unrepeated(window, self.strides[i]) if self.call.inputs[i].size else window
+        )
 
     def root(self, window: Window) -> Evaluator[Tile]:
         return Evaluator(
@@ -99,7 +102,7 @@ def _unrepeated(window: Window, strides: Shape) -> Window:
     spans = zip(window[1:], strides[-2:], strict=True)
     return Window(
         window.batch,
-        *(span if stride or not span.length else _first(span) for span, stride in spans),
+        *(span if stride else _first(span) for span, stride in spans),
     )
 
 

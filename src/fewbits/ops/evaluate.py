@@ -48,6 +48,12 @@ def _undisturbed(call: Call, x: Buffer, spec: Spec, outs: Sequence[Buffer]) -> B
     return x
 
 
+def asked_type(name: str, dtype: object, out: Any) -> DType | None:
+    """The result type that a caller has named, if any."""
+    asked = getattr(out, "dtype", None) if dtype is None else dtype
+    return None if asked is None else resolve(name, asked)
+
+
 def evaluate(
     recipe: Recipe, arguments: Sequence[Any], out: Any = None, dtype: object = None
 ) -> Any:

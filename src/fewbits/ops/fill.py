@@ -22,7 +22,7 @@ from fewbits.ops.cast import ON_HOST
 from fewbits.ops.evaluate import evaluate
 from fewbits.ops.graphs import Recipe
 from fewbits.ops.tracing import Kind, Traced, as_scalar, from_big_integer
-from fewbits.promotion import INT64
+from fewbits.promotion import INT64, UINT64
 
 
 def _describe(
@@ -146,6 +146,8 @@ def arange(
                 *numbers
             )
         )
+    if any(scalar and (scalar[0].huge or scalar[0].dtype == UINT64) for scalar in given):
+        raise ValueError("arange: got an integer that may be past int64. Pass a float, or an int.")
     whole = all(isinstance(number, int) for number in numbers)
     start, stop, step = map(int if whole else float, numbers)
     length = -((start - stop) // step) if whole else min((stop - start) / step, 2.0**62)

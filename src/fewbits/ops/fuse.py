@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ import numpy as np
 from fewbits import arrays
 from fewbits.arrays import Spec
 from fewbits.expr import Graph, Output
-from fewbits.formats import BOOL, Format, numpy_dtype
+from fewbits.formats import BOOL, Format, numpy_dtype, resolve
 from fewbits.ops import reductions, ufuncs
 from fewbits.ops.cast import cast
 from fewbits.ops.evaluate import evaluate
@@ -46,7 +47,7 @@ def _on_booleans(function: Ufunc) -> Callable[..., Any]:
 
 
 def _counterpart(stand_in: Traced, name: str) -> Callable[..., Any]:
-    name = {"amax": "max", "amin": "min"}.get(name, name)
+    name = {"amax": "max", "amin": "min", "norm": "linalg.norm"}.get(name, name)
     if name not in _FUNCTIONS:
         raise TypeError(f"{stand_in.recorder.name}: NumPy's {name} has no counterpart in fewbits.")
     return _FUNCTIONS[name]
@@ -74,7 +75,12 @@ class Value(Traced):
     __or__ = __ror__ = _on_booleans(ufuncs.logical_or)
     __xor__ = __rxor__ = _on_booleans(ufuncs.logical_xor)
     __invert__ = _on_booleans(ufuncs.logical_not)
-    astype, clip = cast, ufuncs.clip
+    clip, cumsum, argmin, argmax = (
+        ufuncs.clip,
+        reductions.cumsum,
+        reductions.argmin,
+        reductions.argmax,
+    )
     sum, prod, mean, var, std = (
         getattr(reductions, name) for name in ("sum", "prod", "mean", "var", "std")
     )
@@ -84,6 +90,18 @@ class Value(Traced):
         if type(power) is int and power in (2, 3):  # far quicker, and as exact as need be
             return ufuncs.square(self) if power == 2 else ufuncs.square(self) * self
         return ufuncs.power(self, power)
+
+    def astype(self, dtype: object) -> Any:
+        """`cast`, but as in NumPy an integer type drops the fraction."""
+        is_float = isinstance(resolve(self.recorder.name, dtype), Format)
+        return cast(self, dtype, rounding="nearest" if is_float else "toward_zero")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -128,6 +146,16 @@ def _is_traced(x: object) -> bool:
     )
 
 
+def _is_constant(x: object) -> bool:
+    if isinstance(x, tuple):
+        return all(map(_is_constant, x))
+    return (
+        isinstance(x, Hashable)
+        and not isinstance(x, Quantized | Packed)
+        and arrays.library_of(x) == "numpy"
+    )
+
+
 def _called(*arguments: Any) -> Any:
     *stand_ins, function, layout = arguments
     values = iter(stand_ins)
@@ -163,7 +191,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         items = [*((None, x) for x in arguments), *named.items()]
         traced = [x for _, x in items if _is_traced(x)]
         for _, x in items:
-            if not (_is_traced(x) or isinstance(x, Hashable)) or isinstance(x, Quantized | Packed):
+            if not (_is_traced(x) or _is_constant(x)):
                 raise TypeError(
                     f"{name}: got {type(x).__name__}, but needs plain arrays, numbers and "
                     "hashable constants."

@@ -14,7 +14,7 @@ from fewbits import arrays
 from fewbits.arrays import Library, Shape, Spec
 from fewbits.calls import Evaluate
 from fewbits.expr import Graph, Output, Step
-from fewbits.formats import BOOL, FLOAT64, DType, Format, Integer
+from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer
 from fewbits.ops import outputs
 from fewbits.ops.tracing import Kind, Recorder, Traced, live_steps
 from fewbits.promotion import as_float
@@ -158,7 +158,9 @@ def describe(
     for value, out, asked, closes in zip_longest(
         values, outs, stored_types(values, dtype), closing
     ):
-        stored = asked or (out.dtype if out else value.kind.dtype)
+        own = value.kind.dtype
+        own = FLOAT32 if value.kind.weak and own == FLOAT64 and not recorder.keeps_doubles else own
+        stored = asked or (out.dtype if out else own)
         seen = (math.prod(value.shape),) if recipe.flattens else value.shape
         results.append(
             outputs.result_spec(name, stored, seen, *home, out, value.kind.dtype == BOOL)

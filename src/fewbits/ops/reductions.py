@@ -14,11 +14,11 @@ import numpy as np
 
 from fewbits.arrays import Array
 from fewbits.expr import Function, Step, work_of
-from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer, resolve
+from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer
 from fewbits.lanes import exact, exponentials
 from fewbits.lanes.types import Type
 from fewbits.ops import ufuncs as u
-from fewbits.ops.evaluate import evaluate
+from fewbits.ops.evaluate import asked_type, evaluate
 from fewbits.ops.graphs import Recipe
 from fewbits.ops.tracing import Kind, Traced
 from fewbits.promotion import INT32, INT64, as_float, of_sum, promote
@@ -48,9 +48,12 @@ def _floated(x: Traced, work: DType | None = None) -> Traced:
     return x.to(work or work_of(fmt)).typed(of_sum(fmt))
 
 
-def _summand(x: Traced, wide: bool) -> Traced:
+def _summand(x: Traced, asked: DType | None, wide: bool = False) -> Traced:
     dtype = of_sum(x.kind.dtype)
-    return x.to(dtype if isinstance(dtype, Integer) else FLOAT64 if wide else x.work).typed(dtype)
+    if isinstance(dtype, Integer):
+        dtype = FLOAT64 if isinstance(asked, Format) else dtype
+        return x.to(dtype).typed(dtype)
+    return x.to(FLOAT64 if wide or asked == FLOAT64 else x.work).typed(dtype)
 
 
 def _total(x: Traced, axis: Axes) -> Traced:
@@ -71,24 +74,24 @@ def _count(x: Traced, axis: Axes, skips: bool) -> Traced:
     return count
 
 
-def _sum(x: Traced, axis: Axes, skips: bool, wide: bool) -> Traced:
-    return _total(_without_nan(_summand(x, wide), skips, 0), axis)
+def _sum(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Traced:
+    return _total(_without_nan(_summand(x, asked), skips, 0), axis)
 
 
-def _prod(x: Traced, axis: Axes, skips: bool, wide: bool) -> Traced:
-    x = _summand(x, wide=True)
+def _prod(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Traced:
+    x = _summand(x, asked, wide=True)
     return x.recorder.reduce("prod", _without_nan(x, skips, 1), axis, x.work)
 
 
-def _mean(x: Traced, axis: Axes, skips: bool, wide: bool) -> Any:
-    x = _floated(x, FLOAT64 if wide else None)
+def _mean(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Any:
+    x = _floated(x, FLOAT64 if asked == FLOAT64 else None)
     return u.divide(_total(_without_nan(x, skips, 0), axis), _count(x, axis, skips))
 
 
-def _var(x: Traced, ddof: Traced, axis: Axes, skips: bool, wide: bool) -> Any:
+def _var(x: Traced, ddof: Traced, axis: Axes, skips: bool) -> Any:
     """In two passes, and in float64, where no square overflows."""
     x = _floated(x, FLOAT64)
-    squares = u.square(u.subtract(x, _mean(x, axis, skips, True)))
+    squares = u.square(u.subtract(x, _mean(x, axis, skips, FLOAT64)))
     squares = u.where(u.isnan(x), 0, squares) if skips else squares
     return u.divide(_total(squares, axis), u.maximum(u.subtract(_count(x, axis, skips), ddof), 0))
 
@@ -186,17 +189,17 @@ def _normalized(x: Traced, eps: Traced, *rest: Any) -> Any:
     )
     x = _floated(x, work_of(dtype))
     if centred:
-        mean = _mean(x, axis, False, True)
+        mean = _mean(x, axis, False, FLOAT64)
         near = mean.to(x.work)  # the rest of the mean matters where the spread is far smaller
         x = u.subtract(u.subtract(x, near), u.subtract(mean, near).to(x.work))
-    spread = u.add(_mean(u.square(x), axis, False, False), eps)
+    spread = u.add(_mean(u.square(x), axis, False, None), eps)
     x = u.multiply(x, u.reciprocal(u.sqrt(spread)).to(x.work))
     x = u.multiply(x, given.pop(0)) if has_weight else x
     return (u.add(x, given.pop(0)) if has_bias else x).typed(dtype)
 
 
-def _cumsum(x: Traced, axis: Axes) -> Traced:
-    x = _summand(x, wide=True)
+def _cumsum(x: Traced, axis: Axes, asked: DType | None) -> Traced:
+    x = _summand(x, asked, wide=True)
     x.recorder.sweep(x, axis)
     return x.recorder.record("scan", x.work, x.kind, [x], "sum")
 
@@ -233,8 +236,8 @@ def _reduction(
         out: Array | None = None,
         keepdims: bool = False,
     ) -> Array:
-        wide = [_asks_for_doubles(name, dtype, out)] * adds
-        recipe = Recipe(name, _reduced, (_hashable(axis), *options, *wide, trace, bool(keepdims)))
+        asked = [asked_type(name, dtype, out)] * adds
+        recipe = Recipe(name, _reduced, (_hashable(axis), *options, *asked, trace, bool(keepdims)))
         return evaluate(recipe, (x,), out, dtype)
 
     function.__name__ = function.__qualname__ = name
@@ -252,7 +255,7 @@ def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Call
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Array:
-        recipe = Recipe(name, _reduced, (_hashable(axis), skips, True, trace, bool(keepdims)))
+        recipe = Recipe(name, _reduced, (_hashable(axis), skips, trace, bool(keepdims)))
         return evaluate(recipe, (x, ddof), out, dtype)
 
     function.__name__ = function.__qualname__ = name
@@ -261,11 +264,6 @@ def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Call
         f"{doc} It divides by the count less `ddof`.\n\n{_COMMON}",
     )
     return function
-
-
-def _asks_for_doubles(name: str, dtype: object, out: Array | None) -> bool:
-    asked = getattr(out, "dtype", None) if dtype is None else dtype
-    return asked is not None and resolve(name, asked) == FLOAT64
 
 
 Reduction: TypeAlias = Callable[..., Array]
@@ -333,7 +331,15 @@ def cumsum(
     1000.0
     """
     return evaluate(
-        Recipe("cumsum", _cumsum, (_hashable(axis),), flattens=axis is None), (x,), out, dtype
+        Recipe(
+            "cumsum",
+            _cumsum,
+            (_hashable(axis), asked_type("cumsum", dtype, out)),
+            flattens=axis is None,
+        ),
+        (x,),
+        out,
+        dtype,
     )
 
 

@@ -32,6 +32,7 @@ class Kind(NamedTuple):
 
     dtype: DType
     weak: bool = False
+    huge: bool = False  # a Python integer past int64, which only a float can stand for
 
 
 _PYTHON = {bool: Kind(BOOL), int: Kind(INT64, weak=True), float: Kind(FLOAT64, weak=True)}
@@ -49,13 +50,13 @@ def from_big_integer(value: int, dtype: DType) -> float:
 
 def as_scalar(operation: str, x: object) -> tuple[Kind, float] | None:
     """The kind and the value of a Python or NumPy number, or None for anything else."""
-    if isinstance(x, np.generic):
+    if isinstance(x, np.generic) and not isinstance(x, float):  # np.sqrt(2) is a Python float too
         dtype = resolve(operation, x.dtype)
         return Kind(dtype), float(x) if isinstance(dtype, Format) else x.astype(np.int64).item()
     if not isinstance(x, int | float):
         return None
     if isinstance(x, int) and not INT64.min <= x <= INT64.max:
-        return _PYTHON[float], from_big_integer(x, FLOAT64)
+        return Kind(FLOAT64, weak=True, huge=True), from_big_integer(x, FLOAT64)
     return _PYTHON[bool if isinstance(x, bool) else int if isinstance(x, int) else float], x
 
 
@@ -151,7 +152,7 @@ class Recorder:
             if x.recorder is not self:
                 raise ValueError(f"{self.name}: got a value that was kept from another trace.")
             return x
-        if (scalar := as_scalar(self.name, x)) is None:
+        if (scalar := as_scalar(self.name, x[()] if type(x) is np.ndarray else x)) is None:
             raise TypeError(
                 f"{self.name}: met a {type(x).__name__} while tracing, but needs a number or a "
                 "value computed from the arguments. Pass any array as an argument."
@@ -175,10 +176,17 @@ class Recorder:
         strong = [x.kind.dtype for x in operands if not x.kind.weak]
         weak = [x.kind.dtype for x in operands if x.kind.weak]
         kind = Kind(promote(*strong))
+        if isinstance(kind.dtype, Integer) and not floats and any(x.kind.huge for x in operands):
+            raise ValueError(
+                f"{self.name}: got an integer past int64. Pass np.uint64(n), or a float."
+            )
         if weak and kind.dtype == BOOL:
             kind = Kind(FLOAT64 if floats or FLOAT64 in weak else INT64, weak=True)
         elif floats or FLOAT64 in weak:
             kind = Kind(as_float(kind.dtype))
+        elif any(x.kind.weak and self.steps[x.number].operands for x in operands):
+            # A computed integer cannot be checked beforehand, so it is given room.
+            kind = Kind(promote(kind.dtype, INT64)) if isinstance(kind.dtype, Integer) else kind
         work = UINT8 if kind.dtype == BOOL else work_of(kind.dtype)
         if isinstance(work, Format):  # an accumulator stays wide
             wide = any(x.work == FLOAT64 and not x.kind.weak for x in operands)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from fewbits.arrays import Array
-from fewbits.expr import Function, Precision
-from fewbits.formats import BOOL, FLOAT64, Format, Integer
+from fewbits.expr import Function, Precision, work_of
+from fewbits.formats import BOOL, FLOAT64, DType, Format, Integer
 from fewbits.lanes import activations, exact, exponentials, trigonometry
 from fewbits.lanes import values as lanes
-from fewbits.ops.evaluate import evaluate
+from fewbits.ops.evaluate import asked_type, evaluate
 from fewbits.ops.graphs import Recipe
-from fewbits.ops.tracing import Kind, Traced
-from fewbits.promotion import INT32, INT64
+from fewbits.ops.tracing import Kind, Recorder, Traced
+from fewbits.promotion import INT32, INT64, promote
 from fewbits.reference import functions as own
 from fewbits.rounding import for_store
 
@@ -29,9 +29,20 @@ promoted type is, and is narrowed once: to `dtype`, else that of `out`, else the
 
 
 class Ufunc:
-    """An elementwise function. `trace` records it, given stand-ins for its arguments."""
+    """An elementwise function. `trace` records it, given stand-ins for its arguments.
 
-    def __init__(self, name: str, arity: int, trace: Callable[..., Any], meaning: str = "") -> None:
+    If it `widens`, it is then given the result type that the caller asked for, or None.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arity: int,
+        trace: Callable[..., Any],
+        meaning: str = "",
+        widens: bool = False,
+    ) -> None:
+        self._widens = widens
         self.__name__, self.__module__, self._arity = name, "fewbits", arity
         self._recipe, parameters = Recipe(name, trace), ", ".join("xyz"[:arity])
         self.__doc__ = _DOC.format(
@@ -44,7 +55,8 @@ class Ufunc:
                 f"{self.__name__}: got {len(arguments)} arguments, but takes {self._arity}. "
                 "Pass out= and dtype= by name."
             )
-        return evaluate(self._recipe, arguments, out, dtype)
+        options = (asked_type(self.__name__, dtype, out),) * self._widens
+        return evaluate(self._recipe._replace(options=options), arguments, out, dtype)
 
     def __repr__(self) -> str:
         return f"<fewbits.{self.__name__}>"
@@ -65,14 +77,29 @@ def _entry(
 ) -> Ufunc:
     """Without a function for them, integers are taken as floats."""
 
-    def trace(*arguments: Traced) -> Traced:
-        recorder = arguments[0].recorder
-        kind, operands = recorder.unified(arguments, floats=integers is None)
-        return recorder.apply(
-            integers if integers and isinstance(kind.dtype, Integer) else floats, kind, operands
-        )
+    def trace(*given: Any) -> Traced:
+        *arguments, asked = given
+        recorder: Recorder = arguments[0].recorder
+        arguments = [_widened(x, asked) for x in arguments] if integers else arguments
+        # As in Python, where 2 ** -3 is a float.
+        is_power_of_numbers = name == "power" and all(x.kind.weak for x in arguments)
+        kind, operands = recorder.unified(arguments, floats=not integers or is_power_of_numbers)
+        if kind.dtype == BOOL and name in ("subtract", "negative"):
+            raise TypeError(
+                f"{name}: got only booleans. Use logical_xor or logical_not, or cast them."
+            )
+        is_whole = isinstance(kind.dtype, Integer)
+        return recorder.apply(integers if integers and is_whole else floats, kind, operands)
 
-    return Ufunc(name, arity, trace, meaning)
+    return Ufunc(name, arity, trace, meaning, widens=True)
+
+
+def _widened(x: Traced, asked: DType | None) -> Traced:
+    """Integers must not wrap on their way to a type that has room for the result."""
+    if asked is None or x.kind.weak or isinstance(x.kind.dtype, Format):
+        return x
+    dtype = promote(x.kind.dtype, asked)
+    return x.to(work_of(dtype)).typed(dtype)
 
 
 def _exact(
