@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import fewbits as fb
-from benchmarks import conversion, graphs, rules, startup
+from benchmarks import attention, conversion, graphs, rules, startup
 from benchmarks.cases import CASES
 from benchmarks.report import comparison
 from fewbits.cli.machine import describe_machine
@@ -93,13 +93,14 @@ def main():
     before, recorded, after = DOCUMENT.read_text().split(MARK)
     if options.write and options.pattern and lines[0] not in recorded:
         parser.error("the recorded rows are from another machine, so --write needs every row")
-    for name, make in (CASES | graphs.CASES).items():
+    for name, make in (CASES | graphs.CASES | attention.CASES).items():
         if re.search(options.pattern, name):
             lines += rows(name, make(), options.rounds)
     tables = {
         "first call": lambda: startup.table(options.rounds),
         "rules": rules.table,
         "conversion": conversion.table,
+        "attention memory": attention.memory_table,
     }
     for name, table in tables.items():
         if re.search(options.pattern, name):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 import triton
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fewbits as fb
 from benchmarks.report import comparison
@@ -99,6 +100,21 @@ def linear(rows, scheme, target, n, k):
     return Case(ours, peers, target, fb.explain(ours[0]).kernel, error)
 
 
+def attention(heads, key_heads, queries, keys):
+    q, k, v = normal(4, heads, queries, 128), *(normal(4, key_heads, keys, 128) for _ in range(2))
+    ours = partial(fb.attention, q, k, v, causal=queries > 1)
+    rows = q if queries > 1 else q.reshape(4, key_heads, -1, 128)
+
+    def by(backend):
+        with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+            return functional.scaled_dot_product_attention(rows, k, v, is_causal=queries > 1)
+
+    fused = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+    peers = {f"torch, {backend.name.lower()}": [partial(by, backend)] for backend in fused}
+    error = _error(ours(), by(fused[0]).reshape(q.shape).float())
+    return Case([ours], peers, 0.7, fb.explain(ours).kernel, error)
+
+
 def cases(unit=1024):
     schemes = {
         "fp8": 1.6,
@@ -125,6 +141,8 @@ def cases(unit=1024):
     for n, k in ((28 * unit, wide), (4 * unit, 4 * unit)):
         for scheme, target in schemes.items():
             yield f"1 row x {scheme} {n}x{k}", partial(linear, 1, scheme, target, n, k)
+    yield f"attention, causal 64x{4 * unit}x128", partial(attention, 16, 16, 4 * unit, 4 * unit)
+    yield f"attention, decoding 32x{32 * unit}x128", partial(attention, 32, 8, 1, 32 * unit)
     for rows in (4, 16, 128, 4 * unit):
         for scheme in ("fp8", "nvfp4"):
             yield (

@@ -44,6 +44,7 @@ def workload():
     fb.linear(x, q, activation="silu")
     four, six = fb.quantize(x, "nvfp4"), fb.quantize(x, "mxfp6")
     fb.fuse(lambda a, b: (fb.sin(a) % b, fb.floor(a**b), fb.gelu(a).astype("int64") // 3))(x, x[0])
+    fb.attention(x, x, x, mask=x[:, :40], softcap=2.0, dropout=0.5), fb.attention(x[:1], q, x)
     fb.layer_norm(x), fb.argmax(x, 0), fb.cumsum(x), fb.tanh(x)
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 

@@ -1,7 +1,8 @@
 """Fast, exact kernels for fp16, bf16, fp8, fp6 and fp4 arrays.
 
 The names in `__all__` are the public API, with those that it leaves out for being Python's too:
-`abs`, `all`, `any`, `divmod`, `max`, `min`, `pow` and `sum`. Every submodule is private.
+`abs`, `all`, `any`, `divmod`, `max`, `min`, `pow` and `sum`. Every submodule is private but
+`fewbits.torch`.
 """
 
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from fewbits.checkpoints.save import save
 from fewbits.dispatch import Explanation
 from fewbits.errors import NoKernelError, PerformanceWarning
 from fewbits.formats import Format
+from fewbits.ops.attention import attention
 from fewbits.ops.cast import cast, round_to
 from fewbits.ops.control import explain, get_num_threads, set_num_threads, use
 from fewbits.ops.fill import arange, full, ones, zeros
@@ -47,6 +49,7 @@ __all__ = [  # noqa: RUF022
     "Quantized", "Scheme", "arange", "cast", "dequantize", "explain", "full", "fuse",
     "get_num_threads", "linear", "load", "matmul", "ones", "pack", "quantize", "round_to", "save",
     "set_num_threads", "to_numpy", "to_torch", "use", "zeros",
+    "attention",
     # reductions
     "argmax", "argmin", "cumsum", "layer_norm", "log_softmax", "logsumexp", "mean", "nanargmax",
     "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "norm",

@@ -13,11 +13,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from fewbits.arrays import Buffer, Number, Shape, Spec
+from fewbits.arrays import Buffer, Number, Shape, Spec, contiguous
 from fewbits.expr import Graph
-from fewbits.formats import UINT8, Format
+from fewbits.formats import FLOAT32, UINT8, Format, holds
 from fewbits.layouts import Bits, Panels
-from fewbits.rounding import Rounding
+from fewbits.rounding import NOISE_BITS, Rounding
 from fewbits.schemes import ScaleRule
 
 # Every scale of a grid is multiplied by the first and then divided by the second, in float32.
@@ -245,3 +245,77 @@ class Evaluate:
     @property
     def reduces(self) -> bool:
         return bool(self.graph.numbers("reduce", "scan"))
+
+
+class Dials(NamedTuple):
+    """Attention's run-time numbers."""
+
+    scale: float
+    softcap: float
+    dropout: float
+    key: int  # a weight is kept if its noise, by its row-major index, is at least `threshold`
+
+    @property
+    def threshold(self) -> int:
+        return round(self.dropout * (1 << NOISE_BITS))
+
+    @property
+    def boost(self) -> float:
+        """What the kept weights are multiplied by."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Run as `(q, k: Operand, v: Operand, mask, out, statistics, Dials, delta, gradients)`.
+
+    Shapes are (*batch, splits, group, rows, columns), where a group of heads shares its keys. Split
+    `s` sees `span` keys from `s * span`, and has an `out` of its own. `statistics` holds each
+    query's greatest score, and the sum of `exp(score - that)`.
+
+    With `gradients`, for q, k and v, those are written instead. Then `out` holds the result's
+    gradient, and `delta` each row's dot product of that with the result.
+    """
+
+    q: Spec
+    k: Factor
+    v: Factor
+    mask: Spec | None
+    out: Spec
+    statistics: Spec
+    band: tuple[int, int]  # the least and greatest visible (key's position - query's)
+    span: int
+    softcap: bool
+    dropout: bool
+    delta: Spec | None = None
+    gradients: tuple[Spec, ...] = ()
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (8,) if self.gradients else (4, 5)
+
+    @property
+    def home(self) -> Spec:
+        return self.q
+
+    @property
+    def keys(self) -> int:
+        return self.k.codes.shape[-2]
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.q.shape[:-1]) * self.span * max(self.q.shape[-1], 1)
+
+    @property
+    def noise_strides(self) -> Shape:
+        """Of the weights' row-major index, in which the splits take no part."""
+        *batch, _, group, rows, _ = self.q.shape
+        strides = contiguous(UINT8, (*batch, group, rows, self.keys)).strides
+        return (*strides[:-3], 0, *strides[-3:])
+
+    def objections(self) -> list[str]:
+        """Why a kernel that works in float32, on 32-bit positions, would refuse it."""
+        parts = {"q": self.q, "k": self.k.codes, "v": self.v.codes}
+        wide = (name for name, spec in parts.items() if not holds(FLOAT32, spec.dtype))
+        too_long = math.prod(self.q.shape[-3:-1]) + self.keys >= 2**30
+        return [f"{name} is wider than float32" for name in wide] + ["it is too long"] * too_long

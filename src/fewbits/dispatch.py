@@ -182,6 +182,12 @@ def forcing(name: str) -> AbstractContextManager[None]:
     return _switched(_Mode(forced=name))
 
 
+def same_back_end() -> AbstractContextManager[None]:
+    """For another operation within one: of a forced kernel, only the back end applies."""
+    forced = _mode.get().forced
+    return _switched(_Mode(forced=forced and forced.partition(".")[0]))
+
+
 def dry_run(call: Callable[[], object], device: Device | Gpu | None) -> Explanation | None:
     """Run `call` up to the first operation that it dispatches, and explain that one."""
     try:

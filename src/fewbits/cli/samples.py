@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -131,10 +132,20 @@ def _graphs() -> Iterator[Sample]:
     yield Sample("var", "in chunks", fb.var, (long,), False)
 
 
+def _attention() -> Iterator[Sample]:
+    rng, causal = np.random.default_rng(0), partial(fb.attention, causal="bottom_right")
+    q, (k, v) = rng.standard_normal((2, 150, 64)), rng.standard_normal((2, 1, 2100, 64), np.float32)
+    for dtype in ("float16", "bfloat16", "float32"):
+        arguments = tuple(x[:, :200].astype(dtype) for x in (q, k, v))
+        yield Sample("attention", f"causal {dtype}", causal, arguments, False)
+    cache = fb.quantize(k, "fp8"), fb.quantize(v, "fp8")
+    yield Sample("attention", "decoding fp8", causal, (q[:, :1].astype("float16"), *cache), False)
+
+
 @cache
 def samples() -> list[Sample]:
     inexact = (sample._replace(exact=False) for sample in _products())
-    return [*_conversions(), *_schemes(), *inexact, *_full_tiles(), *_graphs()]
+    return [*_conversions(), *_schemes(), *inexact, *_full_tiles(), *_graphs(), *_attention()]
 
 
 def values_of(x: Array) -> Values:
@@ -154,7 +165,10 @@ def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | 
     """How a kernel's result departs from the reference's, if it does by more than is documented."""
     if not sample.exact and sample.operation != "linear":
         typical = np.median(abs(wanted[np.isfinite(wanted)]))
-        right = np.isclose(got, wanted, 2.0**-18, 2.0**-18 * typical, equal_nan=True)
+        unit = 2.0**-18
+        if sample.operation == "attention":  # whose weights and result are rounded as q is
+            unit = 2.0**-15 + 4 * float(ml_dtypes.finfo(sample.arguments[0].dtype).eps)
+        right = np.isclose(got, wanted, unit, unit * typical, equal_nan=True)
     elif not sample.exact:
         x, weight = (np.abs(values_of(operand)) for operand in sample.arguments[:2])
         bias = sum(np.abs(values_of(extra)) for extra in sample.arguments[2:])

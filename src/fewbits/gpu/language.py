@@ -6,6 +6,7 @@ keeps it to the part of Triton which every release, and the interpreter, read al
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -92,6 +93,10 @@ class Tile(Lanes):
     def sqrt(self) -> Tile:
         return self._then(f"tl.sqrt{'_rn' * (self.type == F32)}({self})")
 
+    def quick_exp(self) -> Tile:
+        """The hardware's approximation, which is good to about 22 bits near zero."""
+        return self._then(f"tl.exp2({self * math.log2(math.e)})")
+
     def __abs__(self) -> Tile:
         return self._then(f"tl.abs({self})")
 
@@ -116,7 +121,7 @@ class Tile(Lanes):
         return self._then(f"tl.trans({self})", shape=self.shape[::-1])
 
     def reduce(self, how: Literal["max", "sum"], axis: int) -> Tile:
-        """Without that axis. "max" is for integers."""
+        """Without that axis. "max" may or may not pass over a NaN."""
         shape = (*self.shape[:axis], *self.shape[axis + 1 :])
         assert self.type.bits >= 32, "Triton would widen it"
         return self._then(f"tl.{how}({self}, {axis})", shape=shape)

@@ -88,11 +88,11 @@ def exp2(isa: Isa[V], x: V) -> V:
     return _assembled(isa, x, n, (clamped - whole) * LN2)
 
 
-def decay(isa: Isa[V], x: V) -> V:
-    """exp(x) for x <= 0, which takes fewer steps."""
+def decay(isa: Isa[V], x: V, least: float = -120.0) -> V:
+    """exp(x) for x <= 0, which takes fewer steps. In float32, x is no less than `least`."""
     if is_wide(x):
         return exp(isa, x)
-    n, r = _split(isa, maximum(x, -120.0))
+    n, r = _split(isa, maximum(x, least))
     series = polynomial(isa, r, (2.0**-64 / math.factorial(i) for i in range(8)))
     return series * _two_to(n + 64, x)  # by way of 2^64, the result may be subnormal
 

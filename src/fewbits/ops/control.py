@@ -11,6 +11,7 @@ from fewbits import dispatch
 from fewbits.devices import resolve_device
 from fewbits.dispatch import Explanation, Operation
 from fewbits.jit import cores
+from fewbits.ops.attention import ATTENTION
 from fewbits.ops.cast import CAST, ROUND_TO
 from fewbits.ops.evaluate import EVALUATE
 from fewbits.ops.fill import FULL
@@ -28,6 +29,7 @@ OPERATIONS: list[Operation[Any]] = [
     QUANTIZE,
     DEQUANTIZE,
     EVALUATE,
+    ATTENTION,
 ]
 KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 

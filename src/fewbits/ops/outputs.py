@@ -87,7 +87,7 @@ def delivered(out: Array) -> Array:
 def noise_key(operation: str, mode: Mode, seed: int | None, source: Spec) -> int:
     if mode == "stochastic" and seed is None and source.on_gpu and source.site.is_capturing():
         raise ValueError(
-            f"{operation}: a CUDA graph would replay the same random bits every time. Round "
+            f"{operation}: a CUDA graph would replay the same random bits every time. Call it "
             "outside the graph, or pass a seed if that is what you want."
         )
     return rounding.noise_key(operation, mode, seed)

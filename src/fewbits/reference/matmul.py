@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from fewbits.arrays import Buffer
+from fewbits.arrays import Buffer, Shape
 from fewbits.calls import Factor, Matmul, Operand
 from fewbits.dispatch import Kernel
 from fewbits.layouts import Bits
@@ -19,7 +19,7 @@ from fewbits.rounding import for_store
 _STRIP = 1 << 21  # elements
 
 
-def _codes(factor: Factor, buffer: Buffer) -> Values:
+def codes_of(factor: Factor, buffer: Buffer) -> Values:
     stored = factor.stored
     if factor.panels:
         codes = factor.panels.unpack(buffer.numpy(), *stored.shape[-2:])
@@ -31,11 +31,14 @@ def _codes(factor: Factor, buffer: Buffer) -> Values:
     return np.broadcast_to(codes.swapaxes(-1, -2) if factor.flipped else codes, factor.codes.shape)
 
 
-def _strip(factor: Factor, codes: Values, operand: Operand, rows: slice) -> Values:
-    values = numbers.values_of(codes[..., rows, :], factor.codes.dtype).astype(np.float64)
+def strip_of(
+    factor: Factor, codes: Values, operand: Operand, rows: slice, at: Shape = ()
+) -> Values:
+    """The values of some rows, of every matrix or of the one `at` an index."""
+    values = numbers.values_of(codes[at][..., rows, :], factor.codes.dtype).astype(np.float64)
     if factor.scales is None or operand.grid is None:
         return values
-    grid, block = operand.grid.numpy(factor.scales.grid), factor.scales.block
+    grid, block = operand.grid.numpy(factor.scales.grid)[at], factor.scales.block
     i, j = np.arange(codes.shape[-2])[rows, None], np.arange(codes.shape[-1])
     spread = grid[..., i // block[-2], j // block[-1]]
     scales = numbers.scales_of(spread, factor.scales.format, operand.globals)
@@ -46,12 +49,12 @@ def matmul(
     call: Matmul, a: Operand, b: Operand, bias: Buffer | None, out: Buffer, scale: float
 ) -> bool:
     result, dtype, lost = out.numpy(call.out), call.out.dtype, False
-    a_codes, b_codes = _codes(call.a, a.codes), _codes(call.b, b.codes)
+    a_codes, b_codes = codes_of(call.a, a.codes), codes_of(call.b, b.codes)
     *batch, m, k = a_codes.shape
     step = max(1, min(1024, _STRIP // max(1, k * math.prod(batch))))
     strips = ([slice(i, i + step) for i in range(0, n, step)] for n in (m, result.shape[-1]))
     for rows, columns in product(*strips):
-        left, right = _strip(call.a, a_codes, a, rows), _strip(call.b, b_codes, b, columns)
+        left, right = strip_of(call.a, a_codes, a, rows), strip_of(call.b, b_codes, b, columns)
         z = left @ right.swapaxes(-1, -2) * np.array(scale, call.accumulator.name)
         if bias and call.bias:
             offsets = numbers.values_of(bias.numpy(call.bias)[..., rows, columns], call.bias.dtype)

@@ -1,0 +1,61 @@
+"""From a dot product to its weight, and back to its gradient.
+
+A hidden score is minus infinity, and its weight is -0. That tells it from a weight that
+underflowed, so that a careful product can leave out what it would multiply.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Generic, NamedTuple
+
+from fewbits.formats import BOOL, FLOAT32, DType, working_format
+from fewbits.lanes.decode import decode
+from fewbits.lanes.exponentials import tanh
+from fewbits.lanes.types import F32, U32
+from fewbits.lanes.values import Isa, V, select
+
+HIDDEN = -math.inf
+
+
+def bias_of(isa: Isa[V], codes: V, dtype: DType) -> V:
+    """What a mask adds to a score."""
+    if dtype == BOOL:
+        return select(codes.ne(0), codes.constant(0, F32), HIDDEN)
+    return decode(isa, codes, dtype, working_format(FLOAT32, dtype)).to(F32)
+
+
+def biased(scores: V, bias: V) -> V:
+    return select(bias.eq(HIDDEN), bias, scores + bias)
+
+
+def base_of(peaks: V) -> V:
+    """What to subtract from a row's scores, even if all of them are hidden."""
+    return select(peaks.eq(HIDDEN), 0.0, peaks)
+
+
+def inverse(totals: V) -> V:
+    return select(totals.eq(0), totals, 1.0 / totals)
+
+
+def marked(scores: V, values: V) -> V:
+    """-0 where the score is hidden, and never elsewhere."""
+    return select(scores.eq(HIDDEN), values.constant(1 << 31, U32).view(F32), values + 0.0)
+
+
+class Scoring(NamedTuple, Generic[V]):
+    isa: Isa[V]
+    scale: V
+    cap: V | None
+
+    def scores(self, products: V) -> V:
+        scaled = products * self.scale
+        return scaled if self.cap is None else tanh(self.isa, scaled * (1.0 / self.cap)) * self.cap
+
+    def gradient(self, unbiased: V, weights: V, upstream: V, delta: V) -> V:
+        """The products', given the weights' and their mean."""
+        result = weights * (upstream - delta) * self.scale
+        if self.cap is None:
+            return result
+        bent = unbiased * (1.0 / self.cap)
+        return result * (1.0 - bent * bent)

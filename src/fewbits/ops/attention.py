@@ -1,0 +1,366 @@
+"""`attention`: its arguments as a call, and the merging of splits."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fewbits import arrays, dispatch
+from fewbits.arrays import Array, Shape, Spec, as_buffer
+from fewbits.calls import Attention, Dials, Factor, Scales
+from fewbits.cpu.attention import kernels as cpu
+from fewbits.dispatch import Operation
+from fewbits.formats import BOOL, FLOAT32, DType, Format, working_format
+from fewbits.gpu import attention as gpu
+from fewbits.layouts import round_up
+from fewbits.ops import gradients, outputs, ufuncs
+from fewbits.ops.evaluate import evaluate
+from fewbits.ops.fuse import Value
+from fewbits.ops.graphs import Recipe
+from fewbits.ops.pack import operand
+from fewbits.reference import attention as reference
+
+Causal: TypeAlias = bool | Literal["top_left", "bottom_right"]
+Window: TypeAlias = tuple[int | None, int | None]
+
+# A few queries' keys are split, by shape alone, into about this many tasks of at least that many.
+_FEW_ROWS, _ENOUGH_TASKS, _SHORTEST_SPLIT = 16, 256, 1024
+
+
+class _Options(NamedTuple):
+    causal: Causal
+    window: Window | None
+    softcap: bool
+    dropout: bool
+
+
+def _band(options: _Options, queries: int, keys: int) -> tuple[int, int]:
+    if options.causal is True and queries != keys:
+        raise ValueError(
+            f"attention: causal=True is ambiguous for {queries} queries and {keys} keys. Pass "
+            '"bottom_right" if the queries are the last positions, as in decoding, or "top_left".'
+        )
+    offset, reach = 0 if options.causal == "top_left" else keys - queries, queries + keys
+    left, right = (reach if n is None else min(n, reach) for n in options.window or (None, None))
+    return max(offset - left, -reach), min(offset + (0 if options.causal else right), reach)
+
+
+def _shapes(q: Spec, k: Spec, v: Spec) -> tuple[Shape, int, int]:
+    """The leading axes, the number of key heads, and how many query heads each serves."""
+    sizes = f"attention: q is {q.shape}, k is {k.shape} and v is {v.shape}"
+    if (
+        min(len(x.shape) for x in (q, k, v)) < 2
+        or q.shape[-1] != k.shape[-1]
+        or k.shape[-2] != v.shape[-2]
+    ):
+        raise ValueError(f"{sizes}, but they must be (..., L, D), (..., S, D) and (..., S, Dv).")
+    try:
+        *shared, heads = np.broadcast_shapes(k.shape[:-2], v.shape[:-2], (1,))
+        batch = np.broadcast_shapes(q.shape[:-3], tuple(shared))
+    except ValueError:
+        raise ValueError(f"{sizes}, and their leading axes do not broadcast.") from None
+    own = q.shape[-3] if len(q.shape) > 2 else 1
+    if own % heads if heads else own:
+        raise ValueError(
+            f"{sizes}, but {own} query heads do not divide among {heads} key heads. Heads go third "
+            "from last, so transpose an array that is (batch, length, heads, D)."
+        )
+    return batch, heads, own // max(heads, 1)
+
+
+def _grouped(spec: Spec, batch: Shape, heads: int, group: int, splits: int) -> Spec:
+    """From (..., heads * group, rows, columns) to the call's axes."""
+    *outer, head, row, column = spec.broadcast_to((*batch, heads * group, *spec.shape[-2:])).strides
+    shape = (*batch, heads, splits, group, *spec.shape[-2:])
+    return replace(spec, shape=shape, strides=(*outer, head * group, 0, head, row, column))
+
+
+def _check_types(q: Spec, k: Factor, v: Factor, mask: Spec | None, scores: Shape) -> None:
+    if not isinstance(q.dtype, Format) or q.dtype.bits < 16:
+        raise TypeError(
+            f"attention: q is {q.dtype}, but must be a float of 16 bits or more. Cast it."
+        )
+    for name, factor in (("k", k), ("v", v)):
+        if factor.panels or not isinstance(factor.codes.dtype, Format):
+            raise TypeError(f"attention: {name} must be a float array or a Quantized.")
+    if mask and not (mask.dtype == BOOL or isinstance(mask.dtype, Format)):
+        raise TypeError(
+            f"attention: mask is {mask.dtype}, but must be bool, true where a key is seen, "
+            "or a float to add."
+        )
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False) if mask else ()
+    if mask and (len(mask.shape) > len(scores) or any(n not in (1, wanted) for n, wanted in pairs)):
+        raise ValueError(
+            f"attention: mask has shape {mask.shape}, which does not broadcast to the scores' "
+            f"{scores}. For one row of keys per sequence, pass mask[:, None, None, :]."
+        )
+
+
+@dataclass(frozen=True)
+class _Call(Attention):
+    result: Spec | None = None  # as the user sees it
+
+
+def _describe(
+    name: str,
+    q: Spec,
+    k: Factor,
+    v: Factor,
+    mask: Spec | None,
+    options: _Options,
+    may_split: bool,
+    upstream: Spec | None,
+) -> _Call:
+    device = arrays.common_device(name, q, k.codes, v.codes, mask)
+    (batch, heads, group), queries, keys = (
+        _shapes(q, k.codes, v.codes),
+        q.shape[-2],
+        k.codes.shape[-2],
+    )
+    has_heads = any(len(x.shape) > 2 for x in (q, k.codes, v.codes))
+    rows = (*batch, *[heads * group] * has_heads, queries)
+    _check_types(q, k, v, mask, (*rows, keys))
+    most = min(_ENOUGH_TASKS // max(math.prod(batch) * heads, 1), keys // _SHORTEST_SPLIT)
+    span = (
+        round_up(-(-keys // most), 64)
+        if may_split and group * queries <= _FEW_ROWS and most > 1
+        else keys
+    )
+    splits, work = -(-keys // span) if keys else 1, working_format(q.dtype)
+    by_query, by_key = (
+        partial(_grouped, batch=batch, heads=heads, group=n, splits=splits) for n in (group, 1)
+    )
+
+    def cached(factor: Factor) -> Factor:
+        scales = factor.scales
+        block = (1,) * (len(batch) + 3) + scales.block[-2:] if scales else ()
+        return Factor(by_key(factor.codes), Scales(by_key(scales.grid), block) if scales else None)
+
+    def new(dtype: DType, count: int, length: int, width: int) -> Spec:
+        return arrays.contiguous(
+            dtype, (*batch, heads, splits, count, length, width), q.library, device
+        )
+
+    result = outputs.result_spec(name, q.dtype, (*rows, v.codes.shape[-1]), q.library, device, None)
+    out = (
+        by_query(upstream)
+        if upstream
+        else new(q.dtype if splits == 1 else work, group, queries, result.shape[-1])
+    )
+    inputs = ((q, group), (k.codes, 1), (v.codes, 1))
+    return _Call(
+        by_query(q),
+        cached(k),
+        cached(v),
+        by_query(mask.broadcast_to((*rows, keys))) if mask else None,
+        out,
+        new(work, group, queries, 2),
+        _band(options, queries, keys),
+        span,
+        options.softcap,
+        options.dropout,
+        new(work, group, queries, 1) if upstream else None,
+        tuple(new(x.dtype, n, *x.shape[-2:]) for x, n in inputs if upstream),
+        result,
+    )
+
+
+ATTENTION = Operation("attention", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL])
+
+
+def _merged(parts: Any, peaks: Any, totals: Any) -> Any:
+    peak = peaks.max(-4, keepdims=True)
+    weights = totals * ufuncs.exp(peaks - ufuncs.where(peak == -math.inf, 0, peak))
+    total = weights.sum(-4, keepdims=True)
+    return ufuncs.where(total == 0, 0, (weights * parts).sum(-4, keepdims=True) / total)
+
+
+def _forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    options: _Options,
+    dials: Dials,
+    may_split: bool = True,
+) -> tuple[Array, Array]:
+    """The result, and the statistics that its gradient needs if it was not split."""
+    queries, keys, values = (
+        as_buffer("attention", q),
+        operand("attention", k),
+        operand("attention", v),
+    )
+    masks = None if mask is None else as_buffer("attention", mask)
+    call, run = ATTENTION.plan(
+        queries.spec, keys.factor, values.factor, masks and masks.spec, options, may_split, None
+    )
+    assert isinstance(call, _Call)
+    assert call.result
+    is_split = call.q.shape[-4] > 1
+    out, statistics = (
+        arrays.allocate(call.out if is_split else call.result),
+        arrays.allocate(call.statistics),
+    )
+    if statistics.spec.size:
+        run(queries, keys, values, masks, out, statistics, dials)
+    if is_split:
+        parts, out = (
+            (out.owner, statistics.owner[..., :1], statistics.owner[..., 1:]),
+            arrays.allocate(call.result),
+        )
+        merged = out.owner.reshape(*call.out.shape[:-4], 1, *call.out.shape[-3:])
+        with dispatch.same_back_end():
+            evaluate(Recipe("attention", _merged, stand_in=Value), parts, merged)
+    return arrays.publish(out), statistics.owner
+
+
+def _row_dots(a: Any, b: Any) -> Any:
+    return (a * b).sum(-1)
+
+
+def _backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    options: _Options,
+    dials: Dials,
+    result: Array,
+    statistics: Array,
+    upstream: Array,
+) -> list[Array]:
+    """The gradients of q, k and v, with every leading axis of the result."""
+    given = [
+        None if x is None else as_buffer("attention", x) for x in (q, mask, upstream, statistics)
+    ]
+    (queries, masks, seen, kept), keys, values = (
+        given,
+        operand("attention", k),
+        operand("attention", v),
+    )
+    assert queries
+    assert seen
+    call, run = ATTENTION.plan(
+        queries.spec, keys.factor, values.factor, masks and masks.spec, options, False, seen.spec
+    )
+    assert call.delta
+    delta, found = arrays.allocate(call.delta), tuple(map(arrays.allocate, call.gradients))
+    with dispatch.same_back_end():
+        evaluate(
+            Recipe("attention", _row_dots, stand_in=Value),
+            (upstream, result),
+            delta.owner.reshape(result.shape[:-1]),
+        )
+    run(queries, keys, values, masks, seen, kept, dials, delta, found)
+    return [x.owner.flatten(-5, -3) for x in found]
+
+
+def _number(name: str, x: object, low: float, high: float, needs: str) -> float:
+    if isinstance(x, bool) or not isinstance(x, int | float | np.generic):
+        raise TypeError(f"attention: {name} is {type(x).__name__}, but must be a number.")
+    if not low <= (number := float(x)) <= high:
+        raise ValueError(f"attention: {name} is {x}, but must be {needs}.")
+    return number
+
+
+def _checked_window(window: object) -> Window | None:
+    if window is None:
+        return None
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    if (
+        not isinstance(window, Sequence)
+        or not is_pair
+        or not all(n is None or hasattr(n, "__index__") for n in window)
+    ):
+        raise TypeError(
+            f"attention: window is {window!r}, but must be (left, right), each a count of keys or "
+            "None. For the last n keys, pass (n - 1, 0)."
+        )
+    left, right = (None if n is None else operator.index(n) for n in window)
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(
+            f"attention: window is {window}, but no side may be negative. "
+            "For an open one, pass None."
+        )
+    return left, right
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: Array | None = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+) -> Array:
+    """`softmax(scale * q @ k.T + mask) @ v`, in memory that is linear in the lengths.
+
+    Sums are float32. A row with nothing to see gives zeros, and what is hidden never reaches the
+    result, not even a NaN. For torch tensors, q, k and v get gradients.
+
+    Args:
+        q: (..., Hq, L, D), in float32, float16 or bfloat16, as is the result (..., Hq, L, Dv).
+        k, v: (..., Hk, S, D) and (..., Hk, S, Dv), in any float format or `Quantized`. Each key
+            head serves Hq / Hk consecutive query heads. The leading axes broadcast.
+        mask: broadcasts to (..., Hq, L, S). Booleans say what is seen, and floats are added.
+        causal: True if L == S, and otherwise "top_left" or "bottom_right".
+        scale: by default `1 / sqrt(D)`.
+        window: `(left, right)` keeps the keys that near to the query, inclusive. None leaves a side
+            open. It is aligned as `causal` is, and bottom-right without it.
+        softcap: makes each score `softcap * tanh(score / softcap)`, before the mask.
+        dropout, seed: the chance that a weight is dropped, as a function of the seed and its index.
+
+    >>> q, k = np.ones((1, 2), "bfloat16"), np.ones((3, 2), "bfloat16")
+    >>> v = fb.cast([[1], [2], [6]], "e4m3fn")
+    >>> attention(q, k, v).tolist(), attention(q, k, v, causal="top_left").tolist()
+    ([[3.0]], [[1.0]])
+    """
+    if not (
+        isinstance(causal, bool | np.bool_)
+        or (isinstance(causal, str) and causal in ("top_left", "bottom_right"))
+    ):
+        raise ValueError(
+            f"attention: causal is {causal!r}, but must be True, False, "
+            '"top_left" or "bottom_right".'
+        )
+    wanted = gradients.wanted(q, k, v)
+    spec, top = (
+        as_buffer("attention", q.detach() if wanted and hasattr(q, "detach") else q).spec,
+        FLOAT32.max,
+    )
+    scale = (
+        max(math.prod(spec.shape[-1:]), 1) ** -0.5
+        if scale is None
+        else _number("scale", scale, -top, top, "finite")
+    )
+    cap = (
+        0.0
+        if softcap is None
+        else _number("softcap", softcap, FLOAT32.smallest_normal, top, "positive, or None")
+    )
+    chance = _number("dropout", dropout, 0, 1, "from 0 to 1")
+    key = outputs.noise_key("attention", "stochastic" if chance else "nearest", seed, spec)
+    options = _Options(
+        causal if isinstance(causal, str) else bool(causal),
+        _checked_window(window),
+        bool(cap),
+        bool(chance),
+    )
+    dials = Dials(scale, cap, chance, key)
+    if not wanted:
+        return _forward(q, k, v, mask, options, dials)[0]
+    forward = partial(_forward, options=options, dials=dials, may_split=False)
+    return gradients.differentiable(
+        "attention", forward, partial(_backward, options=options, dials=dials), (q, k, v), mask
+    )

@@ -1,0 +1,5 @@
+"""fewbits in torch's own terms. The names in `__all__` are public."""
+
+from fewbits.torch.functional import scaled_dot_product_attention
+
+__all__ = ["scaled_dot_product_attention"]
