@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -167,7 +166,7 @@ def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | 
         typical = np.median(abs(wanted[np.isfinite(wanted)]))
         unit = 2.0**-18
         if sample.operation == "attention":  # whose weights and result are rounded as q is
-            unit = 2.0**-15 + 4 * float(ml_dtypes.finfo(sample.arguments[0].dtype).eps)
+            unit = 2.0**-15 + 4 * 2.0 ** -FLOATS[sample.arguments[0].dtype.name].mantissa_bits
         right = np.isclose(got, wanted, unit, unit * typical, equal_nan=True)
     elif not sample.exact:
         x, weight = (np.abs(values_of(operand)) for operand in sample.arguments[:2])
