@@ -10,7 +10,8 @@ from benchmarks import gpu
 
 def test_the_contenders_compute_the_same_thing(monkeypatch):
     monkeypatch.setattr(gpu, "COLD_BYTES", 1)
-    wanted = "bf16 to e4m3fn|quantize bf16 to nvfp4|rms_norm|fp8-tensor, bias|3 fp8$|1 row x fp8 64x|causal"
+    wanted = "bf16 to e4m3fn|quantize bf16 to nvfp4|rms_norm"
+    wanted += "|fp8-tensor, bias|3 fp8$|1 row x fp8 64x|causal"
     with simulated.machine_with("sm_90", run=interpreter.run):
         cases = [make() for name, make in gpu.cases(unit=16) if re.search(wanted, name)]
         assert [case.kernel[4:] for case in cases] == [
