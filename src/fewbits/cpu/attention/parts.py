@@ -48,13 +48,6 @@ def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_bl
     matrix, globals, lanes = Matrix(record), scales.Globals(factors), min(panel_width(target), 32)
     width, pitch, row_step, step = matrix.width, matrix.pitch, matrix.row, matrix.column
     sub_byte, is_own = scale is not None and dtype.bits < 8, matrix.grid.row.block.eq(1)
-    if not scale:  # the usual case, without the branches that short rows would mostly consist of
-        panel = code_type(dtype)[panel_width(target)]
-        with f.when(step.eq(dtype.itemsize) & (4 * width).eq(pitch)):
-            with f.loop(0, width, panel.lanes) as j, f.loop(0, rows) as r:
-                found = (codes + ((first + r) * row_step + j * dtype.itemsize)).load(panel)
-                (out + (r * pitch + 4 * j)).store(decode(target, found, dtype, FLOAT32))
-            f.exit()
     if scale and not in_blocks:
         with f.when(rows > 0):
             scales.spread(target, scale, grid, matrix.grid.row, globals, first, rows, spare)
