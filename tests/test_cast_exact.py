@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import oracles
 import pytest
+from conftest import running_on
 from oracles import E8M0, FLOATS, INFOS, INTEGERS, MODES, NARROW, assert_same, every_code, wide
 
 import fewbits as fb
@@ -179,3 +180,13 @@ def test_round_to_user_formats(backend, exponent, mantissa, bias, specials, sign
 def test_round_to_is_a_cast_there_and_back(backend, name):
     x = every_code("bfloat16").astype(np.float32)
     assert_same(fb.round_to(x, name), fb.cast(x, name), x)
+
+
+@pytest.mark.parametrize("name", [name for name in FLOATS if np.dtype(name).itemsize == 1])
+def test_decoding_by_byte_tables_keeps_every_value_in_its_place(name, rng):
+    codes = rng.permutation(np.resize(every_code(name), 1024))
+    with running_on("avx512-bf16-vbmi"):
+        got = fb.cast(codes, "float32")
+    wanted = codes.astype(np.float32)
+    np.testing.assert_array_equal(got, wanted)
+    assert (np.signbit(got) == np.signbit(wanted))[~np.isnan(wanted)].all()

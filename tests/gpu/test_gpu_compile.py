@@ -104,7 +104,8 @@ def check_arithmetic(name, target, kernel):
         r"\.ftz|\.approx|div\.full|tf32|xf32|float_denorm_mode_(32|16_64) [012]", code
     )
     if name in ("gpu.half", "gpu.fp8", "gpu.attention_half"):
-        assert re.search(MATRIX[target][name == "gpu.fp8"], code)
+        small = "gradient" in kernel.name and target in ("sm_90", "sm_100")  # under 64 rows
+        assert re.search(MATRIX["sm_80" if small else target][name == "gpu.fp8"], code)
     if name == "gpu.fp8":  # a float32 sum outside the tensor core, in the loop
         loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.S)[0]
         assert re.search(r"math\.fma|arith\.addf", loop)

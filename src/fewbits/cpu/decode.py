@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from fewbits.cpu import primitives
 from fewbits.cpu.primitives import (
@@ -13,20 +15,22 @@ from fewbits.cpu.primitives import (
     has_byte_lookup,
     scale_bytes,
 )
+from fewbits.devices import AMD
 from fewbits.formats import (
     BFLOAT16,
     E2M1,
     FLOAT32,
     DType,
     Format,
+    holds,
     max_code,
     sign_bit,
 )
 from fewbits.jit.compiler import Target
-from fewbits.jit.ir import Operand, Value, concat, interleave
+from fewbits.jit.ir import Operand, Value, concat, interleave, shuffle
 from fewbits.lanes import decode as portable
 from fewbits.lanes.decode import field_mask
-from fewbits.lanes.types import F32, U16, U32, Type
+from fewbits.lanes.types import F32, U8, U16, U32, Type
 from fewbits.lanes.values import Isa
 
 
@@ -48,6 +52,15 @@ class Vectors(Isa[Value]):
     def decode(self, codes: Value, dtype: DType) -> Value | None:
         if dtype == E2M1 and self.target.vector_bits == 512 and codes.type.lanes >= 16:
             return float_lookup(table_of(E2M1, 16), codes.to(U32))
+        # On Intel's cores a look-up of 128 bytes takes three times as long.
+        is_quick = AMD in self.target.features and codes.type[1] == U8 and not codes.type.lanes % 64
+        if (
+            is_quick
+            and has_byte_lookup(self.target)
+            and _has_table(dtype)
+            and holds(BFLOAT16, dtype)
+        ):
+            return concat([x for part in codes.split(64) for x in _by_table(part, dtype)])
         return None
 
 
@@ -70,18 +83,31 @@ def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
     """The bfloat16 codes of a dtype that bfloat16 holds."""
     if dtype == BFLOAT16:
         return codes
-    if not (isinstance(dtype, Format) and dtype.signed and dtype.specials != "fnuz") or not (
-        has_byte_lookup(target)
-    ):
+    if not (has_byte_lookup(target) and _has_table(dtype)):
         return (decode(target, codes, dtype, FLOAT32).view(U32) >> 16).to(U16)
+    return concat([interleave(*_bytes_of(part, dtype)).view(U16) for part in codes.split(64)])
+
+
+def _has_table(dtype: DType) -> TypeGuard[Format]:
+    return isinstance(dtype, Format) and dtype.signed and dtype.specials != "fnuz"
+
+
+def _bytes_of(codes: Value, fmt: Format) -> tuple[Value, Value]:
+    """The low and the high bytes of 64 values as bfloat16."""
     # A look-up reads seven bits, which leaves out the sign of an 8-bit format and nothing else.
-    table = [bfloat16_code(index, dtype) for index in range(128)]
-    parts = []
-    for part in codes.split(64):
-        low = byte_lookup([code & 0xFF for code in table], part)
-        high = byte_lookup([code >> 8 for code in table], part)
-        parts.append(interleave(low, high | (part & 0x80) if dtype.bits == 8 else high).view(U16))
-    return concat(parts)
+    table = [bfloat16_code(index, fmt) for index in range(128)]
+    low, high = (byte_lookup([code >> by & 0xFF for code in table], codes) for by in (0, 8))
+    return low, high | (codes & 0x80) if fmt.bits == 8 else high
+
+
+def _by_table(codes: Value, fmt: Format) -> Iterator[Value]:
+    """64 values as four vectors. After the first shuffle, none crosses a 128-bit part."""
+    order = (i // 16 * 4 + i % 8 // 2 + i % 2 * 16 + (i & 8) * 4 for i in range(64))
+    low, high = _bytes_of(shuffle(codes, codes, order), fmt)
+    for upper in (0, 8):
+        picks = ((i & -16) + upper + i % 16 // 2 + i % 2 * 64 for i in range(64))
+        pairs = shuffle(low, high, picks).view(U32)
+        yield from ((pairs << 16).view(F32), (pairs & 0xFFFF0000).view(F32))
 
 
 def table_of(fmt: Format, count: int) -> tuple[float, ...]:

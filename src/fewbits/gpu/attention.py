@@ -70,6 +70,8 @@ def _tiling(call: Attention, gpu: Gpu, fmt: Format) -> Tiling:
     # From Hopper on, the matrix unit reads the keys and values from shared memory.
     roomy = gpu.shared_bytes > 200 << 10 and not (call.dropout or call.softcap)
     most, keys = (32, 32) if width > 128 else (128, 64) if roomy else (64, 32)
+    if gpu.runtime == "hip" and gpu.warp == 32:  # Radeon's unit holds each operand twice
+        keys = 16
     rows = min(most, max(power_of_two_above(rows), 16))
     return Tiling(fmt, rows, keys, 8 if rows * max(width, keys) >= 8192 else 4)
 

@@ -83,10 +83,11 @@ def _dots(t: Task, how: Reading | None, rows: Value, first: Value, count: Value)
             area["panel"] + top * pitch,
         )
         lines = [source + minimum(j + i, count - 1) * step for i in range(keys)]
-        with f.loop(0, t.matrix["k"].width, 2 * lanes) as d:
+        with f.loop(0, t.matrix["k"].width, t.lanes) as d:
             for i, line in enumerate(lines):
-                (values + (d * v_step + (j + i) * v_row)).prefetch(2)
-                codes = (line + d * dtype.itemsize).load(code_type(dtype)[2 * lanes])
+                for offset in range(0, t.lanes * dtype.itemsize, 64):
+                    (values + (d * v_step + (j + i) * v_row) + offset).prefetch(2)
+                codes = (line + d * dtype.itemsize).load(code_type(dtype)[t.lanes])
                 for half, part in enumerate(decode(target, codes, dtype, FLOAT32).split(lanes)):
                     for r, total in enumerate(sums[i::keys]):
                         query = (queries + (4 * d + r * pitch) + 4 * half * lanes).load(F32[lanes])
