@@ -27,7 +27,8 @@ class Case(NamedTuple):
     peers: dict[str, list]
     target: float | None
     kernel: str
-    error: float
+    error: float | None
+    in_graph: bool = True
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -115,6 +116,18 @@ def attention(heads, key_heads, queries, keys):
     return Case([ours], peers, 0.7, fb.explain(ours).kernel, error)
 
 
+def adamw(n):
+    arrays = [normal(n, n).abs_() for _ in range(4)]
+    ours = partial(fb.adamw_step, *arrays, step=1)
+    return _beside_copy(ours, 7 * arrays[0].nbytes, None)._replace(in_graph=False)
+
+
+def sgd(n):
+    arrays = [normal(n, n) for _ in range(3)]
+    ours = partial(fb.sgd_step, *arrays, lr=1e-3, momentum=0.9)
+    return _beside_copy(ours, 5 * arrays[0].nbytes, None)._replace(in_graph=False)
+
+
 def cases(unit=1024):
     schemes = {
         "fp8": 1.6,
@@ -135,6 +148,8 @@ def cases(unit=1024):
         count = 2 if function is fb.add else 1
         yield f"{function.__name__}, {side}x{side}", partial(graph, function, count, side)
     yield f"fused silu(x) * y + z, {side}x{side}", partial(graph, gated, 3, side)
+    yield f"AdamW step, bf16 {side}x{side}", partial(adamw, side)
+    yield f"SGD step, bf16 {side}x{side}", partial(sgd, side)
     for scheme in ("fp8-tensor", "fp8"):
         yield f"{wide}^3 {scheme}", partial(square, scheme, False, wide)
         yield f"{wide}^3 {scheme}, bias and gelu", partial(square, scheme, True, wide)
@@ -151,20 +166,25 @@ def cases(unit=1024):
             )
 
 
-def _stopwatch(calls):
+def _stopwatch(calls, in_graph):
     """A function that gives the seconds per call, from a CUDA graph, so without Python's share."""
     calls, graph = calls * -(-16 // len(calls)), torch.cuda.CUDAGraph()
-    for call in calls:
-        call()
-    with torch.cuda.graph(graph):
+
+    def replay():
         for call in calls:
             call()
 
+    replay()
+    if in_graph:
+        with torch.cuda.graph(graph):
+            replay()
+        replay = graph.replay
+
     def measure():
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
+        replay()
         start.record()
-        graph.replay()
+        replay()
         stop.record()
         stop.synchronize()
         return start.elapsed_time(stop) / 1e3 / len(calls)
@@ -173,10 +193,18 @@ def _stopwatch(calls):
 
 
 def row(name, case, rounds):
-    watches = {key: _stopwatch(calls) for key, calls in {"ours": case.ours, **case.peers}.items()}
+    watches = {
+        key: _stopwatch(calls, case.in_graph)
+        for key, calls in {"ours": case.ours, **case.peers}.items()
+    }
     turns = [[measure() for measure in watches.values()] for _ in range(rounds)]
     times = dict(zip(watches, zip(*turns, strict=True), strict=True))
-    cells = [name, case.kernel, *comparison(times, case.peers, case.target), f"{case.error:.1g}"]
+    cells = [
+        name,
+        case.kernel,
+        *comparison(times, case.peers, case.target),
+        "" if case.error is None else f"{case.error:.1g}",
+    ]
     return f"| {' | '.join(cells)} |"
 
 

@@ -16,6 +16,7 @@ if "FEWBITS_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fewbits-tests-")
     os.environ["FEWBITS_CACHE_DIR"] = _cache.name
 os.environ.pop("FEWBITS_ISA", None)
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # other tests are running on the same cores
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["FEWBITS_CACHE_DIR"], "triton"))
 
 hypothesis.settings.register_profile(

@@ -45,6 +45,9 @@ def workload():
     four, six = fb.quantize(x, "nvfp4"), fb.quantize(x, "mxfp6")
     fb.fuse(lambda a, b: (fb.sin(a) % b, fb.floor(a**b), fb.gelu(a).astype("int64") // 3))(x, x[0])
     fb.attention(x, x, x, mask=x[:, :40], softcap=2.0, dropout=0.5), fb.attention(x[:1], q, x)
+    fb.adamw_step(x.astype("float16"), x.astype("float16"), x.copy(), x.copy(), step=1)
+    fb.momentum_sgd_update(x.copy(), x.copy(), 0.1, x.copy())
+    fb.momentum_sgd_update(x.copy(), x.copy(), 0.1, x.copy(), fp32_update=True)
     fb.layer_norm(x), fb.argmax(x, 0), fb.cumsum(x), fb.tanh(x)
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 

@@ -30,3 +30,13 @@ def test_the_first_example_of_the_readme(capsys):
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in fb.__all__ if f"`{name}" not in text] == []
+
+
+@pytest.mark.parametrize("page", ["training"])
+def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL
+    )
+    assert blocks
+    exec("\n".join(blocks), {})

@@ -90,7 +90,7 @@ def test_writing_to_a_tensor_is_seen_by_autograd():
 
 def test_a_gradient_is_never_dropped_in_silence():
     x = torch.ones(2, 2, requires_grad=True)
-    for call in (lambda: fb.cast(x, "bf16"), lambda: fb.linear(x.detach(), x), lambda: fb.pack(x)):
+    for call in (lambda: fb.quantize(x, "fp8"), lambda: fb.add(x.detach(), x), lambda: fb.pack(x)):
         with pytest.raises(ValueError, match="requires a gradient"):
             call()
         with torch.no_grad():

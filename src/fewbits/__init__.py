@@ -19,6 +19,7 @@ from fewbits.ops.fill import arange, full, ones, zeros
 from fewbits.ops.fuse import fuse
 from fewbits.ops.interop import to_numpy, to_torch
 from fewbits.ops.matmul import linear, matmul
+from fewbits.ops.optimizers import adamw_step, momentum_sgd_update, sgd_step
 from fewbits.ops.pack import Packed, pack
 from fewbits.ops.quantize import dequantize, quantize
 from fewbits.quantized import Quantized
@@ -49,7 +50,7 @@ __all__ = [  # noqa: RUF022
     "Quantized", "Scheme", "arange", "cast", "dequantize", "explain", "full", "fuse",
     "get_num_threads", "linear", "load", "matmul", "ones", "pack", "quantize", "round_to", "save",
     "set_num_threads", "to_numpy", "to_torch", "use", "zeros",
-    "attention",
+    "attention", "adamw_step", "momentum_sgd_update", "sgd_step",
     # reductions
     "argmax", "argmin", "cumsum", "layer_norm", "log_softmax", "logsumexp", "mean", "nanargmax",
     "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "norm",

@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 from fewbits.arrays import Buffer, Number, Shape, Spec, contiguous
 from fewbits.expr import Graph
 from fewbits.formats import FLOAT32, UINT8, Format, holds
 from fewbits.layouts import Bits, Panels
-from fewbits.rounding import NOISE_BITS, Rounding
+from fewbits.rounding import GOLDEN, NOISE_BITS, Rounding
 from fewbits.schemes import ScaleRule
 
 # Every scale of a grid is multiplied by the first and then divided by the second, in float32.
@@ -319,3 +319,68 @@ class Attention:
         wide = (name for name, spec in parts.items() if not holds(FLOAT32, spec.dtype))
         too_long = math.prod(self.q.shape[-3:-1]) + self.keys >= 2**30
         return [f"{name} is wider than float32" for name in wide] + ["it is too long"] * too_long
+
+
+Role: TypeAlias = Literal["param", "grad", "momentum", "variance", "peak", "compensation"]
+UpdateMode: TypeAlias = Literal["stochastic", "kahan", "nearest"]
+
+
+class Rule(NamedTuple):
+    """What an optimizer's code is specialized on."""
+
+    kind: Literal["caffe2", "sgd", "adam"]
+    update: UpdateMode = "nearest"
+    decay: Literal["coupled", "decoupled"] | None = None
+    nesterov: bool = False
+    fp32_update: bool = False
+    formats: tuple[tuple[Role, Format], ...] = ()  # of a parameter, its gradient, and its state
+
+    def writes(self, role: Role) -> bool:
+        return role != "grad" or self.kind == "caffe2"
+
+    def is_stochastic(self, role: Role) -> bool:
+        is_nearest = self.update == "nearest" or (self.update, role) == ("kahan", "param")
+        return dict(self.formats)[role].bits == 16 and not is_nearest
+
+    @staticmethod
+    def salt(role: Role) -> int:
+        """Added to the key. Its low half is zero, so that the roles share half of the hashing."""
+        return get_args(Role).index(role) * (GOLDEN >> 32 << 32) % 2**64
+
+
+class Rates(NamedTuple):
+    """A step's run-time numbers. Each is rounded once, to the type of the arithmetic."""
+
+    lr: Number
+    decay: float
+    unscale: float = 1.0
+    keep: float = 0.0  # momentum = keep * momentum + take * grad
+    take: float = 0.0
+    unbias: float = 0.0
+    keep2: float = 0.0  # the same, for the variance and its root
+    take2: float = 0.0
+    unbias2: float = 0.0
+    eps: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Run as `(the buffers of each parameter in turn, Rates, key)`.
+
+    A parameter's stream is what it adds to the key, and to its elements' row-major indices, which
+    count modulo 2^32.
+    """
+
+    name: str
+    rule: Rule
+    arrays: tuple[tuple[Spec, ...], ...]
+    streams: tuple[tuple[int, int], ...]
+    writes: ClassVar = (0,)
+
+    @property
+    def home(self) -> Spec:
+        return self.arrays[0][0]
+
+    @property
+    def work(self) -> int:
+        return sum(specs[0].size for specs in self.arrays)

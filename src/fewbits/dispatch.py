@@ -108,10 +108,14 @@ class Operation(Generic[Call]):
     """
 
     def __init__(
-        self, name: str, describe: Callable[..., Call], kernels: Sequence[Kernel[Call]]
+        self,
+        name: str,
+        describe: Callable[..., Call],
+        kernels: Sequence[Kernel[Call]],
+        remembers: int = 4096,
     ) -> None:
         self.name, self.describe, self.kernels = name, describe, kernels
-        self._planned = lru_cache(maxsize=4096)(self._plan)
+        self._planned = lru_cache(maxsize=remembers)(self._plan)
         self._warned: set[str] = set()
 
     def plan(self, *signature: object) -> tuple[Call, Runner]:

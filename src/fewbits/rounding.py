@@ -19,6 +19,7 @@ Saturation: TypeAlias = Literal["all", "finite", "none"]
 # where mix is `h ^= h >> shift; h *= multiplier` for each pair below (MurmurHash3's constants).
 NOISE_BITS = 24
 NOISE_MIXER = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
+GOLDEN = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, whose multiples lie far apart
 
 
 class Rounding(NamedTuple):
@@ -56,7 +57,7 @@ def noise_key(operation: str, mode: Mode, seed: int | None) -> int:
         return int.from_bytes(os.urandom(8)) if mode == "stochastic" else 0
     if getattr(seed, "ndim", 0) or not hasattr(seed, "__index__"):
         raise TypeError(f"{operation}: seed is {seed!r}, but must be an integer or None.")
-    key = (operator.index(seed) + 0x9E3779B97F4A7C15) % 2**64
+    key = (operator.index(seed) + GOLDEN) % 2**64
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         key = (key ^ key >> shift) * multiplier % 2**64
     return key ^ key >> 31

@@ -96,6 +96,15 @@ def as_if_on_cpu(call: T) -> T:
     return moved
 
 
+def _write_back(out: Buffer, copy: Buffer) -> None:
+    """The bytes between its elements may be another result's, so they are read afresh."""
+    low, high = out.spec.span
+    if high - low > out.spec.size * out.spec.dtype.itemsize:
+        (fresh := download(out)).numpy()[...] = copy.numpy()
+        copy = fresh
+    out.spec.site.upload(_raw(out), copy.owner)
+
+
 def through_host(
     run: Callable[..., Any], writes: tuple[int, ...], home: Spec
 ) -> Callable[..., Any]:
@@ -114,7 +123,7 @@ def through_host(
                 zip(arguments[i], copies[i], strict=True) if many else [(arguments[i], copies[i])]
             ):
                 if out.spec.size:
-                    out.spec.site.upload(_raw(out), copy.owner)
+                    _write_back(out, copy)
         return _rebuilt(result, {np.ndarray: lambda x: place(x, home.library, home.device)})
 
     return staged

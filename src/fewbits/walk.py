@@ -76,6 +76,12 @@ def walk_of(call: Cast) -> Walk:
     )
 
 
+def step_walk(specs: Sequence[Spec]) -> Walk:
+    """The operands are a parameter, its gradient, its state and the logical index."""
+    shape = specs[0].shape
+    return _plain_walk(shape, [*(x.strides for x in specs), contiguous(UINT8, shape).strides], 1, 0)
+
+
 def _strides_of(call: Evaluate) -> list[Shape]:
     """Of the inputs, the outputs and the index."""
     lengths = tuple(call.shape[axis] for axis in call.axes)

@@ -56,7 +56,11 @@ def calls(thorough):
     yield fb.softmax, dense
     yield attend, tensor(2, 1024, 64), thorough
     yield attend, tensor(2, 1024, 16, dtype=torch.float32), False
+    moments = [[tensor(n) for n in (1 << 20, 100, 5000)[: 3 if thorough else 1]] for _ in range(4)]
+    yield (lambda: fb.adamw_step(*moments, step=1),)
     if thorough:
+        halves = [tensor(4096, dtype=torch.half) for _ in range(3)]
+        yield fb.momentum_sgd_update, *halves[:2], 0.1, halves[2]
         yield fb.fuse(lambda x, y: fb.silu(x) * y + fb.sin(y)), dense, dense[0]
         yield (lambda: (fb.prod(dense, 0), fb.argmax(dense), fb.cumsum(dense, 1)),)
         yield (lambda: fb.round_to(tensor(99, dtype=torch.float64), "e5m2", rounding="stochastic"),)

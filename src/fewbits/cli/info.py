@@ -54,6 +54,8 @@ def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
         yield "matmul with float32", name, partial(fb.linear, single, weight)
     for name in ("float32", "float16", "bfloat16"):
         yield "attention", name, partial(fb.attention, *[weights[name]] * 3)
+        copies = (weights[name].copy() for _ in range(2))
+        yield "optimizer steps", name, partial(fb.sgd_step, *copies, lr=0.1)
     if for_gpu:  # where many rows get other kernels, and so do fp16 and fp8
         for short in ("fp16", "bf16", "float32", "e4m3fn"):
             many = np.zeros(_MANY, resolve("info", short).name)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import fewbits as fb
 from fewbits import transfers
-from fewbits.arrays import Array, Library
+from fewbits.arrays import Array, Library, device_of, library_of
 from fewbits.formats import FLOATS, in_numpy
 from fewbits.quantized import moved
 from fewbits.rounding import MODES
@@ -141,10 +141,45 @@ def _attention() -> Iterator[Sample]:
     yield Sample("attention", "decoding fp8", causal, (q[:, :1].astype("float16"), *cache), False)
 
 
+def _stepped(function: Callable[..., None], *arrays: Array) -> Array:
+    """The first of some copies, after two steps on them."""
+    copies = [
+        transfers.place(transfers.fetch("check", x).copy(), library_of(x), device_of(x))
+        for x in arrays
+    ]
+    for step in (1, 2):
+        function(step, *copies)
+    return copies[0]
+
+
+def _steps() -> Iterator[Sample]:
+    def caffe2(step: int, param: Array, grad: Array, buffer: Array) -> None:
+        fb.momentum_sgd_update(grad, buffer, 0.1, param, momentum=0.9, nesterov=True)
+
+    def adamw(step: int, *arrays: Array) -> None:
+        lists = ([x[:1], x[1:3], x[3:, ::2]] for x in arrays)
+        fb.adamw_step(*lists, step=step, seed=0)
+
+    x = _normal(3, 5 * _K).reshape(3, 5, _K)
+    yield Sample(
+        "momentum_sgd_update", "float16", partial(_stepped, caffe2), tuple(x.astype("float16"))
+    )
+    halves = (*x.astype("bfloat16"), (x[1] ** 2).astype("bfloat16"))
+    yield Sample("adamw_step", "bfloat16", partial(_stepped, adamw), halves)
+
+
 @cache
 def samples() -> list[Sample]:
     inexact = (sample._replace(exact=False) for sample in _products())
-    return [*_conversions(), *_schemes(), *inexact, *_full_tiles(), *_graphs(), *_attention()]
+    return [
+        *_conversions(),
+        *_schemes(),
+        *inexact,
+        *_full_tiles(),
+        *_graphs(),
+        *_attention(),
+        *_steps(),
+    ]
 
 
 def values_of(x: Array) -> Values:

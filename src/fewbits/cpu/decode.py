@@ -42,6 +42,10 @@ class Vectors(Isa[Value]):
     def converts_half(self) -> bool:
         return primitives.converts_half(self.target)
 
+    @property
+    def fuses(self) -> bool:
+        return primitives.has_fma(self.target)
+
     def multiply_add(self, a: Value, b: Operand, c: Operand) -> Value:
         return primitives.multiply_add(self.target, a, b, c)
 

@@ -15,6 +15,10 @@ def converts_half(target: Target) -> bool:
     return "f16c" in target.features or target.is_arm
 
 
+def has_fma(target: Target) -> bool:
+    return "fma" in target.features or target.is_arm
+
+
 def has_bf16_dot(target: Target) -> bool:
     return "avx512bf16" in target.features
 
@@ -30,7 +34,7 @@ def subnormals_are_free(target: Target) -> bool:
 
 def multiply_add(target: Target, a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, fused wherever the hardware can."""
-    if "fma" in target.features or target.is_arm:
+    if has_fma(target):
         return fma(a, b, c)
     a, b, c = unify(a, b, c)
     return a * b + c

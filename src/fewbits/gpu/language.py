@@ -105,6 +105,11 @@ class Tile(Lanes):
             return 0 - self
         return (self.view(uint(self.type.bits)) ^ 1 << self.type.bits - 1).view(self.type)
 
+    def as_pointer(self, element: Type) -> Pointer:
+        return Pointer(
+            self.f, self._then(f"{self}.to(tl.pointer_type({_name(element)}))").name, element
+        )
+
     def broadcast(self, shape: Shape) -> Tile:
         text = f"tl.broadcast_to({self}, {list(shape)})"
         return self if shape == self.shape else self._then(text, shape=shape)

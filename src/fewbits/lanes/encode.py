@@ -105,13 +105,17 @@ def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, rando
     size, negative = bits & (sign_bit(work) - 1), bits < 0
     dropped = work.mantissa_bits - fmt.mantissa_bits
     simple = rounding.mode == "nearest" and fmt.mantissa_bits > 0 and dropped > 1
-    if simple and fmt.min_exponent == work.min_exponent:
+    is_drawn = rounding.mode == "stochastic" and fmt.mantissa_bits > 0 and 0 < dropped <= NOISE_BITS
+    if (simple or is_drawn) and fmt.min_exponent == work.min_exponent:
         # In a prefix of the wider format the sign rides along, and overflow carries into infinity.
         is_whole = rounding.saturation == "none" and fmt == Format(
             work.exponent_bits, fmt.mantissa_bits
         )
         wide = (bits if is_whole else size).to(uint(work.bits))
-        magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
+        if is_drawn and random is not None:
+            magnitude = (wide + (random >> NOISE_BITS - dropped).to(wide.type)) >> dropped
+        else:
+            magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
         if is_whole:
             return select(values.ne(values), nan_code(fmt), magnitude).to(_storage(fmt))
     elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:

@@ -118,6 +118,11 @@ class Isa(ABC, Generic[V]):
     def converts_half(self) -> bool:
         """Whether float16 converts in hardware."""
 
+    @property
+    def fuses(self) -> bool:
+        """Whether `multiply_add` rounds once."""
+        return True
+
     @abstractmethod
     def multiply_add(self, a: V, b: V | float, c: V | float) -> V:
         """a * b + c, fused wherever the hardware can."""

@@ -225,16 +225,17 @@ def _row_dots(a: Any, b: Any) -> Any:
 
 
 def _backward(
+    options: _Options,
+    dials: Dials,
+    needed: Sequence[bool],
+    upstream: Array,
     q: Array,
     k: Array,
     v: Array,
     mask: Array | None,
-    options: _Options,
-    dials: Dials,
     result: Array,
     statistics: Array,
-    upstream: Array,
-) -> list[Array]:
+) -> list[Array | None]:
     """The gradients of q, k and v, with every leading axis of the result."""
     given = [
         None if x is None else as_buffer("attention", x) for x in (q, mask, upstream, statistics)
@@ -258,7 +259,25 @@ def _backward(
             delta.owner.reshape(result.shape[:-1]),
         )
     run(queries, keys, values, masks, seen, kept, dials, delta, found)
-    return [x.owner.flatten(-5, -3) for x in found]
+    return [*(x.owner.flatten(-5, -3) for x in found), None]
+
+
+def _with_gradients(inputs: Sequence[Array | None], options: _Options, dials: Dials) -> Array:
+    if any(arrays.library_of(x) != "torch" for x in inputs if x is not None):
+        raise TypeError(
+            "attention: a gradient is wanted, so every array must be a plain torch tensor. "
+            "Dequantize or convert the others, or call it under torch.no_grad()."
+        )
+    if gradients.wanted(inputs[-1]):
+        raise ValueError(
+            "attention: the mask requires a gradient, which is not computed. Pass mask.detach()."
+        )
+
+    def forward(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Sequence[Any]]:
+        result, statistics = _forward(q, k, v, mask, options, dials, may_split=False)
+        return result, (q, k, v, mask, result, statistics)
+
+    return gradients.differentiable(forward, partial(_backward, options, dials), *inputs)
 
 
 def _number(name: str, x: object, low: float, high: float, needs: str) -> float:
@@ -360,7 +379,4 @@ def attention(
     dials = Dials(scale, cap, chance, key)
     if not wanted:
         return _forward(q, k, v, mask, options, dials)[0]
-    forward = partial(_forward, options=options, dials=dials, may_split=False)
-    return gradients.differentiable(
-        "attention", forward, partial(_backward, options=options, dials=dials), (q, k, v), mask
-    )
+    return _with_gradients((q, k, v, mask), options, dials)

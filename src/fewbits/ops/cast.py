@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from fewbits import arrays
 from fewbits import rounding as rules
 from fewbits.arrays import Array, Spec, as_buffer
@@ -10,7 +12,7 @@ from fewbits.cpu import cast as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import DType, Format, resolve
 from fewbits.gpu import cast as gpu
-from fewbits.ops import outputs
+from fewbits.ops import gradients, outputs
 from fewbits.ops.tracing import Traced
 from fewbits.reference import cast as reference
 from fewbits.rounding import Mode, Rounding
@@ -58,7 +60,8 @@ def cast(
     """Convert `x` to `dtype`, rounding once from the source value. Subnormals are kept.
 
     NaN stays NaN. fp4 and fp6 have none, so it becomes their maximum, with a `RuntimeWarning`
-    on the CPU. Integer targets obey `rounding`, clamp, and send NaN to 0.
+    on the CPU. Integer targets obey `rounding`, clamp, and send NaN to 0. A torch tensor's
+    gradient passes straight through a cast to a float type.
 
     Args:
         x: a NumPy, torch, CuPy or JAX array of any float or integer type, shape and strides.
@@ -80,6 +83,9 @@ def cast(
     rule = rules.for_cast("cast", record, rounding, saturate)
     if isinstance(x, Traced) and out is None:
         return x.recorder.round(x, record, rule)
+    if gradients.wanted(x) and out is None and isinstance(record, Format):
+        again = partial(cast, dtype=record, rounding=rounding, saturate=saturate, seed=seed)
+        return gradients.straight_through(again, x)
     source = as_buffer("cast", x)
     key = outputs.noise_key("cast", rounding, seed, source.spec)
     given = None if out is None else outputs.out_buffer("cast", out)
@@ -114,6 +120,9 @@ def round_to(
     if isinstance(x, Traced):
         _require_floats("round_to", x.kind.dtype, record)
         return x.recorder.round(x, record, rule).to(x.work).typed(x.kind.dtype)
+    if gradients.wanted(x):
+        again = partial(round_to, format=record, rounding=rounding, saturate=saturate, seed=seed)
+        return gradients.straight_through(again, x)
     source = as_buffer("round_to", x)
     key = outputs.noise_key("round_to", rounding, seed, source.spec)
     call, run = ROUND_TO.plan(source.spec, record, rule)

@@ -18,6 +18,7 @@ from fewbits.ops.fill import FULL
 from fewbits.ops.matmul import LINEAR, MATMUL
 from fewbits.ops.pack import PACK
 from fewbits.ops.quantize import DEQUANTIZE, QUANTIZE
+from fewbits.ops.step import STEP
 
 OPERATIONS: list[Operation[Any]] = [
     MATMUL,
@@ -30,6 +31,7 @@ OPERATIONS: list[Operation[Any]] = [
     DEQUANTIZE,
     EVALUATE,
     ATTENTION,
+    STEP,
 ]
 KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 

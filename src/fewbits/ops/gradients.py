@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from fewbits import arrays
 from fewbits.arrays import Array
 
 
 def wanted(*inputs: Array) -> bool:
     torch = sys.modules.get("torch")
-    return bool(torch and torch.is_grad_enabled()) and any(
-        arrays.library_of(x) == "torch" and x.requires_grad for x in inputs
-    )
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
 
 
 @cache
@@ -24,48 +23,45 @@ def _function() -> Any:
 
     class Fewbits(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, forward: Any, backward: Any, *tensors: Any) -> Any:
-            result, statistics = forward(*tensors)
+        def forward(context: Any, forward: Any, backward: Any, *inputs: Any) -> Any:
+            result, kept = forward(*inputs)
             context.differentiate = backward
-            context.save_for_backward(*tensors, result, statistics)
+            context.shapes = [getattr(x, "shape", None) for x in inputs]
+            context.others = [None if isinstance(x, torch.Tensor) else x for x in kept]
+            context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in kept))
             return result
 
         @staticmethod
         def backward(context: Any, upstream: Any) -> Any:
             if torch.is_grad_enabled():
                 raise ValueError("fewbits computes no second derivative. Leave out create_graph.")
-            *tensors, result, statistics = context.saved_tensors
-            found = context.differentiate(
-                *tensors, result=result, statistics=statistics, upstream=upstream
+            pairs = zip(context.saved_tensors, context.others, strict=True)
+            kept, needed = [y if x is None else x for x, y in pairs], context.needs_input_grad[2:]
+            found = zip(
+                context.differentiate(needed, upstream, *kept), context.shapes, needed, strict=True
             )
             return (
                 None,
                 None,
-                *(g.sum_to_size(x.shape) for g, x in zip(found, tensors, strict=False)),
-                None,
+                *(g.sum_to_size(shape) if wants else None for g, shape, wants in found),
             )
 
     return Fewbits
 
 
 def differentiable(
-    operation: str,
-    forward: Callable[..., Any],
-    backward: Callable[..., Any],
-    inputs: Sequence[Array],
-    constant: Array | None,
+    forward: Callable[..., tuple[Array, Sequence[Any]]],
+    backward: Callable[..., Sequence[Array | None]],
+    *inputs: Any,
 ) -> Array:
-    """`forward(*inputs, constant)` gives a result and statistics, which `backward` gets by name.
+    """`forward(*inputs)` gives a result, and what to keep for `backward(needed, upstream, *kept)`.
 
-    `backward` gives each input's gradient, which may still have the axes it was broadcast along.
+    That gives a gradient for each input that is `needed`, which may still have the axes that it was
+    broadcast along.
     """
-    if any(arrays.library_of(x) != "torch" for x in (*inputs, constant) if x is not None):
-        raise TypeError(
-            f"{operation}: a gradient is wanted, so every array must be a plain torch tensor. "
-            "Dequantize or convert the others, or call it under torch.no_grad()."
-        )
-    if wanted(constant):
-        raise ValueError(
-            f"{operation}: the mask requires a gradient, which is not computed. Pass mask.detach()."
-        )
-    return _function().apply(forward, backward, *inputs, constant)
+    return _function().apply(forward, backward, *inputs)
+
+
+def straight_through(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`, with the gradient of the identity."""
+    return differentiable(lambda x: (function(x), ()), lambda _, upstream: [upstream], x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
@@ -17,9 +17,9 @@ from fewbits.dispatch import Operation
 from fewbits.expr import Graph
 from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
 from fewbits.gpu.matmul import kernels as gpu
-from fewbits.ops import outputs, ufuncs
+from fewbits.ops import gradients, matmul_gradients, outputs, ufuncs
 from fewbits.ops.fuse import activation_graph
-from fewbits.ops.pack import operand
+from fewbits.ops.pack import Packed, operand
 from fewbits.reference import matmul as reference
 
 Activation: TypeAlias = str | Callable[[Any], Any]
@@ -123,8 +123,7 @@ MATMUL = Operation("matmul", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.K
 LINEAR = Operation("linear", _describe, MATMUL.kernels)
 
 
-def _activation(name: str, activation: Activation, a: Factor, b: Factor) -> Graph:
-    """A function of the caller's is traced on every call, so that it may read changing numbers."""
+def _function_of(name: str, activation: Activation) -> Callable[[Any], Any]:
     function = _ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
     if not callable(function):
         error = ValueError if isinstance(activation, str) else TypeError
@@ -132,6 +131,12 @@ def _activation(name: str, activation: Activation, a: Factor, b: Factor) -> Grap
         raise error(
             f"{name}: unknown activation {activation!r}. Use one of {known}, a function, or None."
         )
+    return function
+
+
+def _activation(name: str, activation: Activation, a: Factor, b: Factor) -> Graph:
+    """A function of the caller's is traced on every call, so that it may read changing numbers."""
+    function = _function_of(name, activation)
     work = working_format(*(factor.codes.dtype for factor in (a, b) if not factor.scales))
     return (_known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph)(
         name, function, work
@@ -164,6 +169,31 @@ def _detached_number(number: Number, out: Buffer) -> Number:
     return Resident(*outputs.detached(as_buffer("matmul", number.owner), out)[1:])
 
 
+def _slope(name: str, activation: Activation | None) -> Callable[[Any], Any] | None:
+    function = _function_of(name, activation) if activation is not None else None
+    if function is not None and function not in matmul_gradients.SLOPES:
+        raise ValueError(
+            f"{name}: a gradient is wanted, but only {', '.join(_ACTIVATIONS)} have one. "
+            "Apply the function to the result, in torch."
+        )
+    return matmul_gradients.SLOPES.get(function)
+
+
+def _require_differentiable(name: str, operands: Sequence[Array], scale: Array) -> None:
+    """While gradients are still enabled, so that a scale which needs one is refused."""
+    for x in operands:
+        if (
+            arrays.library_of(x) != "torch"
+            and not operand(name, x).factor.scales
+            and not isinstance(x, Packed)
+        ):
+            raise TypeError(
+                f"{name}: a gradient is wanted, so a plain operand must be a torch tensor. "
+                "Convert it with to_torch."
+            )
+    as_buffer(name, 1.0 if scale is None else scale)
+
+
 def _product(
     operation: Operation[Matmul],
     left: Array,
@@ -177,6 +207,23 @@ def _product(
     out: Array | None,
 ) -> Array:
     name = operation.name
+    if out is None and gradients.wanted(left, right, bias):
+        _require_differentiable(name, (left, right), scale)
+        product = matmul_gradients.Product(
+            matmul, (flip_a, flip_b), scale, _slope(name, activation)
+        )
+
+        def forward(a: Array, b: Array, bias: Array | None) -> Array:
+            result = _product(
+                operation, a, b, flip_a, flip_b, scale, bias, activation, out_dtype, None
+            )
+            if arrays.library_of(result) != "torch" or not result.is_floating_point():
+                raise TypeError(
+                    f"{name}: a gradient is wanted, so the result must be a torch tensor of floats."
+                )
+            return result
+
+        return product(forward, left, right, bias)
     a, b = operand(name, left), operand(name, right)
     graph = None if activation is None else _activation(name, activation, a.factor, b.factor)
     factor = scale if type(scale) is float else _number(name, scale, a.codes.spec)
@@ -216,7 +263,8 @@ def matmul(
     """`activation(scale * (a @ b) + bias)`, narrowed once, on the store.
 
     Sums are float32, or float64 if an operand needs it. Narrow operands are decoded a block at a
-    time, never whole. The result does not depend on the number of threads.
+    time, never whole. The result does not depend on the number of threads. Plain torch operands
+    and the bias get gradients, beside a frozen `Quantized` or `Packed` too.
 
     Args:
         a, b: arrays of any float format, `Quantized` or `Packed`, of shapes (..., M, K) and

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,18 +15,26 @@ from fewbits.formats import DType
 from fewbits.rounding import Mode
 
 
-def out_buffer(operation: str, out: Array) -> Buffer:
+def out_buffer(operation: str, out: Array, what: str = "out") -> Buffer:
     library = arrays.library_of(out)
     if library == "jax":
-        raise TypeError(f"{operation}: out is a JAX array, which is immutable. Leave out out=.")
+        advice = "Leave out out=." if what == "out" else "Pass a NumPy copy."
+        raise TypeError(f"{operation}: {what} is a JAX array, which is immutable. {advice}")
     if library == "numpy" and not isinstance(out, np.ndarray):
-        raise TypeError(f"{operation}: out is {type(out).__name__}, but must be an array.")
+        raise TypeError(f"{operation}: {what} is {type(out).__name__}, but must be an array.")
     buffer = as_buffer(operation, out)
     if library == "numpy" and not out.flags.writeable:
-        raise ValueError(f"{operation}: out is read-only. Pass a writable array.")
+        raise ValueError(f"{operation}: {what} is read-only. Pass a writable array.")
     if out.is_neg() if library == "torch" else not out.dtype.isnative:
-        raise ValueError(f"{operation}: out is byte-swapped or a negated view. Pass a plain array.")
+        raise ValueError(
+            f"{operation}: {what} is byte-swapped or a negated view. Pass a plain array."
+        )
     return buffer
+
+
+def buffers(operation: str, what: str, given: Sequence[Array], written: bool) -> list[Buffer]:
+    """Of many arrays, which are to be written or else only read."""
+    return [out_buffer(operation, x, what) if written else as_buffer(operation, x) for x in given]
 
 
 def result_spec(
@@ -46,12 +55,16 @@ def result_spec(
         raise TypeError(f"{operation}: out is {out.dtype}, but the result is {dtype}.")
     if out.shape != shape:
         raise ValueError(f"{operation}: out has shape {out.shape}, but the result has {shape}.")
-    if out.size and _repeats_elements(out):
+    require_distinct(operation, "out", out)
+    return out
+
+
+def require_distinct(operation: str, what: str, spec: Spec) -> None:
+    if spec.size and _repeats_elements(spec):
         raise ValueError(
-            f"{operation}: out has strides {out.strides}, so its elements may share memory. "
+            f"{operation}: {what} has strides {spec.strides}, so its elements may share memory. "
             "Pass an array that is not broadcast or overlapping."
         )
-    return out
 
 
 def _repeats_elements(spec: Spec) -> bool:
@@ -65,23 +78,29 @@ def _repeats_elements(spec: Spec) -> bool:
 
 def detached(buffer: Buffer, out: Buffer) -> Buffer:
     """An input that writing to `out` cannot disturb: a copy of its bytes if the two overlap."""
-    if not buffer.overlaps(out):
-        return buffer
+    return transfers.duplicate(buffer) if may_share(buffer, out) else buffer
+
+
+def may_share(a: Buffer, b: Buffer) -> bool:
+    if not a.overlaps(b):
+        return False
     # NumPy reads only their addresses, so it does not matter what device these are on.
-    mine, theirs = (x._replace(spec=replace(x.spec, device="cpu")).numpy() for x in (buffer, out))
+    mine, theirs = (x._replace(spec=replace(x.spec, device="cpu")).numpy() for x in (a, b))
     try:  # columns of one matrix share a span of bytes, but no element
-        if not np.shares_memory(mine, theirs, max_work=10_000):  # type: ignore[arg-type]
-            return buffer
+        return np.shares_memory(mine, theirs, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
-        pass
-    return transfers.duplicate(buffer)
+        return True
 
 
 def delivered(out: Array) -> Array:
     """The caller's `out`, once it has been written."""
-    if arrays.library_of(out) == "torch" and not out.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(out)
+    all_delivered([out])
     return out
+
+
+def all_delivered(written: Sequence[Array]) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.autograd.graph.increment_version([x for x in written if isinstance(x, torch.Tensor)])
 
 
 def noise_key(operation: str, mode: Mode, seed: int | None, source: Spec) -> int:

@@ -1,0 +1,111 @@
+"""The optimizers' arithmetic, from the codes of some elements to their new codes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from fewbits.calls import Role, Rule
+from fewbits.formats import FLOAT16, FLOAT32, Format, working_format
+from fewbits.lanes.decode import decode
+from fewbits.lanes.encode import encode, noise
+from fewbits.lanes.exact import bits_of, is_finite, larger
+from fewbits.lanes.types import F32, F64, U32, U64, float_type
+from fewbits.lanes.values import Isa, V, select
+from fewbits.rounding import for_store
+
+
+def step(
+    isa: Isa[V], rule: Rule, codes: Mapping[Role, V], rate: Callable[[str], V], index: V, key: V
+) -> dict[Role, V]:
+    """`rate` gives a field of `Rates` by name, in float64, and `index` has 32 bits."""
+    formats = dict(rule.formats)
+    work = working_format(formats["param"])
+    old = {role: decode(isa, codes[role], fmt, work) for role, fmt in formats.items()}
+
+    def number(name: str) -> V:
+        return rate(name).to(float_type(work))
+
+    def stored(role: Role, values: V) -> V:
+        if not rule.is_stochastic(role):
+            return encode(isa, values, formats[role], for_store(formats[role]))
+        random = noise(index.to(U32).to(U64), key + rule.salt(role))
+        return encode(isa, values, formats[role], for_store(formats[role], "stochastic"), random)
+
+    if rule.kind == "caffe2":
+        new = _caffe2(isa, rule, old, number)
+        return {role: stored(role, values) for role, values in new.items()}
+    param, grad = old["param"], old["grad"] * number("unscale")
+    if rule.decay == "coupled":
+        grad += param * number("decay")
+    direction, new = (_adam if rule.kind == "adam" else _sgd)(rule, old, grad, number)
+    if rule.decay == "decoupled":
+        direction += param * number("decay")
+    fall = direction * number("lr")
+    results = {role: stored(role, values) for role, values in new.items()}
+    if "compensation" not in old:
+        return results | {"param": stored("param", param - fall)}
+    owed = old["compensation"] - fall
+    results["param"] = stored("param", param + owed)
+    left = (param - decode(isa, results["param"], formats["param"], work)) + owed
+    return results | {"compensation": stored("compensation", select(is_finite(left), left, 0.0))}
+
+
+def _sgd(
+    rule: Rule, old: Mapping[Role, V], grad: V, number: Callable[[str], V]
+) -> tuple[V, dict[Role, V]]:
+    if "momentum" not in old:
+        return grad, {}
+    momentum = old["momentum"] * number("keep") + grad * number("take")
+    return grad + momentum * number("keep") if rule.nesterov else momentum, {"momentum": momentum}
+
+
+def _adam(
+    rule: Rule, old: Mapping[Role, V], grad: V, number: Callable[[str], V]
+) -> tuple[V, dict[Role, V]]:
+    momentum = old["momentum"] * number("keep") + grad * number("take")
+    variance = old["variance"] * number("keep2") + grad * number("take2") * grad
+    new: dict[Role, V] = {"momentum": momentum, "variance": variance}
+    if "peak" in old:
+        new["peak"] = variance = larger(old["peak"], variance)
+    size = variance.sqrt() * number("unbias2") + number("eps")
+    return momentum * number("unbias") / size, new
+
+
+def _caffe2(
+    isa: Isa[V], rule: Rule, old: Mapping[Role, V], number: Callable[[str], V]
+) -> dict[Role, V]:
+    """Every operation is rounded once to `fmt`. float32 is wide enough for all but the FMAs."""
+    fmt = FLOAT32 if rule.fp32_update else dict(rule.formats)["param"]
+
+    def rounded(x: V) -> V:
+        return decode(isa, encode(isa, x, fmt, for_store(fmt)), fmt, FLOAT32)
+
+    def fused(a: V, b: V, c: V) -> V:
+        return rounded(_unrounded_fma(isa, a, b, c, fmt))
+
+    param, grad = old["param"], old["grad"]
+    lr, keep, decay = (rounded(number(name)) for name in ("lr", "keep", "decay"))
+    decayed = fused(param, decay, grad)
+    grad = select(is_finite(param), decayed, select(decay.eq(0), grad, decayed))
+    kept = rounded(old["momentum"] * keep)
+    fall = momentum = fused(grad, lr, kept)
+    if rule.nesterov:
+        fall = rounded(fused(momentum, keep, momentum) - kept)
+    return {"param": param - fall, "grad": fall, "momentum": momentum}
+
+
+def _unrounded_fma(isa: Isa[V], a: V, b: V, c: V, fmt: Format) -> V:
+    """A value that rounds to `fmt` as the exact a * b + c would.
+
+    The product is exact in the wider type, and the sum is rounded to odd, so it is never a tie.
+    """
+    if fmt == FLOAT32 and isa.fuses:
+        return isa.multiply_add(a, b, c)
+    a, b, c = (x.to(F32 if fmt == FLOAT16 else F64) for x in (a, b, c))
+    product = a * b
+    total = product + c
+    seen = total - product
+    error = (product - (total - seen)) + (c - seen)
+    bits = bits_of(total)
+    odd = select((bits ^ bits_of(error)) < 0, bits - 1, bits) | 1
+    return select((error < 0.0) | (error > 0.0), odd, bits).view(total.type[1])

@@ -1,0 +1,175 @@
+"""Running optimizer steps. Every array of every update is checked before the first one changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+from fewbits import arrays
+from fewbits.arrays import Array, Buffer, Resident, Spec
+from fewbits.calls import Rates, Role, Rule, Step
+from fewbits.cpu import step as cpu
+from fewbits.dispatch import Operation
+from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, working_format
+from fewbits.gpu import step as gpu
+from fewbits.ops import outputs
+from fewbits.reference import step as reference
+from fewbits.rounding import GOLDEN
+
+
+class Update(NamedTuple):
+    """Parameters that share their options, although not their types or devices."""
+
+    rule: Rule  # without its formats
+    rates: Rates
+    key: int
+    arrays: Mapping[Role, Sequence[Array]]  # the parameters first, and then their gradients
+    streams: tuple[tuple[int, int], ...]  # each one's number, and its first element's
+
+
+def argument_name(rule: Rule, role: Role) -> str:
+    """As callers and torch's state know it."""
+    momentum = "exp_avg" if rule.kind == "adam" else "momentum_buffer"
+    return {"momentum": momentum, "variance": "exp_avg_sq", "peak": "max_exp_avg_sq"}.get(
+        role, role
+    )
+
+
+def _allowed(rule: Rule, role: Role, param: Format) -> list[Format]:
+    if rule.kind == "caffe2" or role in ("param", "grad"):
+        return [param]
+    underflows = param == FLOAT16 and role in ("variance", "peak", "compensation")
+    return list(dict.fromkeys([BFLOAT16, FLOAT32, *[param] * (not underflows)]))
+
+
+def _checked(name: str, rule: Rule, specs: Mapping[Role, Spec], number: int) -> Rule:
+    """The rule with one parameter's formats."""
+    param, formats = specs["param"], []
+    arrays.common_device(name, *specs.values())
+    kinds = (FLOAT16, BFLOAT16, FLOAT32, *[FLOAT64] * (rule.kind != "caffe2"))
+    if not isinstance(param.dtype, Format) or param.dtype not in kinds:
+        raise TypeError(f"{name}: parameter {number} is {param.dtype}, but must be one of {kinds}.")
+    for role, spec in specs.items():
+        what = f"{argument_name(rule, role)} of parameter {number}"
+        if spec.shape != param.shape:
+            raise ValueError(f"{name}: {what} has shape {spec.shape}, but needs {param.shape}.")
+        allowed = _allowed(rule, role, param.dtype)
+        if not isinstance(spec.dtype, Format) or spec.dtype not in allowed:
+            raise TypeError(
+                f"{name}: {what} is {spec.dtype}, but beside {param.dtype} it must be "
+                f"{' or '.join(map(str, allowed))}."
+                + " In float16 it would underflow."
+                * (spec.dtype == param.dtype)
+            )
+        if rule.writes(role):
+            outputs.require_distinct(name, what, spec)
+        formats.append((role, spec.dtype))
+    is_wide = working_format(param.dtype) == param.dtype and len({f for _, f in formats}) == 1
+    return rule._replace(formats=tuple(formats), update="nearest" if is_wide else rule.update)
+
+
+class _Batch(NamedTuple):
+    call: Step
+    positions: tuple[int, ...]  # of its arrays among an update's
+
+
+@lru_cache(maxsize=256)
+def _batches(
+    name: str,
+    rule: Rule,
+    roles: tuple[Role, ...],
+    specs: tuple[Spec, ...],
+    streams: tuple[tuple[int, int], ...],
+) -> list[_Batch]:
+    """Split an update, whose specs are listed role by role, by formats and device."""
+    alike: dict[tuple[Rule, str, str], list[int]] = {}
+    count = len(streams)
+    for i, (number, _) in enumerate(streams):
+        typed = _checked(name, rule, dict(zip(roles, specs[i::count], strict=True)), number)
+        alike.setdefault((typed, specs[i].library, specs[i].device), []).append(i)
+    batches = []
+    for (typed, *_), members in alike.items():
+        salted = tuple((streams[i][0] * GOLDEN % 2**64, streams[i][1] % 2**32) for i in members)
+        call = Step(name, typed, tuple(specs[i::count] for i in members), salted)
+        batches.append(_Batch(call, tuple(j for i in members for j in range(i, len(specs), count))))
+    return batches
+
+
+STEP: Operation[Step] = Operation(
+    "step", lambda _, call: call, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], remembers=256
+)
+
+
+@lru_cache(maxsize=8)
+def _clash(
+    specs: tuple[Spec, ...], addresses: tuple[int, ...], written: tuple[bool, ...]
+) -> tuple[int, int] | None:
+    """Two arrays that share memory, of which one is written."""
+    spans = sorted(
+        (at + x.span[0], at + x.span[1], i)
+        for i, (x, at) in enumerate(zip(specs, addresses, strict=True))
+    )
+    reaching: list[tuple[int, int]] = []
+    for low, high, i in spans:
+        reaching = [(end, j) for end, j in reaching if end > low]
+        for _, j in reaching:
+            a, b = (Buffer(specs[k], addresses[k], None) for k in (i, j))
+            if (
+                (written[i] or written[j])
+                and a.spec.device == b.spec.device
+                and outputs.may_share(a, b)
+            ):
+                return j, i
+        reaching.append((high, i))
+    return None
+
+
+def _require_apart(name: str, updates: Sequence[Update], buffers: list[Buffer]) -> None:
+    specs, addresses, _ = zip(*buffers, strict=True)
+    written = chain(*([u.rule.writes(role)] * len(u.streams) for u in updates for role in u.arrays))
+    if clash := _clash(specs, addresses, tuple(written)):
+        names = [
+            f"{argument_name(u.rule, role)} of parameter {number}"
+            for u in updates
+            for role in u.arrays
+            for number, _ in u.streams
+        ]
+        raise ValueError(
+            f"{name}: {' and '.join(names[i] for i in clash)} share memory, but a step writes in "
+            "place. Give each its own, and list a parameter only once."
+        )
+
+
+def run(name: str, updates: Sequence[Update]) -> None:
+    planned, everything = [], []
+    for rule, rates, key, given, streams in updates:
+        buffers = [
+            buffer
+            for role, column in given.items()
+            for buffer in outputs.buffers(
+                name, argument_name(rule, role), column, rule.writes(role)
+            )
+        ]
+        everything += buffers
+        for call, positions in _batches(
+            name, rule, tuple(given), tuple([b.spec for b in buffers]), streams
+        ):
+            if call.home.on_gpu and rule.kind != "caffe2" and call.home.site.is_capturing():
+                raise ValueError(
+                    f"{name}: a CUDA graph would replay the same step count and random bits every "
+                    "time. Call it outside the graph."
+                )
+            if isinstance(rates.lr, Resident):
+                arrays.common_device(name, call.home, arrays.as_buffer(name, rates.lr.owner).spec)
+            planned.append(
+                (STEP.plan(call)[1], tuple(map(buffers.__getitem__, positions)), rates, key)
+            )
+    if everything:
+        _require_apart(name, updates, everything)
+    for start, *arguments in planned:
+        start(*arguments)
+    for update in updates:
+        for role in filter(update.rule.writes, update.arrays):
+            outputs.all_delivered(update.arrays[role])

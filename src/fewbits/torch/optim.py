@@ -1,0 +1,269 @@
+"""torch's SGD, Adam and AdamW, fused, and made to work on 16-bit parameters with no master copy."""
+
+from __future__ import annotations
+
+import math
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fewbits.calls import Rates, Role, Rule, UpdateMode
+from fewbits.ops import optimizers
+from fewbits.ops import step as steps
+
+__all__ = ["SGD", "Adam", "AdamW"]
+
+_VERSION_KEY, _VERSION = "fewbits_version", 1  # in each group, which every checkpointer keeps
+_State = dict[str, Any]
+
+
+@dataclass
+class _Kept:
+    """Hides a tensor from torch, which would convert it to its parameter's dtype on loading."""
+
+    tensor: Tensor
+
+
+class _Fused(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True
+    _read: ClassVar[Callable[[str, Mapping[str, Any], Any, Any], tuple[Rule, Rates]]]
+
+    def __init__(
+        self,
+        params: Any,
+        *arguments: Any,
+        update: UpdateMode = "stochastic",
+        seed: int = 0,
+        state_dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, *arguments, **options)
+        own = {"update": update, "seed": seed, "state_dtype": state_dtype, _VERSION_KEY: _VERSION}
+        self.defaults.update(own)
+        for group in self.param_groups:
+            group.update(own | group)
+            self._check(group)
+
+    def _check(self, group: _State) -> None:
+        name = type(self).__name__
+        optimizers.checked_update(name, group["update"])
+        if not isinstance(group["seed"], int):
+            raise TypeError(f"{name}: seed is {group['seed']!r}, but must be an integer.")
+        if group["state_dtype"] not in (None, torch.bfloat16, torch.float32):
+            raise TypeError(
+                f"{name}: state_dtype is {group['state_dtype']!r}, but must be torch.bfloat16, "
+                "torch.float32 or None."
+            )
+        if group.get("differentiable") or group.get("capturable"):
+            raise ValueError(f"{name}: its step is not differentiable or capturable. Use torch's.")
+
+    @abstractmethod
+    def _names(self, group: _State) -> dict[Role, str]:
+        """Of the state, apart from the compensation."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Bad input raises before any has changed."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _step(self) -> None:
+        # GradScaler sets these two for the length of the call.
+        if getattr(self, "found_inf", False):
+            return
+        scale = getattr(self, "grad_scale", None)
+        updates, counted, fresh, first = [], [], dict[Tensor, _State](), 0
+        for group in self.param_groups:
+            for key, members in self._by_count(group, first, fresh).items():
+                updates.append(self._update(group, key, members, 1.0 if scale is None else scale))
+                counted.append((key[0], members))
+            first += len(group["params"])
+        steps.run(type(self).__name__, updates)
+        for count, members in counted:
+            for *_, state in members:
+                state["step"] = count
+        for param, state in fresh.items():
+            self.state[param].update(state)
+
+    def _by_count(
+        self, group: _State, first: int, fresh: dict[Tensor, _State]
+    ) -> dict[tuple[int, bool], list[tuple[int, Tensor, Tensor, _State]]]:
+        """By (step, whether compensated): each parameter's number, itself, its gradient and state.
+
+        State that had to be made is noted in `fresh`, to be kept only if the step succeeds.
+        """
+        self._check(group)
+        kahan, names = group["update"] == "kahan", set(self._names(group).values())
+        found: dict[tuple[int, bool], list[tuple[int, Tensor, Tensor, _State]]] = {}
+        for number, param in enumerate(group["params"], first):
+            if (grad := param.grad) is None:
+                continue
+            state, compensated = self.state.get(param, {}), kahan and param.itemsize == 2
+            wanted = names | {"compensation"} if compensated else names
+            if not state or not state.keys() >= wanted:
+                state = fresh[param] = state | {
+                    name: _zeros(param, group, name) for name in wanted - state.keys()
+                }
+            key = state.get("step", 0) + 1, compensated
+            found.setdefault(key, []).append((number, param, grad, state))
+        return found
+
+    def _update(
+        self,
+        group: _State,
+        key: tuple[int, bool],
+        members: list[tuple[int, Tensor, Tensor, _State]],
+        scale: Any,
+    ) -> steps.Update:
+        name, (count, compensated) = type(self).__name__, key
+        rule, rates = type(self)._read(name, group, count, scale)
+        numbers, params, grads, states = zip(*members, strict=True)
+        columns: dict[Role, Any] = {"param": params, "grad": grads}
+        columns |= {
+            role: [s[stored] for s in states] for role, stored in self._names(group).items()
+        }
+        if compensated:
+            columns["compensation"] = [state["compensation"] for state in states]
+        elif rule.update == "kahan":
+            rule = rule._replace(update="stochastic")
+        firsts = [0] * len(params)
+        if (sharded := _sharded_type()) and sharded in map(type, params):
+            firsts = [_first_index(p) if isinstance(p, sharded) else 0 for p in params]
+            columns = {role: list(map(_local, xs, params)) for role, xs in columns.items()}
+        noise = optimizers.step_key(name, group["seed"], count)
+        return steps.Update(rule, rates, noise, columns, tuple(zip(numbers, firsts, strict=True)))
+
+    def load_state_dict(self, state_dict: _State) -> None:
+        """Load this class's state, bit for bit, or that of torch's class of the same name."""
+        with self.register_load_state_dict_pre_hook(_Fused._adopted):  # type: ignore[arg-type]
+            super().load_state_dict(state_dict)
+
+    def _adopted(self, saved: _State) -> _State:
+        name, groups = type(self).__name__, saved["param_groups"]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            return saved  # for torch to refuse
+        _require_version(name, groups)
+        if any(("betas" in group) != ("betas" in self.defaults) for group in groups):
+            raise ValueError(f"{name}: this state is from another kind of optimizer.")
+        # Torch's own ways of running mean nothing here.
+        merged = [
+            mine | theirs | {"capturable": False}
+            for mine, theirs in zip(self.param_groups, groups, strict=True)
+        ]
+        for group in merged:
+            self._check(group)
+        keys, params = (chain(*(g["params"] for g in each)) for each in (groups, self.param_groups))
+        state = dict(saved["state"])
+        for key, param in zip(keys, params, strict=True):
+            if key in state:
+                state[key] = dict(_adopted_state(name, key, state[key], param))
+        return saved | {"state": state, "param_groups": merged}
+
+    def __setstate__(self, state: _State) -> None:
+        _require_version(type(self).__name__, state["param_groups"])
+        for entries in state["state"].values():
+            entries.update({k: v.tensor for k, v in entries.items() if isinstance(v, _Kept)})
+        torch.optim.Optimizer.__setstate__(self, state)
+
+
+def _require_version(name: str, groups: list[_State]) -> None:
+    if (version := max(group.get(_VERSION_KEY, 0) for group in groups)) > _VERSION:
+        raise ValueError(
+            f"{name}: this state has format version {version}, but this release reads up to "
+            f"{_VERSION}. Upgrade fewbits."
+        )
+
+
+def _adopted_state(
+    name: str, key: object, saved: _State, param: Tensor
+) -> Iterator[tuple[str, Any]]:
+    # torch's SGD counts no steps, but a buffer shows that it has taken one.
+    yield "step", int(saved.get("step", saved.get("momentum_buffer") is not None))
+    for entry, value in saved.items():
+        if entry == "step" or value is None:
+            continue
+        if isinstance(value, Tensor):
+            if value.shape != param.shape:
+                raise ValueError(
+                    f"{name}: {entry} of parameter {key} has shape {tuple(value.shape)}, but the "
+                    f"parameter has {tuple(param.shape)}."
+                )
+            dtype = torch.bfloat16 if value.dtype == torch.float16 else value.dtype
+            dtype = torch.float32 if dtype == torch.float64 != param.dtype else dtype
+            value = _Kept(value.detach().to(param.device, dtype, copy=True))
+        yield entry, value
+
+
+def _zeros(param: Tensor, group: _State, name: str) -> Tensor:
+    default = torch.bfloat16 if param.itemsize == 2 else param.dtype
+    dtype = default if name == "compensation" else group["state_dtype"] or default
+    return torch.zeros_like(param, dtype=dtype)
+
+
+def _sharded_type() -> Any:
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def _local(x: Any, param: Any) -> Any:
+    """This rank's part of a parameter, its gradient or its state."""
+    if not isinstance(x, _sharded_type()):
+        return x
+    return (
+        x if x.placements == param.placements else x.redistribute(placements=param.placements)
+    ).to_local()
+
+
+def _first_index(param: Any) -> int:
+    """With it, rows that are sharded round as they would on one machine."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, corner = compute_local_shape_and_global_offset(
+        param.shape, param.device_mesh, param.placements
+    )
+    return sum(i * math.prod(param.shape[axis + 1 :]) for axis, i in enumerate(corner))
+
+
+class SGD(_Fused, torch.optim.SGD):
+    """`torch.optim.SGD`, with its arguments, and the three that `Adam` here adds."""
+
+    _read = optimizers.read_sgd
+
+    def _names(self, group: _State) -> dict[Role, str]:
+        return {"momentum": "momentum_buffer"} if group["momentum"] else {}
+
+
+class Adam(_Fused, torch.optim.Adam):
+    """`torch.optim.Adam`, with its arguments and these, which a group may also set.
+
+    Args:
+        update: "stochastic", "kahan" or "nearest", as for `fewbits.adamw_step`.
+        seed: with the step and a parameter's index, it decides the rounding. Replicas need the
+            same one, and so it is not drawn from torch's generator.
+        state_dtype: by default bfloat16 for 16-bit parameters, and otherwise the parameter's.
+    """
+
+    _read = optimizers.read_adam
+
+    def _names(self, group: _State) -> dict[Role, str]:
+        roles: list[Role] = ["momentum", "variance", "peak"]
+        return {
+            role: steps.argument_name(Rule("adam"), role) for role in roles[: 2 + group["amsgrad"]]
+        }
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with its arguments, and the three that `Adam` here adds."""
+
+    def __setstate__(self, state: _State) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
