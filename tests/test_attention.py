@@ -10,6 +10,7 @@ from attention_cases import CASES, Case, exact, normal
 from harness import guarded, run_python
 from oracles import dequantized
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import fewbits as fb
 import fewbits.torch as fbt
@@ -226,3 +227,48 @@ ERRORS = [
 def test_bad_input(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+def test_torch_s_causal_biases_and_broadcast_queries(make):
+    q, k, v = torch.randn(5, 8), *torch.randn(2, 2, 3, 7, 8)
+    wanted = functional.scaled_dot_product_attention(q, k, v, make(5, 7)._materialize())
+    torch.testing.assert_close(fbt.scaled_dot_product_attention(q, k, v, make(5, 7)), wanted)
+    with pytest.raises(TypeError, match="causal="):
+        fb.attention(q, k[0, 0], v[0, 0], mask=make(5, 7))
+
+
+def test_torch_s_compiler_steps_around_it():
+    x, function = torch.randn(2, 5, 8), lambda x: fbt.scaled_dot_product_attention(x, x, x) * 2
+    assert torch.equal(torch.compile(function, backend="eager")(x), function(x))
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-block", "mxfp6", "nvfp4"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_quantized_keys_and_values_of_no_width(scheme, rows):
+    empty, ones = fb.quantize(torch.ones(3, 0), scheme), torch.ones(3, 8)
+    assert fb.attention(torch.ones(rows, 8), ones, empty).shape == (rows, 0)
+    torch.testing.assert_close(fb.attention(torch.ones(rows, 0), empty, ones), torch.ones(rows, 8))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_gradients_beside_broadcast_fp8(trained):
+    q, k = torch.randn(2, 4, 5, 8, requires_grad=True), torch.randn(4, 7, 8).to(torch.float8_e4m3fn)
+    fb.attention(q, k.requires_grad_(trained), k.detach()).sum().backward()
+    wide = k.detach().float()
+    (wanted,) = torch.autograd.grad(functional.scaled_dot_product_attention(q, wide, wide).sum(), q)
+    torch.testing.assert_close(q.grad, wanted)
+    assert (k.grad is not None) == trained
+
+
+def test_the_weights_of_a_gradient_sum_to_one_at_any_scale(rng):
+    q, k, v = (
+        torch.from_numpy(rng.standard_normal(s, "f4")) for s in ((1, 128), (99, 128), (99, 1))
+    )
+    fb.attention(q * 1e8, k, v.requires_grad_()).sum().backward()
+    assert v.grad.sum().item() == pytest.approx(1)
+
+
+def test_a_finite_mask_hides_nothing(backend):
+    x = np.float32([[0], [2]])
+    assert fb.attention(x, x, x, mask=np.full(2, np.finfo(float).min)).tolist() == [[1], [1]]

@@ -226,3 +226,17 @@ def test_the_example_keeps_up_with_float32():
     wanted = ends.pop("float32")
     assert ends.pop("bf16, torch's AdamW") > 1.03 * wanted
     assert ends == pytest.approx(dict.fromkeys(ends, wanted), rel=0.02)
+
+
+def test_a_long_list_is_checked_afresh_at_every_step():
+    params = [torch.nn.Parameter(torch.zeros(4, 4)) for _ in range(6)]
+    optimizer, ramp = fbt.optim.SGD(params, 1.0), torch.arange(16.0).reshape(4, 4)
+    for param in params:
+        param.grad = torch.zeros(4, 4)
+    for grad in (ramp, ramp.T, torch._neg_view(ramp), torch._neg_view(ramp), ramp.clone()):
+        params[2].grad, wanted = grad, params[2] - grad
+        optimizer.step()
+        assert torch.equal(params[2], wanted)
+    grad.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="freed"):
+        optimizer.step()

@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple, TypeAlias, get_args
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from fewbits.arrays import Buffer, Number, Shape, Spec, contiguous
 from fewbits.expr import Graph
-from fewbits.formats import FLOAT32, UINT8, Format, holds
+from fewbits.formats import FLOAT32, UINT8, Format, holds, working_format
 from fewbits.layouts import Bits, Panels
 from fewbits.rounding import GOLDEN, NOISE_BITS, Rounding
 from fewbits.schemes import ScaleRule
@@ -287,6 +287,7 @@ class Attention:
     span: int
     softcap: bool
     dropout: bool
+    is_trained: bool  # whether the gradients will find the scores again, and need the same ones
     delta: Spec | None = None
     gradients: tuple[Spec, ...] = ()
 
@@ -335,6 +336,10 @@ class Rule(NamedTuple):
     fp32_update: bool = False
     formats: tuple[tuple[Role, Format], ...] = ()  # of a parameter, its gradient, and its state
 
+    @property
+    def work(self) -> Format:
+        return working_format(self.formats[0][1])
+
     def writes(self, role: Role) -> bool:
         return role != "grad" or self.kind == "caffe2"
 
@@ -343,9 +348,11 @@ class Rule(NamedTuple):
         return dict(self.formats)[role].bits == 16 and not is_nearest
 
     @staticmethod
-    def salt(role: Role) -> int:
-        """Added to the key. Its low half is zero, so that the roles share half of the hashing."""
-        return get_args(Role).index(role) * (GOLDEN >> 32 << 32) % 2**64
+    def draw(role: Role) -> tuple[int, int]:
+        """What is added to the key, and where in that random word the role's 16 bits are."""
+        return (role in ("variance", "peak")) * (GOLDEN >> 32 << 32), 16 * (
+            role in ("momentum", "peak")
+        )
 
 
 class Rates(NamedTuple):

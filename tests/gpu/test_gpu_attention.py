@@ -23,7 +23,7 @@ def moves(gpu, monkeypatch):
 
         def gradients(result, inputs, upstream):
             with torch.no_grad():
-                return result.grad_fn.apply(upstream)[2:5]
+                return [x.to(upstream.dtype) for x in result.grad_fn.apply(upstream)[2:5]]
 
         monkeypatch.setattr(Case, "gradients", staticmethod(gradients))
     return lambda x: gpu.put(fb.to_numpy(x)), lambda x: x.cpu()
@@ -126,3 +126,27 @@ def test_the_gates(device):
         assert "no bf16 matrix unit (that needs compute capability 8.0)" in str(
             fb.explain(fb.attention, q, q, q, device=device)
         )
+
+
+@on("sm_90")
+def test_small_gradients_in_fp16_are_as_good_as_torch_s(gpu, rng):
+    if gpu.library != "torch":
+        pytest.skip("gradients are torch's")
+    *inputs, upstream = (
+        rng.standard_normal((1, 1, n, 128)).astype("f2") for n in (32, 256, 256, 32)
+    )
+    upstream *= 1e-3
+
+    def by_torch(dtype):
+        leaves = [torch.from_numpy(x).to(dtype).requires_grad_() for x in inputs]
+        result = torch.nn.functional.scaled_dot_product_attention(*leaves)
+        return [
+            x.numpy()
+            for x in torch.autograd.grad(result, leaves, torch.from_numpy(upstream).to(dtype))
+        ]
+
+    result = fb.attention(*(gpu.put(x).requires_grad_() for x in inputs))
+    with torch.no_grad():
+        ours = map(gpu.get, result.grad_fn.apply(gpu.put(upstream))[2:5])
+    for got, theirs, wanted in zip(ours, by_torch(torch.half), by_torch(torch.double), strict=True):
+        assert np.linalg.norm(got - wanted) <= 2 * np.linalg.norm(theirs - wanted)

@@ -8,17 +8,18 @@ from functools import lru_cache, reduce
 from operator import and_
 
 from fewbits.arrays import Buffer, Spec
-from fewbits.calls import Rates, Rule, Step
+from fewbits.calls import Rates, Role, Rule, Step
 from fewbits.cpu import memory, tiers
 from fewbits.cpu.decode import Vectors
 from fewbits.cpu.tiling import locate, tiling_of
 from fewbits.dispatch import Runner
+from fewbits.formats import BFLOAT16
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable
 from fewbits.jit.pool import Launch, threads_for
 from fewbits.jit.record import Field, Record
 from fewbits.lanes import step as arithmetic
-from fewbits.lanes.types import F64, I64, PTR, U32, U64, code_type
+from fewbits.lanes.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
 from fewbits.lanes.values import select
 from fewbits.walk import step_walk
 
@@ -53,6 +54,36 @@ def _find(plan: Value, task: Value) -> tuple[Value, _Entry]:
     return low.value, entry(low.value)
 
 
+def _stepped(
+    target: Target,
+    rule: Rule,
+    codes: dict[Role, Value],
+    rates: dict[str, Value],
+    first: Value,
+    along: Value,
+    key: Value,
+) -> dict[Role, Value]:
+    """The new codes of a vector whose indices go from `first` in steps of `along`."""
+    lanes = codes["param"].type.lanes
+
+    def part(some: dict[Role, Value], numbers: range) -> dict[Role, Value]:
+        index = first.f.vector(U32, numbers) * along + first
+        return arithmetic.step(
+            Vectors(target), rule, some, lambda name: rates[name].splat(len(numbers)), index, key
+        )
+
+    if any(fmt != BFLOAT16 for _, fmt in rule.formats):
+        return part(codes, range(lanes))
+    # Taken as the two halves of words, bfloat16 codes widen and narrow with no shuffle.
+    even, odd = (
+        part(
+            {role: x.view(U32) >> 16 * i & 0xFFFF for role, x in codes.items()}, range(i, lanes, 2)
+        )
+        for i in (0, 1)
+    )
+    return {role: (even[role].to(U32) | odd[role].to(U32) << 16).view(U16) for role in even}
+
+
 @routine
 def step(f: Function, target: Target, rule: Rule) -> None:
     arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
@@ -63,10 +94,10 @@ def step(f: Function, target: Target, rule: Rule) -> None:
     strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
     downs, alongs = strides[: len(bases)], strides[len(bases) :]
     rates = {
-        name: (arguments + 8 * i).load(F64).splat(lanes) for i, name in enumerate(Rates._fields)
+        name: (arguments + 8 * i).load(F64).to(float_type(rule.work))
+        for i, name in enumerate(Rates._fields)
     }
     key = (arguments + (_NUMBERS.size - 8)).load(U64) + entry.salt
-    offsets = f.vector(U32, range(lanes)) * alongs[-1].to(U32)
     sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
     is_dense = reduce(and_, map(Value.eq, alongs, sizes))
 
@@ -80,8 +111,8 @@ def step(f: Function, target: Target, rule: Rule) -> None:
                 (at, along),
                 memory.load(at, code_type(fmt)[lanes], along, left),
             )
-        index = offsets + (starts[-1] + j * alongs[-1]).to(U32)
-        results = arithmetic.step(Vectors(target), rule, codes, rates.__getitem__, index, key)
+        first = (starts[-1] + j * alongs[-1]).to(U32)
+        results = _stepped(target, rule, codes, rates, first, alongs[-1].to(U32), key)
         for role, result in results.items():
             memory.store(places[role][0], result, places[role][1], left)
 

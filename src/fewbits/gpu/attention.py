@@ -323,7 +323,7 @@ def _query_gradient(call: Attention, gpu: Gpu, tiling: Tiling) -> Program:
             sums.value = p.accumulate(sums.value, gradient, bias.ne(HIDDEN) if careful else None, k)
         return [sums.value]
 
-    p.store("d_q", call.gradients[0], rows, p.attempts(body)[0])
+    p.store("d_q", call.gradients[0], rows, p.attempts(body)[0] * p.scoring.scale)
     return p.f
 
 
@@ -349,7 +349,10 @@ def _key_gradients(call: Attention, gpu: Gpu, tiling: Tiling) -> Program:
                 d_v.value = p.accumulate(d_v.value, weights.transposed(), shown, upstream)
         return [d_k.value, d_v.value]
 
-    for name, spec, sums in zip(("d_k", "d_v"), call.gradients[1:], p.attempts(body), strict=True):
+    d_k, d_v = p.attempts(body)
+    for name, spec, sums in zip(
+        ("d_k", "d_v"), call.gradients[1:], (d_k * p.scoring.scale, d_v), strict=True
+    ):
         strided(f, name, spec).store(
             p.window(spec, keys), encode(p.isa, sums, spec.dtype, for_store(spec.dtype))
         )

@@ -20,7 +20,7 @@ from fewbits.gpu.language import Program, Tile, Variable
 from fewbits.gpu.launch import Launch, number, numbers
 from fewbits.gpu.memory import extent_of, strided, tiled
 from fewbits.lanes import step as arithmetic
-from fewbits.lanes.types import F64, I64, U32, U64, code_type
+from fewbits.lanes.types import F64, I64, U32, U64, code_type, float_type
 from fewbits.lanes.values import select
 from fewbits.walk import step_walk
 
@@ -33,7 +33,8 @@ def _stepped(
     f: Program, rule: Rule, codes: dict[Role, Tile], index: Tile, salt: Tile
 ) -> dict[Role, Tile]:
     def rate(name: str) -> Tile:
-        return number(f, name, wide=True) if name == "lr" else f.argument(name, F64)
+        wide = number(f, name, wide=True) if name == "lr" else f.argument(name, F64)
+        return wide.to(float_type(rule.work))
 
     return arithmetic.step(Tiles(f.gpu), rule, codes, rate, index, f.argument("key", U64) + salt)
 

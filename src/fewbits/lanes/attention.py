@@ -11,9 +11,10 @@ from typing import Generic, NamedTuple
 
 from fewbits.formats import BOOL, FLOAT32, DType, working_format
 from fewbits.lanes.decode import decode
+from fewbits.lanes.exact import is_finite
 from fewbits.lanes.exponentials import tanh
 from fewbits.lanes.types import F32, U32
-from fewbits.lanes.values import Isa, V, select
+from fewbits.lanes.values import Isa, V, maximum, minimum, select
 
 HIDDEN = -math.inf
 
@@ -22,7 +23,10 @@ def bias_of(isa: Isa[V], codes: V, dtype: DType) -> V:
     """What a mask adds to a score."""
     if dtype == BOOL:
         return select(codes.ne(0), codes.constant(0, F32), HIDDEN)
-    return decode(isa, codes, dtype, working_format(FLOAT32, dtype)).to(F32)
+    bias = decode(isa, codes, dtype, work := working_format(FLOAT32, dtype))
+    if work != FLOAT32:  # a finite one hides nothing
+        bias = select(is_finite(bias), minimum(maximum(bias, -FLOAT32.max), FLOAT32.max), bias)
+    return bias.to(F32)
 
 
 def biased(scores: V, bias: V) -> V:
@@ -53,8 +57,8 @@ class Scoring(NamedTuple, Generic[V]):
         return scaled if self.cap is None else tanh(self.isa, scaled * (1.0 / self.cap)) * self.cap
 
     def gradient(self, unbiased: V, weights: V, upstream: V, delta: V) -> V:
-        """The products', given the weights' and their mean."""
-        result = weights * (upstream - delta) * self.scale
+        """The products' over `scale`, given the weights' and their mean. Scaled, fp16 loses it."""
+        result = weights * (upstream - delta)
         if self.cap is None:
             return result
         bent = unbiased * (1.0 / self.cap)

@@ -42,13 +42,17 @@ from fewbits.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding, Saturation
 
 def noise(index: V, key: V) -> V:
     """The random bits of the elements with these logical indices."""
+    return random_word(index, key) >> (32 - NOISE_BITS)
+
+
+def random_word(index: V, key: V) -> V:
     state = index.to(U32) ^ key.to(U32)
     for step in range(2):
         if step:
             state += (index >> 32).to(U32) + (key >> 32).to(U32)
         for shift, multiplier in NOISE_MIXER:
             state = (state ^ state >> shift) * multiplier
-    return state >> (32 - NOISE_BITS)
+    return state
 
 
 def encode(isa: Isa[V], values: V, dtype: DType, rounding: Rounding, random: V | None = None) -> V:

@@ -5,30 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from fewbits.calls import Role, Rule
-from fewbits.formats import FLOAT16, FLOAT32, Format, working_format
+from fewbits.formats import FLOAT16, FLOAT32, Format
 from fewbits.lanes.decode import decode
-from fewbits.lanes.encode import encode, noise
+from fewbits.lanes.encode import encode, random_word
 from fewbits.lanes.exact import bits_of, is_finite, larger
-from fewbits.lanes.types import F32, F64, U32, U64, float_type
+from fewbits.lanes.types import F32, F64, U64
 from fewbits.lanes.values import Isa, V, select
-from fewbits.rounding import for_store
+from fewbits.rounding import NOISE_BITS, for_store
 
 
 def step(
-    isa: Isa[V], rule: Rule, codes: Mapping[Role, V], rate: Callable[[str], V], index: V, key: V
+    isa: Isa[V], rule: Rule, codes: Mapping[Role, V], number: Callable[[str], V], index: V, key: V
 ) -> dict[Role, V]:
-    """`rate` gives a field of `Rates` by name, in float64, and `index` has 32 bits."""
-    formats = dict(rule.formats)
-    work = working_format(formats["param"])
+    """`number` gives a field of `Rates` by name, in the rule's `work`, and `index` has 32 bits."""
+    formats, work = dict(rule.formats), rule.work
     old = {role: decode(isa, codes[role], fmt, work) for role, fmt in formats.items()}
-
-    def number(name: str) -> V:
-        return rate(name).to(float_type(work))
 
     def stored(role: Role, values: V) -> V:
         if not rule.is_stochastic(role):
             return encode(isa, values, formats[role], for_store(formats[role]))
-        random = noise(index.to(U32).to(U64), key + rule.salt(role))
+        salt, shift = rule.draw(role)
+        random = (random_word(index.to(U64), key + salt) >> shift & 0xFFFF) << NOISE_BITS - 16
         return encode(isa, values, formats[role], for_store(formats[role], "stochastic"), random)
 
     if rule.kind == "caffe2":

@@ -96,9 +96,10 @@ def _check_types(q: Spec, k: Factor, v: Factor, mask: Spec | None, scores: Shape
         )
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False) if mask else ()
     if mask and (len(mask.shape) > len(scores) or any(n not in (1, wanted) for n, wanted in pairs)):
+        between = "None, " * (len(scores) - 2)
         raise ValueError(
             f"attention: mask has shape {mask.shape}, which does not broadcast to the scores' "
-            f"{scores}. For one row of keys per sequence, pass mask[:, None, None, :]."
+            f"{scores}. For one row of keys per sequence, pass mask[:, {between}:]."
         )
 
 
@@ -138,7 +139,7 @@ def _describe(
     )
 
     def cached(factor: Factor) -> Factor:
-        scales = factor.scales
+        scales = factor.scales if factor.codes.size else None
         block = (1,) * (len(batch) + 3) + scales.block[-2:] if scales else ()
         return Factor(by_key(factor.codes), Scales(by_key(scales.grid), block) if scales else None)
 
@@ -146,6 +147,11 @@ def _describe(
         return arrays.contiguous(
             dtype, (*batch, heads, splits, count, length, width), q.library, device
         )
+
+    def gradient(x: Spec, count: int) -> Spec:
+        """Wide, if it is yet to be summed over the axes that `x` is broadcast along."""
+        own = new(x.dtype, count, *x.shape[-2:])
+        return own if own.size == x.size else new(working_format(x.dtype), count, *x.shape[-2:])
 
     result = outputs.result_spec(name, q.dtype, (*rows, v.codes.shape[-1]), q.library, device, None)
     out = (
@@ -165,8 +171,9 @@ def _describe(
         span,
         options.softcap,
         options.dropout,
+        not may_split,
         new(work, group, queries, 1) if upstream else None,
-        tuple(new(x.dtype, n, *x.shape[-2:]) for x, n in inputs if upstream),
+        tuple(gradient(x, n) for x, n in inputs if upstream),
         result,
     )
 
@@ -283,9 +290,9 @@ def _with_gradients(inputs: Sequence[Array | None], options: _Options, dials: Di
 def _number(name: str, x: object, low: float, high: float, needs: str) -> float:
     if isinstance(x, bool) or not isinstance(x, int | float | np.generic):
         raise TypeError(f"attention: {name} is {type(x).__name__}, but must be a number.")
-    if not low <= (number := float(x)) <= high:
+    if not low <= (number := x if isinstance(x, int) else float(x)) <= high:
         raise ValueError(f"attention: {name} is {x}, but must be {needs}.")
-    return number
+    return float(number)
 
 
 def _checked_window(window: object) -> Window | None:
@@ -353,7 +360,9 @@ def attention(
             f"attention: causal is {causal!r}, but must be True, False, "
             '"top_left" or "bottom_right".'
         )
-    wanted = gradients.wanted(q, k, v)
+    if type(mask).__name__ == "CausalBias":
+        raise TypeError("attention: torch's CausalBias holds no mask. Pass causal= instead.")
+    wanted = gradients.wanted(q, k, v, mask)
     spec, top = (
         as_buffer("attention", q.detach() if wanted and hasattr(q, "detach") else q).spec,
         FLOAT32.max,

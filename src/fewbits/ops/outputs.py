@@ -32,11 +32,6 @@ def out_buffer(operation: str, out: Array, what: str = "out") -> Buffer:
     return buffer
 
 
-def buffers(operation: str, what: str, given: Sequence[Array], written: bool) -> list[Buffer]:
-    """Of many arrays, which are to be written or else only read."""
-    return [out_buffer(operation, x, what) if written else as_buffer(operation, x) for x in given]
-
-
 def result_spec(
     operation: str,
     dtype: DType,

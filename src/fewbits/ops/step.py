@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
+from functools import lru_cache, partial
+from operator import itemgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fewbits import arrays
 from fewbits.arrays import Array, Buffer, Resident, Spec
@@ -14,9 +17,11 @@ from fewbits.cpu import step as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, working_format
 from fewbits.gpu import step as gpu
-from fewbits.ops import outputs
+from fewbits.ops import outputs, tensor_lists
 from fewbits.reference import step as reference
 from fewbits.rounding import GOLDEN
+
+_SPEC, _ADDRESS = itemgetter(0), itemgetter(1)  # of a Buffer
 
 
 class Update(NamedTuple):
@@ -102,59 +107,48 @@ STEP: Operation[Step] = Operation(
 )
 
 
-@lru_cache(maxsize=8)
-def _clash(
-    specs: tuple[Spec, ...], addresses: tuple[int, ...], written: tuple[bool, ...]
-) -> tuple[int, int] | None:
-    """Two arrays that share memory, of which one is written."""
-    spans = sorted(
-        (at + x.span[0], at + x.span[1], i)
-        for i, (x, at) in enumerate(zip(specs, addresses, strict=True))
-    )
-    reaching: list[tuple[int, int]] = []
-    for low, high, i in spans:
-        reaching = [(end, j) for end, j in reaching if end > low]
-        for _, j in reaching:
-            a, b = (Buffer(specs[k], addresses[k], None) for k in (i, j))
-            if (
-                (written[i] or written[j])
-                and a.spec.device == b.spec.device
-                and outputs.may_share(a, b)
-            ):
-                return j, i
-        reaching.append((high, i))
-    return None
+@lru_cache(maxsize=16)
+def _spans(specs: tuple[Spec, ...]) -> NDArray[np.int64]:
+    return np.array([spec.span for spec in specs], np.int64).T
+
+
+@lru_cache(maxsize=16)
+def _neighbours(specs: tuple[Spec, ...], addresses: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The pairs whose spans of bytes meet."""
+    lows, highs = _spans(specs) + np.array(addresses, np.int64)
+    order = lows.argsort()
+    reaches = lows[order].searchsorted(highs[order])
+    reaching = np.flatnonzero(reaches > np.arange(1, len(order) + 1))
+    return [(order[i], j) for i in reaching for j in order[i + 1 : reaches[i]]]
 
 
 def _require_apart(name: str, updates: Sequence[Update], buffers: list[Buffer]) -> None:
-    specs, addresses, _ = zip(*buffers, strict=True)
-    written = chain(*([u.rule.writes(role)] * len(u.streams) for u in updates for role in u.arrays))
-    if clash := _clash(specs, addresses, tuple(written)):
-        names = [
-            f"{argument_name(u.rule, role)} of parameter {number}"
-            for u in updates
-            for role in u.arrays
-            for number, _ in u.streams
+    owners: list[tuple[Rule, Role, int]] = []
+    for pair in _neighbours(tuple(map(_SPEC, buffers)), tuple(map(_ADDRESS, buffers))):
+        owners = owners or [
+            (u.rule, role, n) for u in updates for role in u.arrays for n, _ in u.streams
         ]
-        raise ValueError(
-            f"{name}: {' and '.join(names[i] for i in clash)} share memory, but a step writes in "
-            "place. Give each its own, and list a parameter only once."
-        )
+        (a, b), both = (buffers[i] for i in pair), [owners[i] for i in sorted(pair)]
+        is_written = any(rule.writes(role) for rule, role, _ in both)
+        if is_written and a.spec.device == b.spec.device and outputs.may_share(a, b):
+            names = (f"{argument_name(rule, role)} of parameter {n}" for rule, role, n in both)
+            raise ValueError(
+                f"{name}: {' and '.join(names)} share memory, but a step writes in place. "
+                "Give each its own, and list a parameter only once."
+            )
 
 
 def run(name: str, updates: Sequence[Update]) -> None:
     planned, everything = [], []
     for rule, rates, key, given, streams in updates:
-        buffers = [
-            buffer
-            for role, column in given.items()
-            for buffer in outputs.buffers(
-                name, argument_name(rule, role), column, rule.writes(role)
-            )
-        ]
+        buffers = []
+        for role, column in given.items():
+            written = partial(outputs.out_buffer, name, what=argument_name(rule, role))
+            read = partial(arrays.as_buffer, name)
+            buffers += tensor_lists.buffers(role, written if rule.writes(role) else read, column)
         everything += buffers
         for call, positions in _batches(
-            name, rule, tuple(given), tuple([b.spec for b in buffers]), streams
+            name, rule, tuple(given), tuple(map(_SPEC, buffers)), streams
         ):
             if call.home.on_gpu and rule.kind != "caffe2" and call.home.site.is_capturing():
                 raise ValueError(

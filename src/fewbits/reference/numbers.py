@@ -55,6 +55,10 @@ def scales_of(array: Values, fmt: Format, globals: Globals) -> Values:
 
 
 def noise(index: Values, key: int) -> Values:
+    return random_word(index, key) >> (32 - NOISE_BITS)
+
+
+def random_word(index: Values, key: int) -> Values:
     def mix(state: Values) -> Values:
         for shift, multiplier in NOISE_MIXER:
             state = (state ^ state >> shift) * multiplier % 2**32
@@ -62,7 +66,7 @@ def noise(index: Values, key: int) -> Values:
 
     index = index.astype(np.uint64)
     state = mix(index % 2**32 ^ key % 2**32)
-    return mix((state + index // 2**32 + key // 2**32) % 2**32) >> (32 - NOISE_BITS)
+    return mix((state + index // 2**32 + key // 2**32) % 2**32)
 
 
 def _round_steps(

@@ -9,10 +9,10 @@ import numpy as np
 from fewbits.arrays import Buffer
 from fewbits.calls import Rates, Role, Rule, Step
 from fewbits.dispatch import Kernel
-from fewbits.formats import FLOAT32, working_format
+from fewbits.formats import FLOAT32
 from fewbits.reference import kernel, numbers
 from fewbits.reference.numbers import Values
-from fewbits.rounding import for_store
+from fewbits.rounding import NOISE_BITS, for_store
 
 
 def _fma(a: Values, b: Values, c: Values) -> Values:
@@ -65,7 +65,7 @@ def _descend(rule: Rule, x: dict[Role, Values], rates: Rates) -> dict[Role, Valu
 
 def step(call: Step, buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
     rule, formats, remaining = call.rule, dict(call.rule.formats), iter(buffers)
-    work = working_format(formats["param"]).name
+    work = rule.work.name
     for specs, (salt, first) in zip(call.arrays, call.streams, strict=True):
         views = {
             role: next(remaining).numpy(spec) for role, spec in zip(formats, specs, strict=True)
@@ -78,7 +78,9 @@ def step(call: Step, buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
             rounding = for_store(
                 formats[role], "stochastic" if rule.is_stochastic(role) else "nearest"
             )
-            random = numbers.noise(index, (key + salt + rule.salt(role)) % 2**64)
+            own, shift = rule.draw(role)
+            word = numbers.random_word(index, (key + salt + own) % 2**64)
+            random = word // 2**shift % 2**16 * 2 ** (NOISE_BITS - 16)
             codes = numbers.narrow(values.astype(np.float64), formats[role], rounding, random)
             views[role][...] = codes.reshape(specs[0].shape)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import torch
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from fewbits.ops.attention import attention
+from fewbits.ops.attention import Causal, attention
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -21,13 +23,20 @@ def scaled_dot_product_attention(
 
     As in torch, `is_causal` aligns top-left, autocast applies, and dropout follows
     `torch.manual_seed`, although it drops other weights. Heads are grouped whatever
-    `enable_gqa` says.
+    `enable_gqa` says. `torch.compile` breaks its graph here.
     """
     if torch.is_autocast_enabled(place := query.device.type):
         dtype = torch.get_autocast_dtype(place)
         query, key, value = (
-            x.to(dtype) if x.itemsize in (2, 4) else x for x in (query, key, value)
+            x.to(dtype) if x.is_floating_point() and x.itemsize in (2, 4) else x
+            for x in (query, key, value)
         )
+    causal: Causal = "top_left" if is_causal else False
+    if isinstance(attn_mask, CausalBias):
+        is_last = attn_mask.variant == CausalVariant.LOWER_RIGHT
+        causal, attn_mask = "bottom_right" if is_last else "top_left", None
+    if key.ndim > 2 and (query.ndim == 2 or query.shape[-3] == 1):
+        query = query.expand(*query.shape[:-3], key.shape[-3], *query.shape[-2:])
     is_frozen = query.is_cuda and dropout_p and torch.cuda.is_current_stream_capturing()
     seed = int(torch.randint(2**62, (), device="cpu")) if dropout_p and not is_frozen else None
     result: torch.Tensor = attention(
@@ -35,8 +44,8 @@ def scaled_dot_product_attention(
         key,
         value,
         mask=attn_mask,
-        causal="top_left" if is_causal else False,
-        scale=scale,
+        causal=causal,
+        scale=None if scale is None else float(scale),
         dropout=dropout_p,
         seed=seed,
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, ClassVar
+from itertools import chain, repeat
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +30,17 @@ class _Kept:
     """Hides a tensor from torch, which would convert it to its parameter's dtype on loading."""
 
     tensor: Tensor
+
+
+class _Members(NamedTuple):
+    group: _State
+    step: int
+    names: dict[Role, str]  # of their state
+    is_new: bool  # whether some of it was just made
+    numbers: list[int]
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[_State]
 
 
 class _Fused(torch.optim.Optimizer):
@@ -80,60 +93,53 @@ class _Fused(torch.optim.Optimizer):
         # GradScaler sets these two for the length of the call.
         if getattr(self, "found_inf", False):
             return
-        scale = getattr(self, "grad_scale", None)
-        updates, counted, fresh, first = [], [], dict[Tensor, _State](), 0
+        found, first = list[_Members](), 0
         for group in self.param_groups:
-            for key, members in self._by_count(group, first, fresh).items():
-                updates.append(self._update(group, key, members, 1.0 if scale is None else scale))
-                counted.append((key[0], members))
+            self._check(group)
+            found += self._members(group, first)
             first += len(group["params"])
-        steps.run(type(self).__name__, updates)
-        for count, members in counted:
-            for *_, state in members:
-                state["step"] = count
-        for param, state in fresh.items():
-            self.state[param].update(state)
+        steps.run(type(self).__name__, list(map(self._update, found)))
+        for members in found:  # only now, so that a refused step leaves no trace
+            for param, state in zip(members.params, members.states, strict=True):
+                state["step"] = members.step
+                if members.is_new:
+                    self.state[param].update(state)
 
-    def _by_count(
-        self, group: _State, first: int, fresh: dict[Tensor, _State]
-    ) -> dict[tuple[int, bool], list[tuple[int, Tensor, Tensor, _State]]]:
-        """By (step, whether compensated): each parameter's number, itself, its gradient and state.
+    def _members(self, group: _State, first: int) -> Iterator[_Members]:
+        """The parameters that have a gradient, in sets that one update can take."""
+        params, is_kahan = group["params"], group["update"] == "kahan"
+        grads, states = [p.grad for p in params], list(map(self.state.get, params, repeat({})))
+        alike = defaultdict[tuple[int, bool], list[int]](list)
+        for i, grad in enumerate(grads):
+            if grad is not None:
+                alike[states[i].get("step", 0), is_kahan and params[i].itemsize == 2].append(i)
+        for (taken, is_compensated), picks in alike.items():
+            names = self._names(group)
+            if is_compensated:
+                names["compensation"] = "compensation"
+            some, own, state = ([xs[i] for i in picks] for xs in (params, grads, states))
+            whole = (all(map(operator.contains, state, repeat(name))) for name in names.values())
+            if is_new := not (taken and all(whole)):
+                state = [
+                    old
+                    | {
+                        name: _zeros(param, group, name)
+                        for name in names.values()
+                        if name not in old
+                    }
+                    for param, old in zip(some, state, strict=True)
+                ]
+            yield _Members(
+                group, taken + 1, names, is_new, [first + i for i in picks], some, own, state
+            )
 
-        State that had to be made is noted in `fresh`, to be kept only if the step succeeds.
-        """
-        self._check(group)
-        kahan, names = group["update"] == "kahan", set(self._names(group).values())
-        found: dict[tuple[int, bool], list[tuple[int, Tensor, Tensor, _State]]] = {}
-        for number, param in enumerate(group["params"], first):
-            if (grad := param.grad) is None:
-                continue
-            state, compensated = self.state.get(param, {}), kahan and param.itemsize == 2
-            wanted = names | {"compensation"} if compensated else names
-            if not state or not state.keys() >= wanted:
-                state = fresh[param] = state | {
-                    name: _zeros(param, group, name) for name in wanted - state.keys()
-                }
-            key = state.get("step", 0) + 1, compensated
-            found.setdefault(key, []).append((number, param, grad, state))
-        return found
-
-    def _update(
-        self,
-        group: _State,
-        key: tuple[int, bool],
-        members: list[tuple[int, Tensor, Tensor, _State]],
-        scale: Any,
-    ) -> steps.Update:
-        name, (count, compensated) = type(self).__name__, key
-        rule, rates = type(self)._read(name, group, count, scale)
-        numbers, params, grads, states = zip(*members, strict=True)
+    def _update(self, members: _Members) -> steps.Update:
+        group, count, names, _, numbers, params, grads, states = members
+        name, scale = type(self).__name__, getattr(self, "grad_scale", None)
+        rule, rates = type(self)._read(name, group, count, 1.0 if scale is None else scale)
         columns: dict[Role, Any] = {"param": params, "grad": grads}
-        columns |= {
-            role: [s[stored] for s in states] for role, stored in self._names(group).items()
-        }
-        if compensated:
-            columns["compensation"] = [state["compensation"] for state in states]
-        elif rule.update == "kahan":
+        columns |= {role: [state[stored] for state in states] for role, stored in names.items()}
+        if rule.update == "kahan" and "compensation" not in names:
             rule = rule._replace(update="stochastic")
         firsts = [0] * len(params)
         if (sharded := _sharded_type()) and sharded in map(type, params):

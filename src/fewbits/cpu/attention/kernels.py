@@ -22,7 +22,7 @@ _ADDRESSES = struct.Struct(f"={len(ARRAYS) - 2}Q")
 
 
 def _is_decoding(call: Attention) -> bool:
-    return not call.gradients and math.prod(call.q.shape[-3:-1]) <= decode.MOST_ROWS
+    return not call.is_trained and math.prod(call.q.shape[-3:-1]) <= decode.MOST_ROWS
 
 
 def _pitch(spec: Spec, target: Target) -> int:

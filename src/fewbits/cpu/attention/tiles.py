@@ -210,7 +210,7 @@ def query_gradient(f: Function, target: Target, recipe: Recipe) -> None:
         t.across("v", "far", "other_panel", rows, "upstream")
         t.differentiate(t.head, top, rows)
         t.accumulate(product, "k", "near", "upstream", rows, "sums", t.ones)
-    t.scatter("d_q", "sums")
+    t.scatter("d_q", "sums", t.scoring.scale)
 
 
 @routine
@@ -231,5 +231,5 @@ def key_gradients(f: Function, target: Target, recipe: Recipe) -> None:
         t.differentiate(head, top, rows)
         t.accumulate(product, "q", "near", "upstream", rows, "sums", t.ones)
         t.accumulate(product, "out", "far", "scores", rows, "other_sums", t.ones)
-    t.scatter("d_k", "sums")
+    t.scatter("d_k", "sums", t.scoring.scale)
     t.scatter("d_v", "other_sums")
