@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import fewbits as fb
-from benchmarks import attention, conversion, graphs, optimizers, rules, startup
+from benchmarks import attention, conversion, graphs, layouts, optimizers, rules, startup
 from benchmarks.cases import CASES
 from benchmarks.report import comparison
 from fewbits.cli.machine import describe_machine
@@ -93,7 +93,9 @@ def main():
     before, recorded, after = DOCUMENT.read_text().split(MARK)
     if options.write and options.pattern and lines[0] not in recorded:
         parser.error("the recorded rows are from another machine, so --write needs every row")
-    for name, make in (CASES | graphs.CASES | attention.CASES | optimizers.CASES).items():
+    for name, make in (
+        CASES | graphs.CASES | attention.CASES | optimizers.CASES | layouts.CASES
+    ).items():
         if re.search(options.pattern, name):
             lines += rows(name, make(), options.rounds)
     tables = {

@@ -116,6 +116,12 @@ def attention(heads, key_heads, queries, keys):
     return Case([ours], peers, 0.7, fb.explain(ours).kernel, error)
 
 
+def layout(name, *shape):
+    x = normal(*shape)
+    error = _error(fb.from_layout(fb.to_layout(x, name)), x.float())
+    return _beside_copy(partial(fb.to_layout, x, name), 2 * x.nbytes, error)._replace(target=None)
+
+
 def adamw(n):
     arrays = [normal(n, n).abs_() for _ in range(4)]
     ours = partial(fb.adamw_step, *arrays, step=1)
@@ -148,6 +154,8 @@ def cases(unit=1024):
         count = 2 if function is fb.add else 1
         yield f"{function.__name__}, {side}x{side}", partial(graph, function, count, side)
     yield f"fused silu(x) * y + z, {side}x{side}", partial(graph, gated, 3, side)
+    yield f"to FRACTAL_NZ, {side}x{side}", partial(layout, "FRACTAL_NZ", side, side)
+    yield f"to NC1HWC0, {unit // 2}x128x64x64", partial(layout, "NC1HWC0", unit // 2, 128, 64, 64)
     yield f"AdamW step, bf16 {side}x{side}", partial(adamw, side)
     yield f"SGD step, bf16 {side}x{side}", partial(sgd, side)
     for scheme in ("fp8-tensor", "fp8"):

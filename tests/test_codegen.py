@@ -48,6 +48,7 @@ def workload():
     fb.adamw_step(x.astype("float16"), x.astype("float16"), x.copy(), x.copy(), step=1)
     fb.momentum_sgd_update(x.copy(), x.copy(), 0.1, x.copy())
     fb.momentum_sgd_update(x.copy(), x.copy(), 0.1, x.copy(), fp32_update=True)
+    fb.from_layout(fb.to_layout(x, "NC1HWC0", dtype="fp16").T, dtype="e4m3fn")
     fb.layer_norm(x), fb.argmax(x, 0), fb.cumsum(x), fb.tanh(x)
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 

@@ -12,7 +12,9 @@ from fewbits.checkpoints.save import save
 from fewbits.dispatch import Explanation
 from fewbits.errors import NoKernelError, PerformanceWarning
 from fewbits.formats import Format
+from fewbits.layout import Layout
 from fewbits.ops.attention import attention
+from fewbits.ops.blocked import Blocked, from_layout, to_layout
 from fewbits.ops.cast import cast, round_to
 from fewbits.ops.control import explain, get_num_threads, set_num_threads, use
 from fewbits.ops.fill import arange, full, ones, zeros
@@ -51,6 +53,7 @@ __all__ = [  # noqa: RUF022
     "get_num_threads", "linear", "load", "matmul", "ones", "pack", "quantize", "round_to", "save",
     "set_num_threads", "to_numpy", "to_torch", "use", "zeros",
     "attention", "adamw_step", "momentum_sgd_update", "sgd_step",
+    "Blocked", "Layout", "from_layout", "to_layout",
     # reductions
     "argmax", "argmin", "cumsum", "layer_norm", "log_softmax", "logsumexp", "mean", "nanargmax",
     "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "norm",

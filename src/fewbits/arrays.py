@@ -120,6 +120,10 @@ class Buffer(NamedTuple):
             return np.empty(spec.shape, numpy_dtype(spec.dtype))
         return np.asarray(_Memory(self, spec)).view(numpy_dtype(spec.dtype))
 
+    def moved(self, distance: int) -> Buffer:
+        """For a kernel that was planned on a part of it."""
+        return self._replace(address=self.address + distance)
+
     def overlaps(self, other: Buffer) -> bool:
         (low, high), (other_low, other_high) = self.spec.span, other.spec.span
         distance = other.address - self.address
@@ -250,6 +254,8 @@ def _from_python(operation: str, x: object) -> NDArray[Any]:
         raise TypeError(
             f"{operation}: got {type(x).__name__}, but needs a NumPy, torch, CuPy or JAX "
             "array, a number, or a list of numbers."
+            + " Call from_layout first."
+            * (type(x).__name__ == "Blocked")
         )
     if not isinstance(x, list | tuple | int):
         return np.asarray(x)
@@ -350,6 +356,14 @@ def allocate(spec: Spec) -> Buffer:
     if spec.span[1] >= 2 * _HUGE_PAGE and sys.platform == "linux":
         _advise_huge_pages(tensor.data_ptr(), spec.span[1])
     return Buffer(spec, tensor.data_ptr(), tensor)
+
+
+def clear(buffer: Buffer) -> None:
+    """Fill a contiguous array with zero bits, whatever they mean."""
+    if (spec := buffer.spec).on_gpu:
+        spec.site.assign(as_integers(buffer.owner), 0)
+    elif spec.size and spec.device == "cpu":
+        ctypes.memset(buffer.address, 0, spec.span[1])
 
 
 def allocate_aligned(spec: Spec) -> Buffer:

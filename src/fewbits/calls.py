@@ -16,9 +16,11 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 from fewbits.arrays import Buffer, Number, Shape, Spec, contiguous
 from fewbits.expr import Graph
 from fewbits.formats import FLOAT32, UINT8, Format, holds, working_format
+from fewbits.layout import Placement
 from fewbits.layouts import Bits, Panels
 from fewbits.rounding import GOLDEN, NOISE_BITS, Rounding
 from fewbits.schemes import ScaleRule
+from fewbits.views import View
 
 # Every scale of a grid is multiplied by the first and then divided by the second, in float32.
 Globals: TypeAlias = tuple[Number, Number]
@@ -391,3 +393,28 @@ class Step:
     @property
     def work(self) -> int:
         return sum(specs[0].size for specs in self.arrays)
+
+
+class Stored(NamedTuple):
+    spec: Spec
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Relayout:
+    """Run as `(source, out) -> whether a NaN was lost`. The padding of `out` is already zero."""
+
+    name: str
+    source: Stored
+    view: View  # of the source's logical values
+    out: Stored
+    rounding: Rounding
+    writes: ClassVar = (1,)
+
+    @property
+    def home(self) -> Spec:
+        return self.out.spec
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.view.shape)

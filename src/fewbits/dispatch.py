@@ -192,6 +192,10 @@ def same_back_end() -> AbstractContextManager[None]:
     return _switched(_Mode(forced=forced and forced.partition(".")[0]))
 
 
+def is_asking() -> bool:
+    return _mode.get().asking
+
+
 def dry_run(call: Callable[[], object], device: Device | Gpu | None) -> Explanation | None:
     """Run `call` up to the first operation that it dispatches, and explain that one."""
     try:

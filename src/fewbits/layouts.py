@@ -1,12 +1,14 @@
-"""Storage orders as data."""
+"""The storage orders that the kernels read: panels of a weight, and codes narrower than a byte."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fewbits.layout import Layout, Placement
 
 # K is padded to this many values, so that a kernel's inner loop needs no remainder.
 K_STEP = 4
@@ -26,18 +28,13 @@ class Panels(NamedTuple):
     group: int
     multiple: int = K_STEP  # what K is padded to
 
-    def storage_shape(self, n: int, k: int) -> tuple[int, int, int, int]:
-        return -(-n // self.width), round_up(k, self.multiple) // self.group, self.width, self.group
+    @property
+    def layout(self) -> Layout:
+        width, group, k = self
+        return Layout("n k", f"n//{width} k//{k}*k%{k}//{group} n%{width} k%{group}", name="panels")
 
-    def pack(self, matrix: NDArray[Any]) -> NDArray[Any]:
-        panels, steps, width, group = self.storage_shape(*matrix.shape)
-        padded = np.zeros((panels * width, steps * group), matrix.dtype)
-        padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-        return padded.reshape(panels, width, steps, group).swapaxes(1, 2)
-
-    def unpack(self, storage: NDArray[Any], n: int, k: int) -> NDArray[Any]:
-        panels, steps, width, group = storage.shape
-        return storage.swapaxes(1, 2).reshape(panels * width, steps * group)[:n, :k]
+    def placement(self, n: int, k: int) -> Placement:
+        return Placement.of("pack", self.layout, (n, k), 1)
 
 
 class Bits(NamedTuple):

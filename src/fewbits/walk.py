@@ -42,7 +42,7 @@ def _block_walk(shape: Shape, strides: list[Shape], block: Shape, may_turn: bool
     return walk.permuted([*batch, columns, rows]) if may_turn and width < _SHORT <= height else walk
 
 
-def _merged(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> list[Axis]:
+def merged(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> list[Axis]:
     """These axes in this order, as few as possible."""
     axes: list[Axis] = []
     for axis in order:
@@ -56,11 +56,11 @@ def _merged(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> lis
 
 def _plain_walk(shape: Shape, strides: list[Shape], source: int = 0, out: int = 1) -> Walk:
     """Follow the output through memory."""
-    axes = _merged(shape, strides, sorted(range(len(shape)), key=lambda i: -abs(strides[out][i])))
+    axes = merged(shape, strides, sorted(range(len(shape)), key=lambda i: -abs(strides[out][i])))
     # The rows of a tile run along the source's densest remaining axis.
     axes[:-1] = sorted(axes[:-1], key=lambda axis: -abs(axis.strides[source]))
-    merged = [tuple(axis.strides[i] for axis in axes) for i in range(len(strides))]
-    return _block_walk(tuple(axis.length for axis in axes), merged, (WHOLE,) * len(axes))
+    steps = [tuple(axis.strides[i] for axis in axes) for i in range(len(strides))]
+    return _block_walk(tuple(axis.length for axis in axes), steps, (WHOLE,) * len(axes))
 
 
 def walk_of(call: Cast) -> Walk:
@@ -116,9 +116,9 @@ def fold_of(call: Evaluate) -> Fold:
     specs, strides = call.inputs + call.outputs, _strides_of(call)
     lead, nothing = _largest(specs), (0,) * len(strides)
     order = sorted(range(len(call.shape)), key=lambda i: -abs(strides[lead][i] or 1 << 62))
-    kept = _merged(call.shape, strides, (i for i in order if i not in call.axes))
+    kept = merged(call.shape, strides, (i for i in order if i not in call.axes))
     in_order = call.axes if call.graph.numbers("scan") else (i for i in order if i in call.axes)
-    reduced = _merged(call.shape, strides, in_order)
+    reduced = merged(call.shape, strides, in_order)
     if not all(axis.length for axis in reduced):
         reduced = [Axis(0, nothing)]
     kept, reduced = kept or [Axis(1, nothing)], reduced or [Axis(1, nothing)]

@@ -54,6 +54,8 @@ def calls(thorough):
     yield (lambda: fb.linear(fp8, fp8, dense[:, 0], activation="gelu"),)
     yield fb.linear, tensor(64, 2048, dtype=torch.float32), fp8
     yield fb.softmax, dense
+    yield fb.to_layout, dense, "FRACTAL_NZ"
+    yield fb.from_layout, fb.Blocked(dense, "FRACTAL_NZ", dense.shape).T
     yield attend, tensor(2, 1024, 64), thorough
     yield attend, tensor(2, 1024, 16, dtype=torch.float32), False
     moments = [[tensor(n) for n in (1 << 20, 100, 5000)[: 3 if thorough else 1]] for _ in range(4)]

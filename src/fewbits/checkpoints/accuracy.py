@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.checkpoints.source import Value
 from fewbits.ops.cast import cast
 from fewbits.ops.quantize import dequantize
 from fewbits.quantized import Quantized
@@ -16,11 +15,11 @@ from fewbits.quantized import Quantized
 _STRIP = 1 << 18  # values
 
 
-def _float64(x: Value) -> Any:
+def _float64(x: NDArray[Any] | Quantized) -> Any:
     return dequantize(x, "float64") if isinstance(x, Quantized) else cast(x, "float64")
 
 
-def squares(approximate: Value, exact: NDArray[Any]) -> NDArray[np.float64]:
+def squares(approximate: NDArray[Any] | Quantized, exact: NDArray[Any]) -> NDArray[np.float64]:
     """The sums of squares of the error and of the exact values."""
     sums, step = np.zeros(2), max(1, _STRIP // max(1, exact.shape[-1]))
     for index in np.ndindex(exact.shape[:-2]):

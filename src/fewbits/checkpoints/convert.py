@@ -70,7 +70,7 @@ class Conversion:
         return dense.swapaxes(-1, -2) if turns else dense
 
     def _dense(self, weight: Weight) -> Any:
-        value = weight.read()
+        value = weight.read_plain()
         return dequantize(value) if isinstance(value, Quantized) else self._turned(weight, value)
 
     def _global_scales(self, chosen: list[Weight], scheme: Scheme) -> dict[str, float]:

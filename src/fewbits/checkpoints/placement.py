@@ -12,6 +12,7 @@ from fewbits.checkpoints.leftovers import is_part_name
 from fewbits.checkpoints.models import Config
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Parts, Value
+from fewbits.ops.blocked import Blocked
 from fewbits.quantized import Quantized
 from fewbits.schemes import SCHEMES, Scheme
 
@@ -31,7 +32,7 @@ class Placed(NamedTuple):
 def parts_of(name: str, value: Value, config: Config) -> tuple[str | None, Parts]:
     """The convention that a value takes, and its parts in that one."""
     if not isinstance(value, Quantized):
-        if value.dtype.name in container.WRITABLE:
+        if not isinstance(value, Blocked) and value.dtype.name in container.WRITABLE:
             return None, {"data": (name, value)}
     elif models.is_linear(name, value.shape, config):
         if parts := compressed_tensors.parts_of(name, value):

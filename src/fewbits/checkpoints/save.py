@@ -22,6 +22,7 @@ from fewbits.checkpoints.placement import Placed
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Value
 from fewbits.errors import warn
+from fewbits.ops.blocked import Blocked, described, description
 from fewbits.ops.pack import Packed, unpacked
 from fewbits.quantized import Quantized, moved
 
@@ -96,6 +97,8 @@ def _value(name: object, x: Array) -> Value:
     x = unpacked(x) if isinstance(x, Packed) else x
     if isinstance(x, Quantized):
         return moved(x, "numpy", "cpu")
+    if isinstance(x, Blocked):
+        return described(_value(name, x.storage), description(x))
     if type(x) is np.ndarray and x.dtype == np.complex64:
         return x
     x = x.detach() if arrays.library_of(x) == "torch" else x
@@ -105,7 +108,7 @@ def _value(name: object, x: Array) -> Value:
 def save(
     path: str | os.PathLike[str], tensors: Mapping[str, Array], *, config: Config = None
 ) -> None:
-    """Write arrays, `Quantized` and `Packed` so that `load` gives back the same bits.
+    """Write arrays, `Quantized`, `Packed` and `Blocked` so that `load` gives back the same bits.
 
     A failure leaves an existing destination as it was. Quantized `*.weight` matrices take the
     compressed-tensors convention, where it has their scheme. The rest are described in the header,

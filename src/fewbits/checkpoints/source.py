@@ -16,10 +16,11 @@ from fewbits.checkpoints.container import FP4, Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.formats import E8M0, FLOAT32, FLOATS, Format
 from fewbits.layouts import Bits
+from fewbits.ops.blocked import Blocked, from_layout
 from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme, grid_shape
 
-Value: TypeAlias = NDArray[Any] | Quantized
+Value: TypeAlias = NDArray[Any] | Quantized | Blocked
 Parts: TypeAlias = dict[str, tuple[str, NDArray[Any]]]  # each part's tensor name and array
 Adapter: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
 _WIDE = ("float64", "float32", "float16", "bfloat16")
@@ -41,6 +42,11 @@ class Weight(NamedTuple):
     @property
     def is_float(self) -> bool:
         return isinstance(self.kind, Scheme) or self.kind in FLOATS
+
+    def read_plain(self) -> NDArray[Any] | Quantized:
+        """In row-major order, whatever layout it was saved in."""
+        value = self.read()
+        return from_layout(value) if isinstance(value, Blocked) else value
 
     def forget(self) -> None:
         """Unmap the pages of its files that reading brought in, along with any change to them."""

@@ -44,6 +44,7 @@ def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
             short = name.partition("_")[2] or name
             yield "cast", short, partial(fb.cast, single, fmt)
             yield "round_to", short, partial(fb.round_to, single, fmt)
+            yield "to_layout", short, partial(fb.to_layout, single, "FRACTAL_NZ", dtype=fmt)
             yield "zeros, ones, full", short, partial(fb.ones, _SHAPE, fmt)
     for name, scheme in SCHEMES.items():
         yield "quantize", name, partial(fb.quantize, single, scheme)

@@ -75,7 +75,7 @@ def checkpoint_weights(source: str) -> tuple[list[Weight], int]:
 
 def _matrix(tensor: Tensor, index: tuple[int, ...]) -> Any:
     tensor.forget()
-    return tensor.read()[index]
+    return tensor.read_plain()[index]
 
 
 def _activations(rows: int, width: int) -> Any:

@@ -168,6 +168,16 @@ def _steps() -> Iterator[Sample]:
     yield Sample("adamw_step", "bfloat16", partial(_stepped, adamw), halves)
 
 
+def _layouts() -> Iterator[Sample]:
+    def transposed(x: Array) -> Array:
+        return fb.from_layout(fb.Blocked(x, "FRACTAL_NZ", (30, 60)).T)
+
+    x = _normal(40, 70).astype("float16")
+    for name in ("FRACTAL_NZ", "NC1HWC0"):
+        yield Sample("to_layout", name, lambda x, name=name: fb.to_layout(x, name).storage, (x,))
+    yield Sample("from_layout", "a view", transposed, (x.ravel()[:2048],))
+
+
 @cache
 def samples() -> list[Sample]:
     inexact = (sample._replace(exact=False) for sample in _products())
@@ -179,6 +189,7 @@ def samples() -> list[Sample]:
         *_graphs(),
         *_attention(),
         *_steps(),
+        *_layouts(),
     ]
 
 

@@ -88,7 +88,7 @@ def _by_blocks(grid: NDArray[Any], fmt: Format) -> NDArray[Any]:
 def prepare(call: Pack, target: Target) -> Runner:
     dtype, shape = call.source.dtype, call.source.shape
     panels = packed_panels(target, call.weight)
-    storage = contiguous(dtype, panels.storage_shape(*shape))
+    storage = contiguous(dtype, panels.placement(*shape).stored)
     tiling = Tiling(shape, (64, _TILE_DEPTH), [])
     plan = _Plan.pack(
         reorder=reorder(target, dtype.itemsize, panels, None).address,

@@ -42,6 +42,8 @@ TIERS = (
     Tier("avx2", "avx2", 256, devices.AVX2, _AMD),
     Tier("generic", "generic", 128, frozenset()),
 )
+# Finding an element takes divisions, which vectors would not speed up.
+GATHER = TIERS[-1]._replace(name="gather")
 
 
 def kernels(

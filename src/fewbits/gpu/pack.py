@@ -35,7 +35,7 @@ def _copier(source: Spec, shape: tuple[int, ...], gpu: Gpu) -> Callable[[Buffer]
 
 def prepare(call: Pack, gpu: Gpu) -> Runner:
     codes, scales = (
-        _copier(call.source, _ROWS.storage_shape(*call.source.shape), gpu),
+        _copier(call.source, _ROWS.placement(*call.source.shape).stored, gpu),
         call.weight.scales,
     )
     grid = _copier(scales.grid, scales.grid.shape, gpu) if scales else None

@@ -18,6 +18,7 @@ from fewbits.ops.fill import FULL
 from fewbits.ops.matmul import LINEAR, MATMUL
 from fewbits.ops.pack import PACK
 from fewbits.ops.quantize import DEQUANTIZE, QUANTIZE
+from fewbits.ops.relayout import RELAYOUT
 from fewbits.ops.step import STEP
 
 OPERATIONS: list[Operation[Any]] = [
@@ -32,6 +33,7 @@ OPERATIONS: list[Operation[Any]] = [
     EVALUATE,
     ATTENTION,
     STEP,
+    RELAYOUT,
 ]
 KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 

@@ -18,8 +18,10 @@ from fewbits.expr import Graph
 from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
 from fewbits.gpu.matmul import kernels as gpu
 from fewbits.ops import gradients, matmul_gradients, outputs, ufuncs
+from fewbits.ops.blocked import Blocked
 from fewbits.ops.fuse import activation_graph
 from fewbits.ops.pack import Packed, operand
+from fewbits.quantized import Quantized
 from fewbits.reference import matmul as reference
 
 Activation: TypeAlias = str | Callable[[Any], Any]
@@ -182,11 +184,11 @@ def _slope(name: str, activation: Activation | None) -> Callable[[Any], Any] | N
 def _require_differentiable(name: str, operands: Sequence[Array], scale: Array) -> None:
     """While gradients are still enabled, so that a scale which needs one is refused."""
     for x in operands:
-        if (
-            arrays.library_of(x) != "torch"
-            and not operand(name, x).factor.scales
-            and not isinstance(x, Packed)
-        ):
+        if isinstance(x, Blocked):
+            as_buffer(name, x.storage)
+        elif isinstance(x, Quantized | Packed):
+            operand(name, x)
+        elif arrays.library_of(x) != "torch":
             raise TypeError(
                 f"{name}: a gradient is wanted, so a plain operand must be a torch tensor. "
                 "Convert it with to_torch."
@@ -267,8 +269,8 @@ def matmul(
     and the bias get gradients, beside a frozen `Quantized` or `Packed` too.
 
     Args:
-        a, b: arrays of any float format, `Quantized` or `Packed`, of shapes (..., M, K) and
-            (..., K, N). One may be an integer array. Leading axes broadcast, and vectors behave
+        a, b: arrays of any float format, `Quantized`, `Packed` or `Blocked`, of shapes (..., M, K)
+            and (..., K, N). One may be an integer array. Leading axes broadcast, and vectors behave
             as in NumPy.
         transpose_a, transpose_b: swap an operand's last two axes first.
         scale: one number. A float32 array on the GPU is read there.

@@ -16,6 +16,7 @@ from fewbits.dispatch import Kernel, Operation
 from fewbits.formats import numpy_dtype, resolve
 from fewbits.gpu import pack as gpu
 from fewbits.layouts import Panels
+from fewbits.ops.blocked import Blocked, plain_buffer
 from fewbits.quantized import (
     Quantized,
     operand_of,
@@ -76,7 +77,11 @@ class Packed:
         scales, grid, factors = None, None, NO_GLOBALS
         if isinstance(weight, Quantized):
             data = np.broadcast_to(np.uint8(0), call.source.shape)
-            data = panels.unpack(storage, *data.shape) if call.source.on_gpu else data
+            data = (
+                storage.reshape(*storage.shape[:2])[:, : data.shape[1]]
+                if call.source.on_gpu
+                else data
+            )
             own = [transfers.own_copy(x) for x in (weight.global_scale, weight.global_divisor)]
             self._outline = Quantized(
                 data, scale, weight.scheme, weight.shape, global_scale=own[0], global_divisor=own[1]
@@ -125,7 +130,7 @@ def _codes(packed: Packed) -> Array:
     factor, storage, *_ = packed._operand
     assert factor.panels is not None
     bits = transfers.fetch("pack", storage.owner).view(f"u{storage.owner.itemsize}")
-    return np.ascontiguousarray(factor.panels.unpack(bits, *factor.stored.shape))
+    return np.ascontiguousarray(factor.panels.placement(*factor.stored.shape).unpack(bits))
 
 
 def unpacked(packed: Packed) -> Array:
@@ -133,7 +138,7 @@ def unpacked(packed: Packed) -> Array:
     (factor, storage, *_), outline = packed._operand, packed._outline
     codes = factor.codes
     if codes.on_gpu and factor.panels:  # where it is row-major already
-        return outline or factor.panels.unpack(storage.owner, *codes.shape)
+        return outline or storage.owner.reshape(*storage.spec.shape[:2])[:, : codes.shape[1]]
     if outline is None:
         return arrays.wrap(_codes(packed).view(numpy_dtype(codes.dtype)), codes.library)
     return with_arrays(outline, arrays.wrap(_codes(packed), codes.library), outline.scale.copy())
@@ -143,12 +148,12 @@ _plain_factor = lru_cache(maxsize=4096)(Factor)
 
 
 def operand(operation: str, x: Array) -> Operand:
-    """Any array, `Quantized` or `Packed`, as a kernel takes it."""
+    """Any array, `Blocked`, `Quantized` or `Packed`, as a kernel takes it."""
     if isinstance(x, Packed):
         return x._operand
     if isinstance(x, Quantized):
         return operand_of(operation, x)
-    buffer = as_buffer(operation, x)
+    buffer = plain_buffer(operation, x) if isinstance(x, Blocked) else as_buffer(operation, x)
     return Operand(_plain_factor(buffer.spec), buffer)
 
 

@@ -22,7 +22,7 @@ _STRIP = 1 << 21  # elements
 def codes_of(factor: Factor, buffer: Buffer) -> Values:
     stored = factor.stored
     if factor.panels:
-        codes = factor.panels.unpack(buffer.numpy(), *stored.shape[-2:])
+        codes = factor.panels.placement(*stored.shape[-2:]).unpack(buffer.numpy())
     else:
         codes = buffer.numpy(stored)
     if factor.sub_byte:

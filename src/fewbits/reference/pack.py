@@ -11,7 +11,12 @@ from fewbits.reference.numbers import Values
 
 def pack(call: Pack, weight: Operand) -> tuple[Values, Panels, bool, Values | None]:
     matrix, rows = weight.codes.numpy(call.source), Panels(width=1, group=1)
-    return rows.pack(matrix), rows, False, weight.grid.numpy().copy() if weight.grid else None
+    return (
+        rows.placement(*matrix.shape).pack(matrix),
+        rows,
+        False,
+        weight.grid.numpy().copy() if weight.grid else None,
+    )
 
 
 KERNEL: Kernel[Pack] = kernel(pack)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Source, Weight, fp8_format, require_shape, scaled
+from fewbits.layout import LAYOUTS, Placement
 from fewbits.layouts import Bits, round_up
 from fewbits.schemes import SCHEMES, Scheme, grid_shape
 
@@ -50,8 +51,7 @@ def _tiled(name: str, scheme: Scheme, codes: Stored, scale: Stored, **options: A
     require_shape(scale, [(height, width)], f"tiled {scheme} on {list(shape)}")
 
     def untile(grid: NDArray[Any]) -> NDArray[Any]:
-        tiles = grid.reshape(height // 128, width // 4, 32, 4, 4)
-        return tiles.transpose(0, 3, 2, 1, 4).reshape(height, width)[:rows, :columns].copy()
+        return Placement.of("load", LAYOUTS["SCALE_128x4"], (rows, columns), 1).unpack(grid).copy()
 
     return scaled(name, scheme, codes, scale, adapt_scale=untile, **options)
 

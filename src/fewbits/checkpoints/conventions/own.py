@@ -7,17 +7,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fewbits.checkpoints import container
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.checkpoints.source import Parts, Source, Weight, scaled
+from fewbits.checkpoints.source import Parts, Source, Value, Weight, plain, scaled
 from fewbits.formats import FLOATS, in_numpy
+from fewbits.ops.blocked import Blocked, described, description
 from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme
 
 NAME = "fewbits"
-VERSION = 1
+VERSION = 2  # which added layouts. A file that has none is written as version 1.
 _FACTORS = ("global_scale", "global_divisor")
 
 
@@ -37,7 +38,14 @@ def weights(source: Source) -> Iterator[Weight]:
             )
         for name, value in header.section("tensors").raw.items():
             entry = Settings(value, f"the metadata of tensor {brief(name)}")
-            yield (_quantized if "scheme" in entry.raw else _plain)(source, name, entry)
+            kind = (
+                _blocked
+                if "layout" in entry.raw
+                else _quantized
+                if "scheme" in entry.raw
+                else _plain
+            )
+            yield kind(source, name, entry)
 
 
 def _plain(source: Source, name: str, entry: Settings) -> Weight:
@@ -48,11 +56,27 @@ def _plain(source: Source, name: str, entry: Settings) -> Weight:
     return Weight(name, codes.shape, fmt.name, (codes,), lambda: codes.read().view(fmt.name))
 
 
-def _quantized(source: Source, name: str, entry: Settings) -> Weight:
-    described, parts = entry.section("scheme"), entry.section("parts")
+def _blocked(source: Source, name: str, entry: Settings) -> Weight:
+    if "dtype" in entry.raw:
+        storage = _plain(source, name, entry)
+    else:
+        storage = plain(source.take(entry.section("parts").get("data", ""), name))
     try:
-        formats = described.get("element", ""), described.get("scale", "")
-        scheme = Scheme(formats[0], described.raw.get("block"), formats[1])
+        shape = described(
+            np.broadcast_to(np.zeros((), str(storage.kind)), storage.shape), entry.raw
+        ).shape
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{entry.where} is damaged: {error}") from None
+    return storage._replace(
+        name=name, shape=shape, read=lambda: described(storage.read(), entry.raw)
+    )
+
+
+def _quantized(source: Source, name: str, entry: Settings) -> Weight:
+    given, parts = entry.section("scheme"), entry.section("parts")
+    try:
+        formats = given.get("element", ""), given.get("scale", "")
+        scheme = Scheme(formats[0], given.raw.get("block"), formats[1])
         exact = np.frombuffer(bytes.fromhex(entry.get("global_scale", "")), ">f4")
     except ValueError as error:
         raise ValueError(f"{entry.where} is damaged: {error}") from None
@@ -72,8 +96,11 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
     return weight._replace(read=read)
 
 
-def parts_of(name: str, value: Quantized | NDArray[Any]) -> Parts:
+def parts_of(name: str, value: Value) -> Parts:
     """Under names that no other loader could take for the weight itself."""
+    if isinstance(value, Blocked):
+        storage, is_known = value.storage, value.dtype.name in container.WRITABLE
+        return {"data": (f"{name}.blocks", storage if is_known else storage.view(np.uint8))}
     if not isinstance(value, Quantized):
         return {"data": (f"{name}.codes", value.view(np.uint8))}
     scale = value.scale.view(np.uint8) if value.scale.itemsize == 1 else value.scale
@@ -85,8 +112,11 @@ def parts_of(name: str, value: Quantized | NDArray[Any]) -> Parts:
     return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
 
 
-def entry_of(value: Quantized | NDArray[Any], stored: Parts) -> dict[str, Any]:
+def entry_of(value: Value, stored: Parts) -> dict[str, Any]:
     parts = {part: tensor for part, (tensor, _) in stored.items()}
+    if isinstance(value, Blocked):
+        dtype = {} if value.dtype.name in container.WRITABLE else {"dtype": value.dtype.name}
+        return {**description(value), **dtype, "parts": parts}
     if not isinstance(value, Quantized):
         return {"dtype": value.dtype.name, "parts": parts}
     element, block, scale = value.scheme.element.name, value.scheme.block, value.scheme.scale.name
@@ -98,5 +128,6 @@ def entry_of(value: Quantized | NDArray[Any], stored: Parts) -> dict[str, Any]:
 
 
 def metadata_of(entries: Mapping[str, Any]) -> dict[str, str]:
-    text = json.dumps({"version": VERSION, "tensors": entries}, separators=(",", ":"))
+    version = VERSION if any("layout" in entry for entry in entries.values()) else 1
+    text = json.dumps({"version": version, "tensors": entries}, separators=(",", ":"))
     return {"format": "pt", NAME: text}  # transformers insists on a format that it knows

@@ -99,7 +99,7 @@ def _with_strides(factor: Factor) -> Factor:
         return factor
     *batch, rows, columns = factor.stored.shape
     size = factor.codes.dtype.itemsize
-    _, steps, _, group = factor.panels.storage_shape(rows, columns)
+    _, steps, _, group = factor.panels.placement(rows, columns).stored
     strides = (steps * group * size, size)[:: -1 if factor.flipped else 1]
     codes = replace(factor.codes, strides=(0,) * len(batch) + strides, aligned=True)
     return replace(factor, codes=codes, panels=None)

@@ -1,0 +1,74 @@
+"""Changes of layout: a cast for each strided box, and a gather for what is not strided."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import add
+
+from fewbits import boxes
+from fewbits.arrays import Buffer
+from fewbits.calls import Relayout
+from fewbits.devices import Gpu
+from fewbits.dispatch import Runner
+from fewbits.gpu import cast, launch
+from fewbits.gpu.isa import Tiles
+from fewbits.gpu.language import Program
+from fewbits.gpu.launch import Launch
+from fewbits.gpu.memory import extent_of, strided, tiled
+from fewbits.lanes.layout import stored_at
+from fewbits.lanes.scaling import Conversion, convert
+from fewbits.lanes.types import I64, code_type
+from fewbits.walk import walk_of
+
+
+def _prepare(call: Relayout, gpu: Gpu) -> Runner:
+    parts = [(cast.prepare(box.cast, gpu), box) for box in boxes.strided_boxes(call)]
+
+    def run(source: Buffer, out: Buffer) -> None:
+        for start, box in parts:
+            start(source.moved(box.source), out.moved(box.out), 0)
+
+    return run
+
+
+def _gathering(call: Relayout, box: boxes.Box, gpu: Gpu) -> Launch:
+    walk, dtype = walk_of(box.cast), box.cast.source.dtype
+    f = Program("gather", gpu, extent_of(call.source.spec, call.out.spec))
+    window = tiled(f, walk.shape, cast.tile_for(walk, 1024))
+    indices, mask = window.indices()
+    position = reduce(
+        add, (i * f.size(n, hinted=False) for i, n in zip(indices, walk.strides[0], strict=True))
+    )
+    axes = [
+        [
+            (f.size(n, hinted=False), f.size(stride // dtype.itemsize, hinted=False))
+            for n, stride in axis
+        ]
+        for axis in boxes.radices(call.source)
+    ]
+    offsets = stored_at(position + f.argument("first", I64).to(f.index), axes)
+    codes = f.pointer("source", code_type(dtype), aligned=False).load([offsets], mask)
+    result = convert(Tiles(gpu), Conversion.of(box.cast), codes, None, None)
+    strided(f, "out", box.cast.out, walk.strides[1]).store(window, result)
+    return Launch(f, call.home)
+
+
+def _prepare_gather(call: Relayout, gpu: Gpu) -> Runner:
+    parts = [(_gathering(call, box, gpu), box) for box in boxes.gathered_boxes(call)]
+
+    def run(source: Buffer, out: Buffer) -> None:
+        for start, box in parts:
+            start({"source": source.address, "first": box.source, "out": out.address + box.out})
+
+    return run
+
+
+KERNELS = [
+    launch.kernel(
+        "boxes",
+        _prepare,
+        lambda *_: "a cast for each strided box",
+        lambda call, _: boxes.objections(call),
+    ),
+    launch.kernel("gather", _prepare_gather, lambda *_: "each element is found by its index"),
+]
