@@ -80,7 +80,7 @@ class _Tensors(torch.overrides.TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
         if function is torch.empty and str(kwargs.get("device")).startswith("cuda"):
-            return self.machine.allocate(*args, kwargs["dtype"], int(kwargs["device"][5:]))
+            return self.machine.allocate(*args, kwargs["dtype"], int(str(kwargs["device"])[5:]))
         places = [
             self._index(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
         ]

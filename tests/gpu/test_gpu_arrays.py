@@ -14,6 +14,7 @@ from harness import run_python
 from places import Place, assert_same, assert_same_quantized, on
 
 import fewbits as fb
+import fewbits.torch as fbt
 from fewbits.cli import samples
 from fewbits.cli.samples import values_of
 from fewbits.gpu import compiler
@@ -320,3 +321,20 @@ def test_the_commands_find_a_gpu(run, monkeypatch, capsys):
         assert "no device 'cuda:3', only cpu, cuda:0" in run(
             "check", "--device", "cuda:3", status=1
         )
+
+
+@on("sm_90")
+def test_a_packed_model_moves_to_the_gpu_and_back(gpu):
+    if gpu.library != "torch":
+        pytest.skip("models are torch's")
+    model = torch.nn.Sequential(torch.nn.Embedding(40, 64), torch.nn.Linear(64, 40, bias=False))
+    model[1].weight, ids = model[0].weight, torch.tensor([3, 39])
+    fbt.quantize_(model, "nvfp4")
+    wanted = model(ids)
+    move = (
+        (lambda x: torch.empty(x.shape, dtype=x.dtype, device=gpu.device)) if gpu.machine else None
+    )
+    model = model._apply(move) if move else model.to(gpu.device)
+    assert model[0].weight._matrices is model[1].weight._matrices
+    torch.testing.assert_close(model(gpu.put(ids.numpy())).cpu(), wanted, rtol=1e-4, atol=1e-4)
+    assert torch.equal(model.cpu()(ids), wanted)

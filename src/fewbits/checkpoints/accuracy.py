@@ -8,26 +8,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.ops.cast import cast
+from fewbits.arrays import Array
+from fewbits.ops.fuse import fuse
 from fewbits.ops.quantize import dequantize
 from fewbits.quantized import Quantized
 
-_STRIP = 1 << 18  # values
+_STRIP = 1 << 20  # values
 
 
-def _float64(x: NDArray[Any] | Quantized) -> Any:
-    return dequantize(x, "float64") if isinstance(x, Quantized) else cast(x, "float64")
+@fuse
+def _squares(approximate: Any, exact: Any) -> Any:
+    wide = exact.astype("float64")
+    return ((approximate - wide) ** 2).sum(), (wide**2).sum()
 
 
-def squares(approximate: NDArray[Any] | Quantized, exact: NDArray[Any]) -> NDArray[np.float64]:
+def squares(approximate: Array, exact: Array) -> NDArray[np.float64]:
     """The sums of squares of the error and of the exact values."""
     sums, step = np.zeros(2), max(1, _STRIP // max(1, exact.shape[-1]))
-    for index in np.ndindex(exact.shape[:-2]):
+    for index in np.ndindex(tuple(exact.shape[:-2])):
         for start in range(0, exact.shape[-2], step):
-            a, b = (_float64(x[(*index, slice(start, start + step))]) for x in (approximate, exact))
-            with np.errstate(all="ignore"):
-                a -= b
-                sums += np.einsum("ij,ij", a, a), np.einsum("ij,ij", b, b)
+            a, b = (x[(*index, slice(start, start + step))] for x in (approximate, exact))
+            sums += [
+                x.item() for x in _squares(dequantize(a) if isinstance(a, Quantized) else a, b)
+            ]
     return sums
 
 

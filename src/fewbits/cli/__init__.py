@@ -13,13 +13,14 @@ from fewbits import __version__
 from fewbits.cli import check
 from fewbits.cli.compare import compare
 from fewbits.cli.convert import dequantize, quantize
+from fewbits.cli.generate import generate
 from fewbits.cli.info import info
 from fewbits.cli.inspect import inspect
 from fewbits.cli.terminal import printable
 from fewbits.errors import NoKernelError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (compare, info, check.check, inspect, quantize, dequantize):
+for _command in (generate, compare, info, check.check, inspect, quantize, dequantize):
     app.command()(_command)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -108,6 +109,26 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, {self.scheme or self._operand.factor.codes.dtype})"
+
+    def __getitem__(self, rows: Any) -> Array:
+        """Rows, by an integer, a slice or a list of integers, as a `Quantized` or an array."""
+        (factor, storage, *_), outline = self._operand, self._outline
+        if isinstance(rows, tuple):
+            raise IndexError("Packed: only rows can be taken. Index the result again for columns.")
+        if factor.codes.on_gpu:
+            return unpacked(self)[rows]
+        assert factor.panels is not None
+        (count, length), library = factor.stored.shape, factor.codes.library
+        picks = np.arange(count)[
+            rows if isinstance(rows, slice) else arrays.as_numpy("Packed", rows)
+        ]
+        panel, lane = divmod(picks, factor.panels.width)
+        steps = storage.owner[panel, :, lane]
+        codes = np.array(steps.reshape(*picks.shape, math.prod(steps.shape[-2:]))[..., :length])
+        if outline is None:
+            return arrays.wrap(codes.view(numpy_dtype(factor.codes.dtype)), library)
+        some = outline[picks]
+        return with_arrays(some, arrays.wrap(codes.view(np.uint8), library), some.scale)
 
     def __getstate__(self) -> dict[str, Any]:
         codes = self._operand.factor.codes

@@ -1,6 +1,82 @@
 """fewbits in torch's own terms. The names in `__all__` are public."""
 
-from fewbits.torch import optim
-from fewbits.torch.functional import scaled_dot_product_attention
+from __future__ import annotations
 
-__all__ = ["optim", "scaled_dot_product_attention"]
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+if importlib.util.find_spec("torch") is None:
+    raise ImportError(
+        'fewbits.torch needs torch and transformers. Run pip install "fewbits[torch]".'
+    )
+
+import torch
+
+from fewbits.schemes import ScaleRule, Scheme, resolve_rule, resolve_scheme
+from fewbits.torch import optim
+from fewbits.torch.converting import quantize_
+from fewbits.torch.functional import scaled_dot_product_attention
+from fewbits.torch.report import LayerReport, Report
+from fewbits.torch.survey import Choice as _Choice
+from fewbits.torch.weight import PackedWeight
+
+__all__ = [
+    "LayerReport",
+    "PackedWeight",
+    "Report",
+    "from_pretrained",
+    "optim",
+    "quantize_",
+    "scaled_dot_product_attention",
+]
+
+# Pickles name a class by its module, so they get the one that will never move.
+LayerReport.__module__ = PackedWeight.__module__ = Report.__module__ = __name__
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    scheme: str | Scheme | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    filter: Callable[[str, torch.nn.Module], bool] | None = None,
+    exclude: str | Sequence[str] = (),
+    scale_rule: ScaleRule | None = None,
+    model_class: type | None = None,
+) -> Any:
+    """A transformers model on the CPU, whose weights stay packed. It is never held dense.
+
+    No code from the model's repository is run.
+
+    Args:
+        name: a folder or a model on the hub, in any convention that `fewbits.load` reads.
+        scheme: what to quantize to, a weight at a time. None keeps a quantized model as it is.
+        dtype: of the activations and the other parameters. By default, the checkpoint's.
+        filter, exclude, scale_rule: as for `quantize_`.
+        model_class: such as `AutoModelForCausalLM`. By default, the checkpoint's architecture.
+    """
+    operation = "from_pretrained"
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(
+            f"{operation}: got {type(name).__name__}, but needs a folder or a hub name."
+        )
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise TypeError(
+            f"{operation}: dtype is {dtype!r}, but must be a torch float of 16 bits or more."
+        )
+    record, choice = (
+        None if scheme is None else resolve_scheme(operation, scheme),
+        _Choice.of(operation, filter, exclude),
+    )
+    if record:
+        resolve_rule(operation, record, scale_rule)
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError(f'{operation} needs transformers. Run pip install "fewbits[torch]".')
+    from fewbits.torch import pretrained
+
+    try:
+        return pretrained.load(name, record, scale_rule, choice, dtype, model_class)
+    except ValueError as error:
+        raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None

@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from fewbits.ops.attention import Causal, attention
+from fewbits.torch.weight import autocast
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -25,12 +26,7 @@ def scaled_dot_product_attention(
     `torch.manual_seed`, although it drops other weights. Heads are grouped whatever
     `enable_gqa` says. `torch.compile` breaks its graph here.
     """
-    if torch.is_autocast_enabled(place := query.device.type):
-        dtype = torch.get_autocast_dtype(place)
-        query, key, value = (
-            x.to(dtype) if x.is_floating_point() and x.itemsize in (2, 4) else x
-            for x in (query, key, value)
-        )
+    query, key, value = map(autocast, (query, key, value))
     causal: Causal = "top_left" if is_causal else False
     if isinstance(attn_mask, CausalBias):
         is_last = attn_mask.variant == CausalVariant.LOWER_RIGHT

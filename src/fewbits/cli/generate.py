@@ -1,0 +1,63 @@
+"""`fewbits generate`: text from a packed model, and what that cost."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fewbits.checkpoints.load import load
+from fewbits.cli import terminal
+from fewbits.schemes import SCHEMES
+
+
+def _resident() -> str:
+    status = Path("/proc/self/status")
+    found = re.search(r"VmRSS:\s*(\d+)", status.read_text()) if status.exists() else None
+    return f", and {terminal.size(1024 * int(found[1]))} resident in all" if found else ""
+
+
+def _write(text: str) -> None:
+    print("\n".join(map(terminal.printable, text.split("\n"))), end="", flush=True)
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A folder, or a model on the Hugging Face Hub.")],
+    prompt: Annotated[str, typer.Argument(help="A message for a chat model, or text to continue.")],
+    scheme: Annotated[
+        str | None,
+        typer.Option(help=f"One of {', '.join(SCHEMES)}. By default the model's own, or else fp8."),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+) -> None:
+    """Run a language model with packed weights, and print its speed and memory."""
+    try:
+        from fewbits.torch import from_pretrained, generation
+    except ImportError:
+        raise ImportError(
+            'generate: it needs torch and transformers. Run pip install "fewbits[torch]".'
+        ) from None
+    generation.quieten()
+    scheme = scheme or (None if load(model).convention else "fp8")
+    network = from_pretrained(model, scheme)
+    length, (first, *later) = generation.generate(
+        network, prompt, max_tokens, temperature, raw, _write
+    )
+    # The second token still waits for kernels to be compiled.
+    speed = (
+        f", then {(len(later) - 1) / (later[-1] - later[0]):.1f} tokens per second"
+        if len(later) > 1
+        else ""
+    )
+    print()
+    typer.echo(
+        f"\n{length} tokens in, {1 + len(later)} out: "
+        f"{terminal.duration(first)} to the first{speed}.",
+        err=True,
+    )
+    weights = terminal.size(generation.weight_bytes(network))
+    typer.echo(f"{weights} of weights{f' in {scheme}' * bool(scheme)}{_resident()}.", err=True)

@@ -1,0 +1,114 @@
+"""`quantize_`."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fewbits.checkpoints import accuracy
+from fewbits.ops.control import explain
+from fewbits.ops.quantize import quantize
+from fewbits.schemes import ScaleRule, Scheme, resolve_rule, resolve_scheme
+from fewbits.torch.layers import install
+from fewbits.torch.report import LayerReport, Report
+from fewbits.torch.survey import Choice, Use, uses_of
+from fewbits.torch.weight import PackedWeight, pieces, project, repack, standing_for
+
+
+def is_in(weight: Tensor, scheme: Scheme) -> bool:
+    return isinstance(weight, PackedWeight) and all(p.scheme == scheme for p in pieces(weight))
+
+
+def quantized(
+    weight: Tensor, is_flipped: bool, scheme: Scheme, rule: ScaleRule | None, measure: bool = False
+) -> tuple[PackedWeight, float | None]:
+    """Packed, with its inputs along the blocks. Also its error, if that is to be measured."""
+    dense = weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
+    dense = dense.mT if is_flipped else dense
+    q = quantize(dense, scheme, scale_rule=rule)
+    repack(result := standing_for(q, is_flipped, weight.dtype))
+    return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
+
+
+def trim_memory() -> None:
+    """glibc would keep the pages of the freed weights, which lie between those of the new ones."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+def nothing_to_do(operation: str, reasons: Sequence[str | None]) -> ValueError:
+    listed = "; ".join(list(dict.fromkeys(map(str, reasons)))[:4]) or "the model has no matrix"
+    return ValueError(f"{operation}: no layer can be converted ({listed}).")
+
+
+def _convert(
+    uses: list[Use], scheme: Scheme, rule: ScaleRule | None, skipped: str | None
+) -> LayerReport:
+    first, error, kernel = uses[0], None, None
+    shape, before = tuple(first.weight.shape), first.weight.nbytes
+    if not skipped:
+        weight, error = quantized(first.weight, first.is_flipped, scheme, rule, measure=True)
+        row = torch.empty(pieces(weight)[0].shape[1], dtype=weight.dtype, device=weight.device)
+        kernel = explain(project, row, weight._matrices[0]).kernel
+        for use in uses:
+            install(use.module, use.attribute, weight)
+    tied = tuple(use.name for use in uses[1:])
+    return LayerReport(first.name, shape, before, first.weight.nbytes, error, kernel, skipped, tied)
+
+
+def quantize_(
+    model: nn.Module,
+    scheme: str | Scheme,
+    *,
+    filter: Callable[[str, nn.Module], bool] | None = None,
+    exclude: str | Sequence[str] = (),
+    scale_rule: ScaleRule | None = None,
+) -> Report:
+    """Quantize and pack a model's weights in place, one at a time. If it fails, it still runs.
+
+    It converts `nn.Linear`, transformers' `Conv1D` and stacked experts, and the output head along
+    with any embedding that is tied to it. Activations keep their dtype. The weights are frozen, but
+    gradients reach the inputs and biases.
+
+    Args:
+        scheme, scale_rule: as for `fewbits.quantize`.
+        filter: given a layer's name and the layer, whether to convert it. It can also choose
+            routers and untied embeddings, which are otherwise left as they are.
+        exclude: globs, such as "lm_head" or "layers.0", for any run of a name's dotted parts.
+
+    Raises:
+        ValueError: no layer is left to convert.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
+    record, choice = resolve_scheme("quantize_", scheme), Choice.of("quantize_", filter, exclude)
+    resolve_rule("quantize_", record, scale_rule)
+    weights = uses_of(model)
+    reasons = [
+        f"it is already {record}"
+        if is_in(uses[0].weight, record)
+        else "it is on the meta device"
+        if uses[0].weight.is_meta
+        else choice.reason_to_keep(uses)
+        for uses in weights
+    ]
+    if all(reasons):
+        raise nothing_to_do("quantize_", reasons)
+    try:
+        layers = tuple(
+            _convert(uses, record, scale_rule, why)
+            for uses, why in zip(weights, reasons, strict=True)
+        )
+    finally:
+        if "transformers" in sys.modules:
+            from fewbits.torch.extensions import adopt
+
+            adopt(model)
+    trim_memory()
+    rest = sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p) and p.ndim < 2)
+    sizes = sum(x.bytes_before for x in layers), sum(x.bytes_after for x in layers)
+    return Report(record.name, rest + sizes[0], rest + sizes[1], layers)

@@ -1,0 +1,86 @@
+"""Streaming text from a model, with a stopwatch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from fewbits.torch.survey import uses_of
+
+
+class Timing(NamedTuple):
+    prompt_tokens: int
+    arrivals: list[float]  # of each new token, in seconds from the start
+
+
+class _Stream(transformers.TextStreamer):
+    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.write, self.times = write, list[float]()
+
+    def put(self, value: Any) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.write(text)
+
+
+def quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def weight_bytes(model: Any) -> int:
+    small = (p for p in model.parameters() if p.ndim < 2)
+    return sum(x.nbytes for x in (*(uses[0].weight for uses in uses_of(model)), *small))
+
+
+def _tokenizer(name: str) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError):
+        tokenizer = None
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"generate: {name} has no tokenizer that transformers can read.")
+    return tokenizer
+
+
+def generate(
+    model: Any,
+    prompt: str,
+    tokens: int,
+    temperature: float,
+    raw: bool,
+    write: Callable[[str], None],
+) -> Timing:
+    if not model.can_generate():
+        raise ValueError(f"generate: {type(model).__name__} is not a model that writes text.")
+    tokenizer = _tokenizer(model.name_or_path)
+    if tokenizer.chat_template and not raw:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    length, limit = (
+        inputs["input_ids"].shape[1],
+        getattr(model.config, "max_position_embeddings", None),
+    )
+    if not length or (limit and length >= limit):
+        raise ValueError(
+            f"generate: the prompt has {length} tokens, but the model takes 1 to {limit}."
+        )
+    sampling = (
+        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    )
+    stream = _Stream(tokenizer, write)
+    with torch.inference_mode():
+        most = min(tokens, limit - length) if limit else tokens
+        model.generate(**inputs, max_new_tokens=most, num_beams=1, streamer=stream, **sampling)
+    return Timing(length, [moment - stream.times[0] for moment in stream.times[1:]])

@@ -1,0 +1,65 @@
+"""What `quantize_` did."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One weight. `error` is relative RMS, and `kernel` is what one row of input gets."""
+
+    name: str
+    shape: tuple[int, ...]
+    bytes_before: int
+    bytes_after: int
+    error: float | None = None
+    kernel: str | None = None
+    skipped: str | None = None  # why
+    tied: tuple[str, ...] = ()  # its other names
+
+
+@dataclass(frozen=True)
+class Report:
+    """`str()` gives a table, with a line for the same weight of every block.
+
+    The sizes are of all of the model's parameters.
+    """
+
+    scheme: str
+    bytes_before: int
+    bytes_after: int
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return {layer.name: layer.skipped for layer in self.layers if layer.skipped}
+
+    def __str__(self) -> str:
+        groups: dict[tuple[str, ...], list[LayerReport]] = {}
+        for layer in self.layers:
+            name = " = ".join(re.sub(r"\.\d+\.", ".*.", x) for x in (layer.name, *layer.tied))
+            outcome = f"skipped: {layer.skipped}" if layer.skipped else str(layer.kernel)
+            groups.setdefault((name, "x".join(map(str, layer.shape)), outcome), []).append(layer)
+        rows = [["weight", "count", "shape", "MB before", "MB after", "worst error", "kernel"]]
+        for (name, shape, outcome), alike in groups.items():
+            sizes = sum(x.bytes_before for x in alike), sum(x.bytes_after for x in alike)
+            errors = [x.error for x in alike if x.error is not None]
+            worst = f"{max(errors, key=lambda e: (e != e, e)):.2%}" if errors else ""
+            name = alike[0].name if len(alike) == 1 and not alike[0].tied else name
+            rows.append(
+                [name, str(len(alike)), shape, *(f"{n / 1e6:.2f}" for n in sizes), worst, outcome]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), outcome])
+            for name, *numbers, outcome in rows
+        ]
+        converted = len(self.layers) - len(self.skipped)
+        total = f"{self.bytes_before / 1e6:.1f} MB became {self.bytes_after / 1e6:.1f} MB"
+        return "\n".join(
+            [*lines, f"{converted} of {len(self.layers)} weights are now {self.scheme}: {total}."]
+        )
+
+    __repr__ = __str__

@@ -1,0 +1,110 @@
+"""Which of a model's weights to quantize, and why not the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fewbits.checkpoints import models
+from fewbits.checkpoints.selection import matches
+from fewbits.torch.layers import is_conv1d, packed_weights
+from fewbits.torch.weight import PackedWeight
+
+_EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+class Use(NamedTuple):
+    """One place where a model holds a weight."""
+
+    path: str
+    module: nn.Module
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}.{self.attribute}".lstrip(".")
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = getattr(self.module, self.attribute)
+        return weight
+
+    @property
+    def is_flipped(self) -> bool:
+        """Whether the inputs run down the weight's columns."""
+        return is_conv1d(self.module) or bool(getattr(self.module, "is_transposed", False))
+
+    def obstacle(self) -> str | None:
+        """Why it could not hold a packed weight."""
+        module, weight = self.module, self.weight
+        if self.attribute in _EXPERTS and hasattr(module, "is_transposed") and weight.ndim == 3:
+            return None
+        is_layer = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
+        if not is_layer or (self.attribute, weight.ndim) != ("weight", 2):
+            return f"{type(module).__name__} is not a linear layer"
+        if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+            return "its parent reads the weight itself"
+        if getattr(module, "max_norm", None) or nn.utils.parametrize.is_parametrized(module):
+            return "the layer rewrites its weight"
+        return None
+
+
+def uses_of(model: nn.Module) -> list[list[Use]]:
+    """Of each weight of two axes or more. Tied weights have several."""
+    found: dict[int, list[Use]] = {}
+    for path, module in model.named_modules():
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        for name, weight in (own | packed_weights(module)).items():
+            if not nn.parameter.is_lazy(weight) and weight.ndim > 1:
+                key = id(weight._matrices if isinstance(weight, PackedWeight) else weight)
+                found.setdefault(key, []).append(Use(path, module, name))
+    return list(found.values())
+
+
+class Choice(NamedTuple):
+    filter: Callable[[str, nn.Module], bool] | None
+    exclude: Sequence[str]
+
+    @staticmethod
+    def of(operation: str, filter: object, exclude: str | Sequence[str]) -> Choice:
+        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+        if not (filter is None or callable(filter)) or not all(
+            isinstance(x, str) for x in patterns
+        ):
+            raise TypeError(
+                f"{operation}: filter must be a function of a layer's name and the layer, and "
+                "exclude must be patterns such as 'lm_head' or '*.mlp'."
+            )
+        return Choice(filter, patterns)
+
+    def _own_reason(self, use: Use) -> str | None:
+        if any(matches(use.name, pattern) for pattern in self.exclude):
+            return "excluded"
+        if reason := use.obstacle():
+            return reason
+        return (
+            "left out by the filter"
+            if self.filter and not self.filter(use.path, use.module)
+            else None
+        )
+
+    def reason_to_keep(self, uses: Sequence[Use]) -> str | None:
+        first, weight = uses[0], uses[0].weight
+        if type(weight) not in (nn.Parameter, PackedWeight):
+            return f"it is a {type(weight).__name__}"
+        if weight.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            return f"it is {weight.dtype}"
+        for use in uses:
+            if reason := self._own_reason(use):
+                return reason if len(uses) == 1 else f"{use.name}: {reason}"
+        if not weight.numel() or len({use.is_flipped for use in uses}) > 1:
+            return "it is empty" if not weight.numel() else "it is tied to its own transpose"
+        if self.filter:
+            return None
+        if all(isinstance(use.module, nn.Embedding) for use in uses):
+            return "it is only looked up"
+        is_router = models.delicate_part(first.name, tuple(weight.shape), None) == "router"
+        return "it routes between experts" if is_router else None

@@ -1,0 +1,298 @@
+"""A tensor that stands for a quantized weight, so that code which reads `layer.weight` still works.
+
+Products, look-ups and the rearrangements that checkpoints go through keep it narrow. Anything else
+gets a dense copy, and a warning.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fewbits import rearranging
+from fewbits.errors import PerformanceWarning, warn
+from fewbits.ops.interop import to_torch
+from fewbits.ops.matmul import linear, matmul
+from fewbits.ops.pack import Packed, operand, pack, unpacked
+from fewbits.ops.quantize import dequantize
+from fewbits.quantized import Quantized
+
+Piece: TypeAlias = Quantized | Packed
+# A matrix is one piece, or several below each other where a file held them apart.
+Matrix: TypeAlias = tuple[Piece, ...]
+
+
+def portable(piece: Piece) -> Quantized:
+    q: Quantized = unpacked(piece) if isinstance(piece, Packed) else piece
+    return q
+
+
+def autocast(x: Tensor) -> Tensor:
+    place = "cpu" if x.is_cpu else x.device.type
+    if torch.is_autocast_enabled(place) and x.is_floating_point() and x.itemsize in (2, 4):
+        return x.to(torch.get_autocast_dtype(place))
+    return x
+
+
+def project(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    """`x @ matrix.T + bias`."""
+    if len(matrix) == 1:
+        result: Tensor = linear(x, matrix[0], bias)
+        return result
+    biases = (
+        [None] * len(matrix) if bias is None else torch.split(bias, [p.shape[0] for p in matrix])
+    )
+    return torch.cat([linear(x, *pair) for pair in zip(matrix, biases, strict=True)], -1)
+
+
+def combine(x: Tensor, matrix: Matrix) -> Tensor:
+    """`x @ matrix`."""
+    if len(matrix) == 1:
+        result: Tensor = matmul(x, matrix[0])
+        return result
+    pairs = zip(torch.split(x, [piece.shape[0] for piece in matrix], -1), matrix, strict=True)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return torch.stack([matmul(*pair, out_dtype=wide) for pair in pairs]).sum(0).to(x.dtype)
+
+
+def look_up(indices: Tensor, table: Piece, dtype: torch.dtype) -> Tensor:
+    rows, (count, width) = indices.reshape(-1).cpu().numpy(), table.shape
+    if rows.dtype.kind != "i" or (rows.size and not 0 <= rows.min() <= rows.max() < count):
+        raise IndexError(f"embedding: the indices must be integers from 0 to {count - 1}.")
+    values: Tensor = to_torch(dequantize(table[rows], dtype))
+    return values.reshape(*indices.shape, width)
+
+
+class PackedWeight(Tensor):
+    """The `weight` of a quantized layer. It is frozen, and has the dense weight's shape and dtype.
+
+    `dequantize()` gives its values, and `nbytes` its real size.
+    """
+
+    _matrices: list[Matrix]  # tied weights share the list itself
+    _is_stack: bool
+    _is_flipped: bool  # whether the tensor is the transpose of its matrices
+    _is_param = True  # it passes for a Parameter
+
+    @staticmethod
+    def __new__(
+        cls, matrices: list[Matrix], is_stack: bool, is_flipped: bool, dtype: torch.dtype
+    ) -> Self:
+        sides = sum(piece.shape[0] for piece in matrices[0]), matrices[0][0].shape[1]
+        shape = (*[len(matrices)] * is_stack, *(sides[::-1] if is_flipped else sides))
+        device = operand("PackedWeight", matrices[0][0]).codes.spec.device
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+        self._matrices, self._is_stack, self._is_flipped = matrices, is_stack, is_flipped
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return PackedWeight, (self._matrices, self._is_stack, self._is_flipped, self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
+        return changed(self, copy.deepcopy(self._matrices, memo))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedWeight({tuple(self.shape)}, {self._matrices[0][0].scheme}, as {self.dtype})"
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(piece.nbytes for piece in pieces(self))
+
+    def dequantize(self) -> Tensor:
+        each = [torch.cat([to_torch(dequantize(p, self.dtype)) for p in m]) for m in self._matrices]
+        dense = torch.stack(each) if self._is_stack else each[0]
+        return dense.mT if self._is_flipped else dense
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = function.__name__, kwargs or {}
+        name = function.__self__.__name__ if name == "__get__" else name
+        result = _NARROW[name](*args, **kwargs) if name in _NARROW else None
+        if result is not None:
+            return result
+        if name == "__setitem__" and isinstance(args[0], cls):
+            raise _frozen(name)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for i, argument in enumerate(function._schema.arguments):
+            given = args[i] if i < len(args) else (kwargs or {}).get(argument.name)
+            if argument.alias_info and argument.alias_info.is_write and isinstance(given, cls):
+                raise _frozen(function)
+        message = f"{function} has no kernel for a packed weight, and gets a dense copy each time."
+        warn(f"{message} Leave that layer out of quantize_.", PerformanceWarning)
+        args, kwargs = tree_map_only(
+            cls, lambda x: x.dequantize().contiguous(), (args, kwargs or {})
+        )
+        return function(*args, **kwargs)
+
+
+def _frozen(what: object) -> TypeError:
+    return TypeError(
+        f"{what} would change a packed weight, which is frozen. Assign a new Parameter to the "
+        "layer, or use load_state_dict."
+    )
+
+
+def pieces(weight: PackedWeight) -> list[Piece]:
+    return [piece for matrix in weight._matrices for piece in matrix]
+
+
+def standing_for(q: Quantized, is_flipped: bool, dtype: torch.dtype) -> PackedWeight:
+    is_stack = len(q.shape) > 2
+    return PackedWeight([(x,) for x in (q if is_stack else [q])], is_stack, is_flipped, dtype)
+
+
+def changed(
+    w: PackedWeight,
+    matrices: list[Matrix] | None = None,
+    *,
+    is_stack: bool | None = None,
+    flip: bool = False,
+    dtype: torch.dtype | None = None,
+) -> PackedWeight:
+    is_stack = w._is_stack if is_stack is None else is_stack
+    return PackedWeight(matrices or w._matrices, is_stack, w._is_flipped != flip, dtype or w.dtype)
+
+
+def oriented(w: PackedWeight, is_flipped: bool) -> PackedWeight | None:
+    """The same values, held the other way if need be. None if the pieces would lie side by side."""
+    if w._is_flipped == is_flipped:
+        return w
+    if any(len(matrix) > 1 for matrix in w._matrices):
+        return None
+    return changed(w, [(rearranging.transposed(portable(p)),) for p in pieces(w)], flip=True)
+
+
+def repack(w: PackedWeight, device: torch.device | None = None) -> None:
+    """In place, and all or nothing."""
+    w._matrices[:] = [
+        tuple(pack(piece if device is None else portable(piece).to(device)) for piece in matrix)
+        for matrix in w._matrices
+    ]
+
+
+def _is_matrix(w: object) -> bool:
+    return isinstance(w, PackedWeight) and not w._is_stack
+
+
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    if not _is_matrix(weight) or isinstance(input, PackedWeight):
+        return None
+    x, (matrix,) = autocast(input), weight._matrices
+    if not weight._is_flipped:
+        return project(x, matrix, bias)
+    return combine(x, matrix) if bias is None else combine(x, matrix) + autocast(bias)
+
+
+def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
+    if options or _is_matrix(input) == _is_matrix(other):
+        return None
+    if _is_matrix(other):
+        return _linear(input, changed(other, flip=True))
+    result = _linear(other.mT if other.ndim > 1 else other, input)
+    return result.mT if result is not None and other.ndim > 1 else result
+
+
+def _embedding(
+    input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Tensor | None:
+    is_plain = _is_matrix(weight) and not weight._is_flipped and len(pieces(weight)) == 1
+    return look_up(input, pieces(weight)[0], weight.dtype) if is_plain and not max_norm else None
+
+
+def _index(w: Any, key: Any) -> PackedWeight | None:
+    if not isinstance(w, PackedWeight) or key is ...:
+        return w if key is ... else None
+    is_number = type(key) is int or (isinstance(key, Tensor) and not key.ndim and key.itemsize > 1)
+    return changed(w, [w._matrices[key]], is_stack=False) if is_number and w._is_stack else None
+
+
+def _to(w: Any, *args: Any, **kwargs: Any) -> PackedWeight | None:
+    if not isinstance(w, PackedWeight):
+        return None
+    probe = torch.empty(0, dtype=w.dtype, device=w.device).to(*args, **kwargs)
+    stays = probe.device == w.device and probe.is_floating_point()
+    return (w if probe.dtype == w.dtype else changed(w, dtype=probe.dtype)) if stays else None
+
+
+def _transpose(input: PackedWeight, dim0: int, dim1: int) -> PackedWeight | None:
+    last_two = {dim0 % input.ndim, dim1 % input.ndim} == {input.ndim - 2, input.ndim - 1}
+    return changed(input, flip=True) if last_two else None
+
+
+def _runs_down(w: PackedWeight, dim: int) -> bool:
+    """Whether that axis goes from row to row of the matrices."""
+    return dim % w.ndim == w.ndim - 2 + w._is_flipped
+
+
+def _are_alike(tensors: Sequence[Any]) -> bool:
+    kinds = {isinstance(x, PackedWeight) and (x._is_stack, x._is_flipped, x.shape) for x in tensors}
+    return len(kinds) == 1
+
+
+def _stack(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
+    if dim or not _are_alike(tensors) or tensors[0]._is_stack:
+        return None
+    return changed(tensors[0], [x._matrices[0] for x in tensors], is_stack=True)
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
+    if not _are_alike(tensors) or not _runs_down(tensors[0], dim):
+        return None
+    joined = zip(*(x._matrices for x in tensors), strict=True)
+    return changed(tensors[0], [sum(parts, ()) for parts in joined])
+
+
+def _rows(matrix: Matrix, start: int, stop: int) -> Matrix:
+    kept = []
+    for piece in matrix:
+        if taken := range(piece.shape[0])[max(start, 0) : max(stop, 0)]:
+            is_whole = len(taken) == piece.shape[0]
+            kept.append(piece if is_whole else portable(piece)[taken.start : taken.stop])
+        start, stop = start - piece.shape[0], stop - piece.shape[0]
+    return tuple(kept)
+
+
+def _chunk(w: PackedWeight, chunks: int, dim: int = 0) -> list[PackedWeight] | None:
+    step = -(-w.shape[dim] // chunks)
+    starts = range(0, w.shape[dim], step)
+    if _runs_down(w, dim):
+        return [changed(w, [_rows(m, i, i + step) for m in w._matrices]) for i in starts]
+    is_outer = w._is_stack and dim % 3 == 0
+    return [changed(w, w._matrices[i : i + step]) for i in starts] if is_outer else None
+
+
+def _flipped(w: PackedWeight) -> PackedWeight | None:
+    return None if w._is_stack else changed(w, flip=True)
+
+
+# By torch's name for it. Each gives None for a case that it does not cover.
+_NARROW: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("contiguous", "requires_grad_"), lambda w, *_, **__: w),
+    **dict.fromkeys(("detach", "data"), changed),
+    **dict.fromkeys(("matmul", "mm", "__matmul__"), _matmul),
+    **dict.fromkeys(("T", "t"), _flipped),
+    "mT": lambda w: changed(w, flip=True),
+    "clone": lambda w, **_: changed(w, list(w._matrices)),
+    "squeeze": lambda w, dim=None: w[0] if w._is_stack and (dim, len(w)) == (0, 1) else None,
+    "linear": _linear,
+    "embedding": _embedding,
+    "__getitem__": _index,
+    "to": _to,
+    "transpose": _transpose,
+    "stack": _stack,
+    "cat": _cat,
+    "chunk": _chunk,
+}
