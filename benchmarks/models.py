@@ -96,7 +96,7 @@ def _cell(turns, kind, scheme, has_target):
 
 def speed_table(rounds, chart=None):
     lines = [
-        "| Tokens per second | Generating | Ratio | Prompt of 512 | Ratio | Weights | Resident | Peak |",
+        "| Tokens per second | Generating | Ratio | Prompt | Ratio | Weights | Resident | Peak |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     bars, small = (
@@ -123,10 +123,9 @@ def speed_table(rounds, chart=None):
                 (speed, first), (_, second) = (
                     _cell(turns, kind, scheme, name != SMOL) for kind in ("generating", "prompt")
                 )
+                sizes = " | ".join(_memory(tiny, name, scheme))
                 bars.setdefault(title, {})[scheme] = speed
-                lines.append(
-                    f"| {' | '.join([f'{title}, {scheme}', first, second, *_memory(tiny, name, scheme)])} |"
-                )
+                lines.append(f"| {title}, {scheme} | {first} | {second} | {sizes} |")
     if chart:
         _draw(bars, chart)
     return "\n".join(lines)

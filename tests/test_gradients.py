@@ -103,3 +103,18 @@ def test_casts_pass_gradients_straight_through(function):
 def test_a_gradient_that_is_not_computed_is_an_error(call):
     with pytest.raises((TypeError, ValueError), match="gradient"):
         call(leaf(2, 2))
+
+
+def test_a_shut_relu_passes_no_infinity():
+    x = torch.tensor([[-1.0, 0.0]], requires_grad=True)
+    fb.linear(x, torch.eye(2), activation="relu").sqrt().sum().backward()
+    assert x.grad.tolist() == [[0, 0]]
+
+
+def test_a_change_before_the_backward_pass_is_harmless_or_refused():
+    x, scale, q = leaf(3), torch.tensor(2.0), fb.quantize(torch.ones(1, 3), "fp8")
+    plain, narrow = fb.linear(x, torch.ones(1, 3), scale=scale), fb.linear(x, q)
+    scale.mul_(10), q.scale.mul_(10)
+    assert torch.autograd.grad(plain, x)[0].tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        narrow.backward()

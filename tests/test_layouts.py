@@ -202,7 +202,7 @@ def assert_samples(found):
 def test_files_keep_the_layout(tmp_path, run):
     fb.save(path := tmp_path / "a.safetensors", samples())
     assert_samples(fb.load(path))
-    assert "nz" in run("inspect", path)
+    assert "float16 in FRACTAL_NZ" in run("inspect", path)
     run("quantize", path, tmp_path / "b.safetensors", "--scheme", "fp8")
     np.testing.assert_allclose(
         fb.dequantize(fb.load(tmp_path / "b.safetensors")["nz"]), np.arange(35).reshape(5, 7), 0.07
@@ -239,6 +239,10 @@ B = fb.Blocked(np.ones(256), "FRACTAL_NZ", (3, 4))
         (lambda: fb.to_layout(np.ones(5), "NC1HWC0_C04"), "has room for"),
         (lambda: fb.to_layout(B, "VNNI"), "8-byte"),
         (lambda: fb.Blocked(np.ones(12), "FRACTAL_NZ", (3, 4)), "has 12 elements.*takes 256"),
+        (lambda: fb.Blocked(np.ones((2, 3, 16, 16)), 29, (17, 33)), r"takes \(3, 2, 16, 16\)"),
+        (lambda: fb.Blocked(np.ones(512)[::2], 29, (3, 4)), "ravel"),
+        (lambda: np.asarray(B), "from_layout"),
+        (lambda: fb.from_layout(B.as_strided((2**40,) * 2, (0, 0))), "no machine"),
         (lambda: B.as_strided((3, 4), (5, 1)), "within the 12 values"),
         (lambda: B[1:].as_strided((3, 4), (4, 1)), "within"),
         (lambda: B.as_strided((2,), (-1,)), "within"),
@@ -257,7 +261,7 @@ B = fb.Blocked(np.ones(256), "FRACTAL_NZ", (3, 4))
     ],
 )
 def test_bad_input(call, message):
-    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+    with pytest.raises((ValueError, TypeError, IndexError, MemoryError), match=message):
         call()
 
 

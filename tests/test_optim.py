@@ -240,3 +240,25 @@ def test_a_long_list_is_checked_afresh_at_every_step():
     grad.untyped_storage().resize_(8)
     with pytest.raises(ValueError, match="freed"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "asked"), [(torch.float32, None), (torch.bfloat16, torch.float32)]
+)
+def test_narrow_state_is_widened_where_that_is_called_for(dtype, asked):
+    train(theirs := torch.optim.AdamW(parameters(torch.bfloat16)), range(2))
+    ours = fbt.optim.AdamW(parameters(dtype), state_dtype=asked)
+    ours.load_state_dict(theirs.state_dict())
+    assert {state["exp_avg_sq"].dtype for state in ours.state.values()} == {torch.float32}
+
+
+def test_a_momentum_that_starts_late_or_again_is_not_dampened():
+    results = []
+    for library in (fbt, torch):
+        optimizer = library.optim.SGD(parameters(torch.float64), 0.1, dampening=0.5)
+        first, *_ = train(optimizer, range(2))
+        optimizer.param_groups[0]["momentum"] = 0.9
+        train(optimizer, range(2, 5))
+        optimizer.state[first]["momentum_buffer"] = None
+        results.append(train(optimizer, range(5, 7)))
+    torch.testing.assert_close(*results)

@@ -110,7 +110,7 @@ class Layout:
                 "Layout: axes, storage and name must be text, or storage a mapping to text from "
                 "sizes in bytes."
             )
-        if fill_from not in (None, 0, 1):
+        if fill_from not in (None, 0, 1) or isinstance(fill_from, float):
             raise ValueError(f"Layout: fill_from is {fill_from!r}, but must be 0, 1 or None.")
         for text in texts.values():
             _parsed(axes, text)
@@ -125,6 +125,8 @@ class Layout:
         return resolve_layout("Layout.named", name)
 
     def storage_shape(self, shape: Shape, dtype: object) -> Shape:
+        if not all(hasattr(n, "__index__") and n >= 0 for n in shape):
+            raise ValueError(f"Layout: shape is {shape}, but must be lengths.")
         return Placement.of("Layout", self, tuple(shape), resolve("Layout", dtype).itemsize).stored
 
     def __repr__(self) -> str:

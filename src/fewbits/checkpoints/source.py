@@ -34,6 +34,7 @@ class Weight(NamedTuple):
     kind: Scheme | str  # or the name of a dtype
     parts: tuple[Stored, ...]
     read: Callable[[], Value]
+    layout: str | None = None
 
     @property
     def nbytes(self) -> int:

@@ -20,6 +20,7 @@ def _gather(source: str) -> dict[str, Any]:
     checkpoint = Checkpoint(found)
     tensors: list[dict[str, Any]] = [
         {"name": w.name, "shape": w.shape, "format": str(w.kind), "bytes": w.nbytes}
+        | ({"layout": w.layout} if w.layout else {})
         for w in weights_of(checkpoint)
     ]
     formats: dict[str, dict[str, int]] = {}
@@ -42,9 +43,10 @@ def _show(report: dict[str, Any], every: bool) -> None:
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in report["tensors"]:
         name = tensor["name"] if every else re.sub(r"(?<=\.)\d+(?=\.)", "*", tensor["name"])
-        groups.setdefault((name, terminal.shape(tensor["shape"]), tensor["format"]), []).append(
-            tensor
+        kind = terminal.printable(
+            " in ".join(filter(None, (tensor["format"], tensor.get("layout"))))
         )
+        groups.setdefault((name, terminal.shape(tensor["shape"]), kind), []).append(tensor)
     tensors = terminal.table("tensor", "shape", "format", "count", "size", numeric_from=3)
     for (name, *rest), alike in groups.items():
         name = terminal.printable(name if len(alike) > 1 else alike[0]["name"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -35,7 +35,8 @@ class Blocked:
     the storage. Such a view's `storage` and `layout` are still those of its `base`.
 
     Args:
-        storage: an array of the layout's storage shape, with any strides, or else of that size.
+        storage: an array of the layout's storage shape, with any strides, or else a contiguous
+            one of that size and another rank.
         layout: a name such as "FRACTAL_NZ", an ACL id, or a `Layout`.
         shape: the logical shape.
 
@@ -53,6 +54,20 @@ class Blocked:
                 f"Blocked: storage has {spec.size} elements, but {self._whole} of {spec.dtype} in "
                 f"{self._layout.name} takes {math.prod(stored)}, of shape {stored}. View raw bytes "
                 "in their dtype first."
+            )
+        is_flat = (
+            spec.broadcast_to(spec.shape).strides
+            == arrays.contiguous(spec.dtype, spec.shape).broadcast_to(spec.shape).strides
+        )
+        if (
+            spec.shape != stored
+            and spec.size
+            and (len(spec.shape) == len(stored) or not is_flat)
+            and self._layout != ND
+        ):
+            raise ValueError(
+                f"Blocked: storage has shape {spec.shape}, but {self._layout.name} takes {stored}. "
+                "If its elements are in the right order, pass storage.ravel()."
             )
         storage = buffer.owner if spec.library == "numpy" else storage
         self._storage = storage if spec.shape == stored else storage.reshape(stored)
@@ -100,6 +115,11 @@ class Blocked:
 
     def __getitem__(self, key: Any) -> Blocked:
         return self._seen(self._view.indexed(key if isinstance(key, tuple) else (key,)))
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("Blocked: it is not an array. Call from_layout, or take its .storage.")
+
+    __iter__ = __array__
 
     def reshape(self, *shape: Any) -> Blocked:
         """One length may be -1. Where NumPy would copy, the result is a copy in ND."""

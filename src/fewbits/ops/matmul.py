@@ -181,7 +181,7 @@ def _slope(name: str, activation: Activation | None) -> Callable[[Any], Any] | N
     return matmul_gradients.SLOPES.get(function)
 
 
-def _require_differentiable(name: str, operands: Sequence[Array], scale: Array) -> None:
+def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
     """While gradients are still enabled, so that a scale which needs one is refused."""
     for x in operands:
         if isinstance(x, Blocked):
@@ -193,7 +193,6 @@ def _require_differentiable(name: str, operands: Sequence[Array], scale: Array) 
                 f"{name}: a gradient is wanted, so a plain operand must be a torch tensor. "
                 "Convert it with to_torch."
             )
-    as_buffer(name, 1.0 if scale is None else scale)
 
 
 def _product(
@@ -210,10 +209,14 @@ def _product(
 ) -> Array:
     name = operation.name
     if out is None and gradients.wanted(left, right, bias):
-        _require_differentiable(name, (left, right), scale)
-        product = matmul_gradients.Product(
-            matmul, (flip_a, flip_b), scale, _slope(name, activation)
+        _require_differentiable(name, (left, right))
+        is_here = arrays.device_of(scale) == "cpu"  # it is taken as it is now
+        kept = (
+            _number(name, scale, as_buffer(name, 0.0).spec)
+            if is_here
+            else transfers.own_copy(scale)
         )
+        product = matmul_gradients.Product(matmul, (flip_a, flip_b), kept, _slope(name, activation))
 
         def forward(a: Array, b: Array, bias: Array | None) -> Array:
             result = _product(

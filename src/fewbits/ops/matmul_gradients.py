@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from fewbits import arrays, dispatch
 from fewbits.arrays import Array
 from fewbits.ops import gradients, ufuncs
+from fewbits.ops.blocked import Blocked
 from fewbits.ops.fuse import fuse
+from fewbits.quantized import Quantized
 
 
 def _silu(z: Any) -> Any:
@@ -38,12 +40,22 @@ SLOPES: dict[Any, Callable[[Any], Any]] = {
 
 @fuse
 def _through(upstream: Any, z: Any, slope: Callable[[Any], Any]) -> Any:
-    return (upstream * slope(z)).astype(upstream.dtype if upstream.dtype.itemsize > 1 else "bf16")
+    gain = slope(z)  # relu's passes nothing, not even an infinity, where it is shut
+    passed = ufuncs.where(gain, upstream, 0) if gain.dtype == bool else upstream * gain
+    return passed.astype(upstream.dtype if upstream.dtype.itemsize > 1 else "bf16")
 
 
 class _Outline(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
+
+
+def _tensors_within(x: object) -> list[Array]:
+    """Once they are saved, torch refuses a gradient if they have changed since."""
+    parts = [x.storage] if isinstance(x, Blocked) else []
+    if isinstance(x, Quantized):
+        parts = [x.data, x.scale, x.global_scale, x.global_divisor]
+    return [p for p in parts if arrays.library_of(p) == "torch" and not p.is_inference()]
 
 
 class Product(NamedTuple):
@@ -59,19 +71,20 @@ class Product(NamedTuple):
     ) -> Array:
         def keeping(a: Array, b: Array, bias: Array | None) -> tuple[Array, Sequence[Any]]:
             # Beside a frozen weight, the input is not needed again.
-            kept = (
+            kept = [
                 x
                 if self.slope or is_wanted
                 else _Outline(tuple(x.shape), getattr(x, "dtype", None))
                 for x, is_wanted in ((a, wants[1]), (b, wants[0]))
-            )
-            return forward(a, b, bias), (*kept, bias if self.slope else None)
+            ]
+            held = [part for x in kept for part in _tensors_within(x)]
+            return forward(a, b, bias), (*kept, bias if self.slope else None, *held)
 
         wants = gradients.wanted(a), gradients.wanted(b)
         return gradients.differentiable(keeping, self._backward, a, b, bias)
 
     def _backward(
-        self, needed: Sequence[bool], upstream: Array, a: Any, b: Any, bias: Array | None
+        self, needed: Sequence[bool], upstream: Array, a: Any, b: Any, bias: Array | None, *_: Array
     ) -> list[Array | None]:
         torch, (flip_a, flip_b) = sys.modules["torch"], self.flips
         is_double = torch.float64 in (getattr(x, "dtype", None) for x in (a, b, upstream))

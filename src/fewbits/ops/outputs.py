@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,6 +45,8 @@ def result_spec(
     """`out` if it can take the result, or else the description of a new array."""
     if dtype.bits == 1 and not may_be_bool:
         raise TypeError(f"{operation}: the result cannot be bool. Ask for a float or integer type.")
+    if math.prod(shape) * dtype.itemsize >= 1 << 62:
+        raise MemoryError(f"{operation}: no machine could hold a result of shape {shape}.")
     if out is None:
         return arrays.require_storable(operation, arrays.contiguous(dtype, shape, library, device))
     if out.dtype != dtype:

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class _Members(NamedTuple):
     group: _State
     step: int
     names: dict[Role, str]  # of their state
-    is_new: bool  # whether some of it was just made
+    new: set[str]  # those that were just made
     numbers: list[int]
     params: list[Tensor]
     grads: list[Tensor]
@@ -63,11 +63,17 @@ class _Fused(torch.optim.Optimizer):
             group.update(own | group)
             self._check(group)
 
+    def add_param_group(self, param_group: _State) -> None:
+        if _VERSION_KEY in self.defaults and isinstance(param_group, dict):
+            self._check(self.defaults | param_group)
+        super().add_param_group(param_group)
+
     def _check(self, group: _State) -> None:
         name = type(self).__name__
         optimizers.checked_update(name, group["update"])
-        if not isinstance(group["seed"], int):
+        if not hasattr(group["seed"], "__index__"):
             raise TypeError(f"{name}: seed is {group['seed']!r}, but must be an integer.")
+        group["seed"] = operator.index(group["seed"])
         if group["state_dtype"] not in (None, torch.bfloat16, torch.float32):
             raise TypeError(
                 f"{name}: state_dtype is {group['state_dtype']!r}, but must be torch.bfloat16, "
@@ -102,41 +108,46 @@ class _Fused(torch.optim.Optimizer):
         for members in found:  # only now, so that a refused step leaves no trace
             for param, state in zip(members.params, members.states, strict=True):
                 state["step"] = members.step
-                if members.is_new:
+                if members.new or members.step == 1:
                     self.state[param].update(state)
 
     def _members(self, group: _State, first: int) -> Iterator[_Members]:
         """The parameters that have a gradient, in sets that one update can take."""
         params, is_kahan = group["params"], group["update"] == "kahan"
         grads, states = [p.grad for p in params], list(map(self.state.get, params, repeat({})))
-        alike = defaultdict[tuple[int, bool], list[int]](list)
+        alike = defaultdict[tuple[int, bool, bool], list[int]](list)
         for i, grad in enumerate(grads):
             if grad is not None:
-                alike[states[i].get("step", 0), is_kahan and params[i].itemsize == 2].append(i)
-        for (taken, is_compensated), picks in alike.items():
+                is_bare = states[i].get("momentum_buffer") is None  # and so is not dampened
+                alike[
+                    states[i].get("step", 0), is_kahan and params[i].itemsize == 2, is_bare
+                ].append(i)
+        for (taken, is_compensated, _), picks in alike.items():
             names = self._names(group)
             if is_compensated:
                 names["compensation"] = "compensation"
             some, own, state = ([xs[i] for i in picks] for xs in (params, grads, states))
-            whole = (all(map(operator.contains, state, repeat(name))) for name in names.values())
-            if is_new := not (taken and all(whole)):
+            new = {
+                x
+                for x in names.values()
+                if type(None) in map(type, map(dict.get, state, repeat(x)))
+            }
+            if new or not taken:
                 state = [
                     old
-                    | {
-                        name: _zeros(param, group, name)
-                        for name in names.values()
-                        if name not in old
-                    }
+                    | {name: _zeros(param, group, name) for name in new if old.get(name) is None}
                     for param, old in zip(some, state, strict=True)
                 ]
             yield _Members(
-                group, taken + 1, names, is_new, [first + i for i in picks], some, own, state
+                group, taken + 1, names, new, [first + i for i in picks], some, own, state
             )
 
     def _update(self, members: _Members) -> steps.Update:
-        group, count, names, _, numbers, params, grads, states = members
+        group, count, names, new, numbers, params, grads, states = members
         name, scale = type(self).__name__, getattr(self, "grad_scale", None)
         rule, rates = type(self)._read(name, group, count, 1.0 if scale is None else scale)
+        if "momentum_buffer" in new:
+            rates = rates._replace(take=1.0)
         columns: dict[Role, Any] = {"param": params, "grad": grads}
         columns |= {role: [state[stored] for state in states] for role, stored in names.items()}
         if rule.update == "kahan" and "compensation" not in names:
@@ -158,7 +169,7 @@ class _Fused(torch.optim.Optimizer):
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             return saved  # for torch to refuse
         _require_version(name, groups)
-        if any(("betas" in group) != ("betas" in self.defaults) for group in groups):
+        if any((x in g) != (x in self.defaults) for g in groups for x in ("amsgrad", "dampening")):
             raise ValueError(f"{name}: this state is from another kind of optimizer.")
         # Torch's own ways of running mean nothing here.
         merged = [
@@ -167,11 +178,12 @@ class _Fused(torch.optim.Optimizer):
         ]
         for group in merged:
             self._check(group)
-        keys, params = (chain(*(g["params"] for g in each)) for each in (groups, self.param_groups))
         state = dict(saved["state"])
-        for key, param in zip(keys, params, strict=True):
-            if key in state:
-                state[key] = dict(_adopted_state(name, key, state[key], param))
+        for group, mine, theirs in zip(merged, self.param_groups, groups, strict=True):
+            wanted = group["state_dtype"] = mine["state_dtype"] or group["state_dtype"]
+            for key, param in zip(theirs["params"], mine["params"], strict=True):
+                if key in state:
+                    state[key] = dict(_adopted_state(name, key, state[key], param, wanted))
         return saved | {"state": state, "param_groups": merged}
 
     def __setstate__(self, state: _State) -> None:
@@ -190,7 +202,7 @@ def _require_version(name: str, groups: list[_State]) -> None:
 
 
 def _adopted_state(
-    name: str, key: object, saved: _State, param: Tensor
+    name: str, key: object, saved: _State, param: Tensor, wanted: torch.dtype | None
 ) -> Iterator[tuple[str, Any]]:
     # torch's SGD counts no steps, but a buffer shows that it has taken one.
     yield "step", int(saved.get("step", saved.get("momentum_buffer") is not None))
@@ -203,8 +215,9 @@ def _adopted_state(
                     f"{name}: {entry} of parameter {key} has shape {tuple(value.shape)}, but the "
                     f"parameter has {tuple(param.shape)}."
                 )
-            dtype = torch.bfloat16 if value.dtype == torch.float16 else value.dtype
-            dtype = torch.float32 if dtype == torch.float64 != param.dtype else dtype
+            narrow = torch.bfloat16 if value.itemsize == 2 else torch.float32
+            dtype = narrow if param.itemsize == 2 else param.dtype
+            dtype = dtype if entry == "compensation" else wanted or dtype
             value = _Kept(value.detach().to(param.device, dtype, copy=True))
         yield entry, value
 

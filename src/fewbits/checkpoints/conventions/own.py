@@ -62,13 +62,14 @@ def _blocked(source: Source, name: str, entry: Settings) -> Weight:
     else:
         storage = plain(source.take(entry.section("parts").get("data", ""), name))
     try:
-        shape = described(
-            np.broadcast_to(np.zeros((), str(storage.kind)), storage.shape), entry.raw
-        ).shape
+        b = described(np.broadcast_to(np.zeros((), str(storage.kind)), storage.shape), entry.raw)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{entry.where} is damaged: {error}") from None
     return storage._replace(
-        name=name, shape=shape, read=lambda: described(storage.read(), entry.raw)
+        name=name,
+        shape=b.shape,
+        layout=b.layout.name,
+        read=lambda: described(storage.read(), entry.raw),
     )
 
 
