@@ -1,10 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTHONS ?= python3.11 python3.12 python3.13
+SEEDS ?= cpu 0 3000
 BIN := $(VENV)/bin
 
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test lint bench gpu-test gpu-bench
+ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
+ARM_TESTS := cast cast_exact quantize block_schemes matmul steps fuzz
+
+.PHONY: demo test test-arm test-install fuzz lint bench gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
@@ -12,6 +17,17 @@ demo: $(VENV)/.with-plot
 test: lint $(OLDEST_TRITON)
 	$(BIN)/pytest -n auto --maxprocesses 8
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest -n auto --maxprocesses 8 tests/gpu -m every_triton
+
+# Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.
+test-arm: $(ARM_PYTHON)
+	PYTHONPATH=src $(ARM_PYTHON) -m pytest -n auto --maxprocesses 8 -k neon $(ARM_TESTS:%=tests/test_%.py)
+
+# Builds a wheel, and runs it outside the checkout with each of $(PYTHONS).
+test-install:
+	tests/install.sh $(PYTHONS)
+
+fuzz: $(VENV)/.with-test
+	PYTHONPATH=tests/gpu $(BIN)/python tests/fuzz.py $(SEEDS)
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
@@ -31,6 +47,9 @@ gpu-bench:
 
 $(OLDEST_TRITON): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0
+
+$(ARM_PYTHON): | $(BIN)/python
+	tests/arm/install.sh $(VENV)/arm $(BIN)/python
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -47,7 +47,7 @@ def _multiply(f, target):
     with f.loop(0, _STEPS):
         for total in sums:
             if has_bf16_dot(target):
-                total.value = bf16_dot(x.view(U32), x.view(U32), total.value)
+                total.value = bf16_dot(target, x.view(U32), x.view(U32), total.value)
             else:
                 total.value = multiply_add(target, x, total.value, x)
     for i, total in enumerate(sums):

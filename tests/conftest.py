@@ -79,7 +79,7 @@ def _backends(*names):
 
 
 # Casts do not depend on the vendor or on the optional AVX-512 extensions.
-backend = _backends("reference", "generic", "avx2", "avx512")
+backend = _backends("reference", "generic", *(["neon"] if machines.IS_ARM else ["avx2", "avx512"]))
 matmul_backend = _backends("reference", *machines.MACHINES)
 tier = _backends(*machines.MACHINES)
 

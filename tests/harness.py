@@ -38,7 +38,7 @@ def peak_memory():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def run_python(code, env=None):
+def run_python(code, env=None, timeout=240):
     """The output of a script in a fresh interpreter, which must succeed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
@@ -46,7 +46,7 @@ def run_python(code, env=None):
         cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -5,10 +5,11 @@ AVX-512 intrinsic replaced by a definition that follows Intel's pseudocode. That
 tile shapes and extents of its kernels, but not the machine code that real hardware would run.
 """
 
+import platform
 import re
 from dataclasses import replace
 
-from fewbits.devices import AMD, AVX2, AVX512
+from fewbits.devices import AMD, AVX2, AVX512, NEON
 from fewbits.jit.compiler import Routine, host
 
 MACHINES = {
@@ -19,6 +20,9 @@ MACHINES = {
     "avx512-bf16": AVX512 | {AMD, "avx512bf16"},
     "avx512-bf16-vbmi": AVX512 | {AMD, "avx512bf16", "avx512vbmi"},
 }
+IS_ARM = platform.machine() in ("aarch64", "arm64")
+if IS_ARM:
+    MACHINES = {"generic": frozenset(), "neon": NEON, "neon-bf16": NEON | {"bf16"}}
 
 
 def device(name):
@@ -162,7 +166,7 @@ def _text(routine):
 
 def can_run(name):
     """Modelling needs the host to have FMA and float16 conversion, or LLVM would call libraries."""
-    return name == "generic" or host().features >= AVX2
+    return name in MACHINES and (is_native(name) or host().features >= AVX2)
 
 
 def install():

@@ -69,6 +69,30 @@ def test_code_calls_no_library(name):
         assert not called + addressed, routine.name
 
 
+@pytest.mark.parametrize(
+    ("name", "kind", "wanted"),
+    [
+        ("neon", "fp8", ["fmla", "fcvtl"]),
+        ("neon", "mxfp4", ["fmla", "tbl"]),
+        ("graviton3", "bfloat16", ["bfmlalb", "bfmlalt"]),
+    ],
+)
+def test_arm_s_inner_loops_use_the_intended_instructions(name, kind, wanted):
+    dense = np.ones((64, 64), "bfloat16")
+    weight = dense if kind == "bfloat16" else fb.quantize(dense, kind)
+    routines = routines_of(DEVICES[name], lambda: fb.linear(dense[0], fb.pack(weight)))
+    one_row, *_, many_rows = (
+        max(
+            re.split(r"^\.LBB\w+:", assembly(routine), flags=re.M), key=lambda b: b.count(wanted[0])
+        )
+        for routine in routines
+        if routine.name == "tile"
+    )
+    assert all(instruction in one_row for instruction in wanted)
+    assert many_rows.count(wanted[0]) >= 48
+    assert kind == "mxfp4" or not re.search(r"q\d+, \[sp", many_rows), "a vector is spilled"
+
+
 def hot_loops(code):
     """The bodies of the innermost loops that multiply."""
     loops = re.findall(r"^(\.LBB\w+):((?:\n\t.*)+?)\n\tj\w+\t\1$", code, re.MULTILINE)

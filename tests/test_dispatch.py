@@ -1,14 +1,11 @@
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import pretending
 from harness import run_python
 
 import fewbits as fb
-from fewbits.jit.compiler import host
-from fewbits.ops.cast import CAST
+from fewbits.ops.evaluate import EVALUATE
 from fewbits.ops.matmul import LINEAR
 
 HALF, SINGLE = np.ones((4, 4), "bfloat16"), np.ones((4, 4), np.float32)
@@ -23,12 +20,13 @@ HALF, SINGLE = np.ones((4, 4), "bfloat16"), np.ones((4, 4), np.float32)
         ("zen3", HALF, "cpu.avx2"),
         ("avx2", SINGLE, "cpu.avx2"),
         ("generic", HALF, "cpu.generic"),
-        ("neon", HALF, "cpu.generic"),
+        ("neon", HALF, "cpu.neon"),
     ],
 )
 def test_explain_lists_every_better_kernel(device, x, kernel):
     e = fb.explain(fb.linear, x, fb.quantize(SINGLE, "fp8"), device=device)
     order = [k.name for k in LINEAR.kernels if not k.on_gpu]
+    order = [name for name in order if ("avx" if device == "neon" else "neon") not in name]
     assert (e.kernel, list(e.refused)) == (kernel, order[: order.index(kernel)])
     assert all(why and why[0] in str(e) for why in e.refused.values())
 
@@ -59,13 +57,12 @@ def test_use_belongs_to_its_thread():
 
 
 def test_a_large_fall_back_warns_once(monkeypatch):
-    monkeypatch.setattr(CAST, "_warned", set())
-    with pretending(replace(host(), cannot_jit="this system forbids executable memory")):
-        fb.cast(SINGLE, "bf16")
-        with pytest.warns(fb.PerformanceWarning, match="forbids executable memory") as caught:
-            fb.cast(np.ones(1 << 20), "bf16")
-        assert caught[0].filename == __file__
-        assert (fb.cast(np.ones(1 << 20), "fp16") == 1).all()
+    monkeypatch.setattr(EVALUATE, "_warned", set())
+    fb.sin(np.ones(4))
+    with pytest.warns(fb.PerformanceWarning, match="slow kernel") as caught:
+        fb.sin(np.ones(1 << 20))
+    assert caught[0].filename == __file__
+    assert (fb.sin(np.zeros(1 << 21)) == 0).all()
 
 
 def test_the_environment_caps_the_instruction_set():

@@ -1,5 +1,6 @@
 import pickle
 
+import dask.array as da
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from oracles import FLOATS, assert_same, dequantized, every_code, wide
 
 import fewbits as fb
+from examples import cluster
 
 IN_TORCH = [name for name in FLOATS if hasattr(torch, name) and name[-2:] not in ("32", "64")]
 
@@ -126,3 +128,11 @@ def test_to_torch_raises_rather_than_copy():
     for call in (lambda: fb.to_torch(fb.ones(2, "e2m3")), lambda: fb.cast(torch.ones(2), "e2m3")):
         with pytest.raises(TypeError, match=r"round_to.*quantize"):
             call()
+
+
+def test_blocks_on_a_dask_cluster(rng):
+    x = rng.standard_normal((700, 96)).astype("bfloat16")
+    weight = fb.pack(fb.quantize(rng.standard_normal((40, 96)), "nvfp4"))
+    with cluster.local_cluster():
+        result = cluster.project(da.from_array(x, chunks=(300, -1)), weight).compute()
+    assert (result == fb.linear(x, weight, activation="gelu", out_dtype="float32")).all()

@@ -172,12 +172,13 @@ def test_another_dtype_changes_no_code_or_scale():
     )
 
 
-@pytest.mark.parametrize("backend", ["aot_eager"])
-def test_it_compiles_to_one_graph(backend):
+def test_it_compiles_to_one_graph():
     model = packed()
     model.down = nn.Linear(33, 48)
     fbt.quantize_(model, "nvfp4")
-    results = [run(IDS) for run in (model, torch.compile(model, fullgraph=True, backend=backend))]
+    results = [
+        run(IDS) for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager"))
+    ]
     assert torch.equal(*results)
     torch.testing.assert_close(
         *(torch.autograd.grad(x.sum(), list(model.parameters())) for x in results)
@@ -199,6 +200,25 @@ def test_lora_trains_on_a_frozen_model():
         (loss := (frozen[1](frozen[0](x) + up(down(x))) - wanted).square().mean()).backward()
         optimizer.step()
     assert loss < 1e-3
+
+
+def test_no_change_to_a_weight_is_lost_in_silence():
+    model = packed()
+    with pytest.warns(UserWarning, match="quantized again"):
+        model.up.weight.data = Tied(1).up.weight.data
+    assert torch.equal(model.up.weight, packed(seed=1).up.weight)
+    with pytest.raises(TypeError, match="frozen"):
+        model.table.weight.data = torch.ones(71, 48)
+    with pytest.raises(RuntimeError, match="global_scale"):
+        model.load_state_dict({k: x for k, x in model.state_dict().items() if "global" not in k})
+    model.down.requires_grad_()
+    model(IDS).sum().backward()
+    assert model.down.weight.grad.any()
+    adapted = nn.ModuleDict({"base": nn.Linear(4, 4), "lora_A": nn.Linear(4, 2)})
+    with pytest.warns(UserWarning, match="matches no weight"):
+        assert fbt.quantize_(adapted, "fp8", exclude="bsae").skipped == {
+            "lora_A.weight": "it is an adapter"
+        }
 
 
 def test_other_uses_of_the_weight():

@@ -65,7 +65,9 @@ def test_quantizing_saving_and_loading(kind, scheme, tmp_path):
     torch.testing.assert_close(wanted, logits(twin(model, kind)), rtol=1e-4, atol=1e-5)
     assert 0 < (wanted - exact).norm() < (0.08 if scheme == "fp8" else 0.3) * exact.norm()
     for source, asked in (("dense", scheme), ("narrow", None), ("narrow", None)):
-        model.save_pretrained(tmp_path / "narrow")
+        model.save_pretrained(
+            tmp_path / "narrow", max_shard_size="40KB" if scheme == "fp8" else "1GB"
+        )
         model = fbt.from_pretrained(tmp_path / source, asked)
         assert is_packed(model)
         torch.testing.assert_close(logits(model), wanted, rtol=1e-4, atol=1e-5)
@@ -122,6 +124,22 @@ def test_a_tied_bias_is_tied_again():
     wanted = logits(model)
     model.tie_weights()
     assert torch.equal(logits(model), wanted)
+
+
+def test_an_inner_model_saves_and_a_shared_configuration_is_left_alone(tmp_path):
+    config = (model := dense("llama")).config
+    fbt.quantize_(model, "fp8")
+    model.model.save_pretrained(tmp_path)
+    assert torch.equal(fbt.from_pretrained(tmp_path)(IDS)[0], model.model(IDS)[0])
+    assert (config._attn_implementation, hasattr(config, "quantization_config")) == ("sdpa", False)
+    path = tmp_path / "config.json"
+    for layers, kind, message in [
+        (1, None, "unused"),
+        (3, transformers.AutoModelForCausalLM, "lacks"),
+    ]:
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": layers}))
+        with pytest.raises(ValueError, match=message):
+            fbt.from_pretrained(tmp_path, model_class=kind)
 
 
 def test_the_model_behaves():

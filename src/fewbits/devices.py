@@ -8,6 +8,7 @@ from typing import Literal
 
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+NEON = frozenset({"neon"})
 
 # Only AMD implements SSE4a, so it serves as the vendor's mark.
 AMD = "sse4a"
@@ -116,7 +117,7 @@ class Device:
         return replace(self, name=gpu.name, gpu=gpu)
 
 
-_X86 = "x86_64-unknown-linux-gnu"
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 DEVICES = {
     device.name: device
     for device in (
@@ -125,7 +126,8 @@ DEVICES = {
         Device("avx512", _X86, "skylake-avx512", AVX512),
         Device("avx2", _X86, "haswell", AVX2),
         Device("generic", _X86, "x86-64", frozenset()),
-        Device("neon", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+        Device("neon", _ARM, "generic", NEON),
+        Device("graviton3", _ARM, "neoverse-v1", NEON | {"bf16"}),
     )
 }
 KNOWN_FEATURES = frozenset().union(*(device.features for device in DEVICES.values()))

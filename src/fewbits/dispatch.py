@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from fewbits import transfers
@@ -20,6 +20,7 @@ from fewbits.arrays import Spec
 from fewbits.devices import Device, Gpu
 from fewbits.errors import NoKernelError, PerformanceWarning, warn
 from fewbits.jit.compiler import host
+from fewbits.jit.float_mode import keeping_subnormals
 
 REFERENCE, GPU = "reference", "gpu"
 _LARGE = 1 << 20
@@ -47,6 +48,7 @@ class Kernel(Generic[Call]):
     refuses: Callable[[Call, Device], list[str]]
     prepare: Callable[[Call, Device], Runner]
     summarize: Callable[[Call, Device], str]
+    is_foreign: Callable[[Device], bool] = lambda _: False  # and so not worth a mention
 
     @property
     def on_gpu(self) -> bool:
@@ -101,6 +103,11 @@ def selects(forced: str, kernel: str) -> bool:
     return forced in (kernel, kernel.partition(".")[0])
 
 
+@cache
+def _warn_of_no_jit(reason: str) -> None:
+    warn(f"fewbits: {reason}, so every call gets the slow reference kernel.", PerformanceWarning)
+
+
 class Operation(Generic[Call]):
     """`describe(name, *signature)` validates a call and describes it; the kernels do the rest.
 
@@ -126,6 +133,10 @@ class Operation(Generic[Call]):
         self._planned.cache_clear()
 
     def _plan(self, mode: _Mode, *signature: object) -> tuple[Call, Runner]:
+        with keeping_subnormals():
+            return self._planned_afresh(mode, *signature)
+
+    def _planned_afresh(self, mode: _Mode, *signature: object) -> tuple[Call, Runner]:
         call = self.describe(self.name, *signature)
         device = mode.device_for(call.home)
         moved = transfers.as_if_on_cpu(call) if device.gpu or mode.about else call
@@ -144,7 +155,9 @@ class Operation(Generic[Call]):
                 f"{explanation.operation}: no kernel accepts this call.\n{explanation}"
                 + advice * bool(mode.forced)
             )
-        if not mode.forced and (staged or (name == REFERENCE and call.work >= _LARGE)):
+        if not mode.forced and name == REFERENCE and device.cannot_jit:
+            _warn_of_no_jit(device.cannot_jit)
+        elif not mode.forced and (staged or (name == REFERENCE and call.work >= _LARGE)):
             self._warn_once(explanation)
         if staged:
             run = transfers.through_host(kernel.prepare(moved, device), call.writes, call.home)
@@ -162,7 +175,8 @@ class Operation(Generic[Call]):
     ) -> tuple[Kernel[Call] | None, dict[str, list[str]]]:
         refused: dict[str, list[str]] = {}
         for kernel in self.kernels:
-            if kernel.on_gpu and not (device.gpu or (forced and selects(forced, kernel.name))):
+            is_asked = forced == kernel.name or (kernel.on_gpu and forced == GPU)
+            if not is_asked and (not device.gpu if kernel.on_gpu else kernel.is_foreign(device)):
                 continue
             reasons = kernel.refuses(call, device)
             if forced and not selects(forced, kernel.name):

@@ -8,7 +8,7 @@ from functools import reduce
 
 from fewbits.cpu import memory
 from fewbits.cpu.decode import bfloat16_code, decode, table_of
-from fewbits.cpu.primitives import float_lookup, nibble_lookup
+from fewbits.cpu.primitives import float_lookup, has_nibble_lookup, nibble_lookup
 from fewbits.formats import FLOAT32, Format, sign_bit
 from fewbits.jit.compiler import Target
 from fewbits.jit.ir import Operand, Value, Variable, shuffle
@@ -62,8 +62,8 @@ def store(address: Value, codes: Value, bits: int, stride: Value, count: Value) 
 
 def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterator[Value]:
     """Each lane of `words`, taken in order, is a run of codes. Yield the runs' values in turn."""
-    if target.vector_bits == 256 and fmt.bits == 4:
-        yield from _by_byte_tables(words[0], fmt)
+    if has_nibble_lookup(target) and fmt.bits == 4:
+        yield from _by_byte_tables(target, words[0], fmt)
         return
     for position in range(0, 32 * len(words), fmt.bits):
         index, shift = divmod(position, 32)
@@ -79,14 +79,17 @@ def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterato
             yield (sizes | codes << 32 - fmt.bits & sign_bit(FLOAT32)).view(F32)
 
 
-def _by_byte_tables(words: Value, fmt: Format) -> Iterator[Value]:
+def _by_byte_tables(target: Target, words: Value, fmt: Format) -> Iterator[Value]:
     """Look up both bytes of a bfloat16. No shuffle crosses a 128-bit half."""
     table, size = [bfloat16_code(code, fmt) for code in range(16)], words.type.size
     # Gather the lanes' lower halves before their upper ones, so that interleaving puts them back.
     order = (i & -16 | (i & 6) << 1 | (i & 8) >> 2 | i & 1 for i in range(size))
     stored = shuffle(words.view(U8), words.view(U8), order)
     halves = [
-        [nibble_lookup([code >> shift & 0xFF for code in table], nibbles & 15) for shift in (0, 8)]
+        [
+            nibble_lookup(target, [code >> shift & 0xFF for code in table], nibbles & 15)
+            for shift in (0, 8)
+        ]
         for nibbles in (stored, stored >> 4)
     ]
     for upper in (0, 8):

@@ -20,7 +20,7 @@ def has_fma(target: Target) -> bool:
 
 
 def has_bf16_dot(target: Target) -> bool:
-    return "avx512bf16" in target.features
+    return not target.features.isdisjoint(("avx512bf16", "bf16"))
 
 
 def has_byte_lookup(target: Target) -> bool:
@@ -40,9 +40,19 @@ def multiply_add(target: Target, a: Operand, b: Operand, c: Operand) -> Value:
     return a * b + c
 
 
-def bf16_dot(a: Value, b: Value, sums: Value) -> Value:
-    """Add both products of each 32-bit pair of bfloat16 to a float32 lane. Subnormals flush."""
+def bf16_dot(target: Target, a: Value, b: Value, sums: Value) -> Value:
+    """Add both products of each 32-bit pair of bfloat16 to a float32 lane.
+
+    On x86 subnormals flush. Arm has two widening multiply-adds instead, which round as any other.
+    """
     a, b = unify(a, b)
+    if target.is_arm:
+        for name in ("llvm.aarch64.neon.bfmlalb", "llvm.aarch64.neon.bfmlalt"):
+            triples = zip(sums.split(4), a.split(4), b.split(4), strict=True)
+            sums = concat(
+                [s.f.external(name, F32[4], s, x.view(BF16), y.view(BF16)) for s, x, y in triples]
+            )
+        return sums
     parts = [
         sums.f.external("llvm.x86.avx512bf16.dpbf16ps.512", F32[16], s, x.view(BF16), y.view(BF16))
         for s, x, y in zip(sums.split(16), a.split(16), b.split(16), strict=True)
@@ -85,12 +95,16 @@ def float_lookup(table: Sequence[float], indices: Value) -> Value:
     return concat(parts)
 
 
-def nibble_lookup(table: Sequence[int], indices: Value) -> Value:
-    """With AVX2, index a table of 16 bytes by bytes below 16."""
-    f, name = indices.f, "llvm.x86.avx2.pshuf.b"
-    return concat(
-        [f.external(name, U8[32], f.vector(U8, [*table] * 2), i) for i in indices.split(32)]
-    )
+def has_nibble_lookup(target: Target) -> bool:
+    return target.vector_bits == 256 or target.has_neon
+
+
+def nibble_lookup(target: Target, table: Sequence[int], indices: Value) -> Value:
+    """Index a table of 16 bytes by bytes below 16."""
+    f, size = indices.f, target.vector_bits // 8
+    name = "llvm.aarch64.neon.tbl1.v16i8" if target.is_arm else "llvm.x86.avx2.pshuf.b"
+    repeated = f.vector(U8, [*table] * (size // 16))
+    return concat([f.external(name, U8[size], repeated, i) for i in indices.split(size)])
 
 
 def byte_lookup(table: Sequence[int], indices: Value) -> Value:

@@ -144,7 +144,9 @@ def _prepare(call: Step, target: Target) -> Runner:
         shapes.append(shape)
         tasks, offset = tasks + count, offset + len(shape)
     plan = b"".join([struct.pack("=q", len(entries)), *entries, *shapes])
-    launch = Launch(step(target, call.rule), plan, tasks, threads_for(0.3 * call.work))
+    launch = Launch(
+        step(target, call.rule), plan, tasks, threads_for(0.3 * call.work), may_pause=False
+    )
     pack: Callable[..., bytes] = struct.Struct(f"={len(entries) * len(call.rule.formats)}Q").pack
 
     def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:

@@ -22,6 +22,9 @@ class Tier(NamedTuple):
         features = self.needs | (self.uses & device.features)
         return Target(device.triple, device.cpu, features, self.vector_bits)
 
+    def is_foreign(self, device: Device) -> bool:
+        return bool(self.needs) and (self.needs >= devices.NEON) != Target(device.triple).is_arm
+
     def refuses(self, where: str, device: Device) -> list[str]:
         reasons = []
         if where != "cpu":
@@ -37,9 +40,11 @@ class Tier(NamedTuple):
 
 _VBMI, _AMD = frozenset({"avx512vbmi"}), frozenset({devices.AMD})
 AVX512_BF16 = Tier("avx512_bf16", "avx512", 512, devices.AVX512 | {"avx512bf16"}, _VBMI | _AMD)
+NEON_BF16 = Tier("neon_bf16", "avx2", 128, devices.NEON | {"bf16"})
 TIERS = (
     Tier("avx512", "avx512", 512, devices.AVX512, _VBMI | _AMD),
     Tier("avx2", "avx2", 256, devices.AVX2, _AMD),
+    Tier("neon", "avx2", 128, devices.NEON),
     Tier("generic", "generic", 128, frozenset()),
 )
 # Finding an element takes divisions, which vectors would not speed up.
@@ -69,6 +74,7 @@ def kernels(
             reasons,
             lambda call, device: prepare(call, tier.target(device)),
             summary,
+            tier.is_foreign,
         )
 
     return [on(tier) for tier in tiers]

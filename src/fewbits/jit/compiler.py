@@ -55,6 +55,14 @@ class Target:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def has_neon(self) -> bool:
+        return "neon" in self.features
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.vector_bits == 512 or self.has_neon else 16
+
     def attributes(self) -> str:
         settings = {
             "target-features": ",".join(f"+{name}" for name in sorted(self.features)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from functools import cache
 
 import llvmlite
@@ -12,6 +13,8 @@ VERSION = f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_v
 
 # Kernels arrive unrolled and vectorized, so these few passes do what -O2 would, and sooner.
 PIPELINE = ("sroa", "loop_rotate", "instruction_combine", "simplify_cfg")
+
+_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -23,7 +26,11 @@ def describe_host() -> tuple[str, str, frozenset[str]]:
         features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
     except RuntimeError:  # detection is not available on every system
         features = frozenset()
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    if (triple := llvm.get_process_triple()).startswith(("aarch64", "arm64")):
+        # LLVM reads /proc/cpuinfo, which an emulator or a sandbox may leave to another machine.
+        has_bf16 = sys.platform == "linux" and ctypes.CDLL(None).getauxval(_HWCAP2) & _HWCAP2_BF16
+        features |= {"neon", "bf16"} if has_bf16 else {"neon"}
+    return triple, llvm.get_host_cpu_name(), features
 
 
 def why_no_jit() -> str | None:

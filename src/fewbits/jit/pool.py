@@ -15,7 +15,7 @@ from fewbits.jit.compiler import Routine, Target, host
 from fewbits.jit.cores import MAX_THREADS, thread_count
 
 _P, _I = ctypes.c_void_p, ctypes.c_int64
-_Launch = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _P, _I, _P)
+_Launch = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _P, _I, _P, _I)
 _Serve = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, _P)
 _new_lock = ctypes.PYFUNCTYPE(_P)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _P, ctypes.c_int)(
@@ -55,6 +55,7 @@ class _Pool:
             sched_getcpu=_symbol(libc, "sched_getcpu") if sys.platform == "linux" else 0,
             sched_getaffinity=_symbol(libc, "sched_getaffinity"),
             sched_setaffinity=_symbol(libc, "sched_setaffinity"),
+            time=_symbol(libc, "time"),
         )
         self.launch = _Launch(scheduler.launch(self._target).address)
 
@@ -97,14 +98,22 @@ _scratch = _Scratch()
 class Launch:
     """A kernel with its plan, ready to run on arguments: `task(arguments, plan, index, scratch)`.
 
-    The GIL is released while it runs. The result is the OR of the tasks' results.
+    The GIL is released while it runs. The result is the OR of the tasks' results, which are 0 or 1.
     """
 
     def __init__(
-        self, task: Routine, plan: bytes, tasks: int, threads: int, scratch_size: int = 0
+        self,
+        task: Routine,
+        plan: bytes,
+        tasks: int,
+        threads: int,
+        scratch_size: int = 0,
+        may_pause: bool = True,
     ) -> None:
         scratch_size += -scratch_size % mmap.PAGESIZE
-        header = scheduler.Job.pack(task=task.address, tasks=tasks, scratch_size=scratch_size)
+        header = scheduler.Job.pack(
+            task=task.address, tasks=tasks, scratch_size=scratch_size, may_pause=may_pause
+        )
         self._job = header + plan
         self._threads = max(1, min(threads, tasks))
         self._scratch_size = scratch_size * self._threads
@@ -117,9 +126,14 @@ class Launch:
         if _scratch.size < self._scratch_size:
             _scratch.pages = _Pages(self._scratch_size)
             _scratch.size = self._scratch_size
-        scratch = _scratch.pages.address
-        flags: int = pool.launch(pool.system, self._job, arguments, scratch, threads, team)
-        return flags
+        pages, flags, start = _scratch.pages, 0, 0
+        while True:  # between turns, Python raises any KeyboardInterrupt
+            result: int = pool.launch(
+                pool.system, self._job, arguments, pages.address, threads, team, start
+            )
+            flags, start = flags | result & 1, result >> 1
+            if not start:
+                return flags
 
 
 def threads_for(nanoseconds: float) -> int:

@@ -14,7 +14,7 @@ from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value
 from fewbits.jit.record import Field, Record
 from fewbits.lanes.types import I32, I64, PTR, U8, U32, U64
-from fewbits.lanes.values import minimum
+from fewbits.lanes.values import minimum, select
 
 LINE = 128  # keeps words that different cores write apart, adjacent-line prefetch included
 
@@ -39,6 +39,7 @@ class System(Record):
     sched_getcpu = Field(PTR)
     sched_getaffinity = Field(PTR)
     sched_setaffinity = Field(PTR)
+    time = Field(PTR)
 
 
 class Job(Record):
@@ -47,6 +48,7 @@ class Job(Record):
     task = Field(PTR)
     tasks = Field()
     scratch_size = Field()
+    may_pause = Field()  # about once a second, so that Python can see a signal
 
 
 class _Run(Record):
@@ -59,9 +61,11 @@ class _Run(Record):
     threads = Field()
     caller = Field()
     caller_cpu = Field()  # negative if there is no need, or no way, to know
+    deadline = Field()  # in seconds, or 0 for none
 
 
 _NEXT_TASK, _NEXT_THREAD, _FLAGS = LINE, LINE + 8, LINE + 16
+_PAUSED = 1 << 61  # as the next task
 
 
 def _pause(f: Function, target: Target) -> None:
@@ -132,25 +136,33 @@ def drain(f: Function, target: Target) -> None:
         task = index.value % threads * share + index.value // threads
         with f.when(task < job.tasks):
             flags.value |= job.task.call(run.arguments, job.end, task, scratch)
+        with f.when(run.deadline > 0), f.when(system.time.call(0) >= run.deadline, rare=True):
+            unclaimed = (address + _NEXT_TASK).atomic("xchg", _PAUSED)
+            flags.value |= select(unclaimed < share * threads, unclaimed << 1, 0)
     (address + _FLAGS).atomic("or", flags.value)
 
 
 @routine
 def launch(f: Function, target: Target) -> None:
-    """Run a job on up to `threads` threads, and return the OR of its tasks' results.
+    """Run a job on up to `threads` threads, and return the OR of its tasks' results, 0 or 1.
+
+    If it has paused, the higher bits of the result are the `start` to go on from.
 
     Helpers come from `fork_team`, which is GOMP_parallel, or from our workers if that is null.
     """
-    address, job, arguments, scratch, threads, fork_team = f.parameters(
-        PTR, PTR, PTR, PTR, I64, PTR
+    address, job, arguments, scratch, threads, fork_team, start = f.parameters(
+        PTR, PTR, PTR, PTR, I64, PTR, I64
     )
     system, run = System(address), f.stack(U8[3 * LINE])
     caller_cpu = run + _Run.offset_of("caller_cpu")
     caller = system.thread_id.call()
     for i, word in enumerate((address, job, arguments, scratch, threads, caller, f.value(-1, I64))):
         (run + 8 * i).store(word)
-    for counter in (_NEXT_TASK, _NEXT_THREAD, _FLAGS):
-        (run + counter).store(f.value(0, I64))
+    (run + _NEXT_TASK).store(start)
+    for word_at in (_NEXT_THREAD, _FLAGS, _Run.offset_of("deadline")):
+        (run + word_at).store(f.value(0, I64))
+    with f.when(Job(job).may_pause.ne(0) & system.time.to(I64).ne(0)):
+        (run + _Run.offset_of("deadline")).store(system.time.call(0) + 1)
     busy, alone = system.mailboxes, f.variable(1)
     with f.when(threads > 1), f.when(busy.exchange_if(0, 1)):  # a second caller works alone
         alone.value = f.value(0, I64)

@@ -45,7 +45,8 @@ def explain(
 
     Args:
         device: a machine that need not be present: "zen4", "zen3", "avx512", "avx2", "generic",
-            "neon", or a GPU such as "sm_75" or "gfx942". By default, where the arrays are.
+            "neon", "graviton3", or a GPU such as "sm_75" or "gfx942". By default, where the
+            arrays are.
 
     >>> x = fb.ones((4, 4), "bf16")
     >>> e = explain(fb.linear, x, x, device="avx2")

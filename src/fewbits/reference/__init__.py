@@ -10,6 +10,7 @@ import numpy as np
 
 from fewbits.devices import Device
 from fewbits.dispatch import REFERENCE, Call, Kernel
+from fewbits.jit.float_mode import keeping_subnormals
 
 
 def kernel(run: Callable[..., Any]) -> Kernel[Call]:
@@ -19,7 +20,7 @@ def kernel(run: Callable[..., Any]) -> Kernel[Call]:
         where = call.home.device
         return [] if where == "cpu" else [f"the arrays are on {where}, not the CPU"]
 
-    quiet = np.errstate(all="ignore")(run)
+    quiet = keeping_subnormals()(np.errstate(all="ignore")(run))
     return Kernel(
         REFERENCE, refuses, lambda call, _: partial(quiet, call), lambda *_: "plain NumPy"
     )

@@ -66,6 +66,8 @@ def from_pretrained(
         raise TypeError(
             f"{operation}: dtype is {dtype!r}, but must be a torch float of 16 bits or more."
         )
+    if not (model_class is None or isinstance(model_class, type)):
+        raise TypeError(f"{operation}: model_class is {model_class!r}, but must be a class.")
     record, choice = (
         None if scheme is None else resolve_scheme(operation, scheme),
         _Choice.of(operation, filter, exclude),

@@ -87,7 +87,7 @@ def quantize_(
         raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
     record, choice = resolve_scheme("quantize_", scheme), Choice.of("quantize_", filter, exclude)
     resolve_rule("quantize_", record, scale_rule)
-    weights = uses_of(model)
+    choice.warn_of_typos("quantize_", weights := uses_of(model))
     reasons = [
         f"it is already {record}"
         if is_in(uses[0].weight, record)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -106,7 +107,9 @@ class Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         tensors, metadata, described = saving.checkpoint_of(model)
-        model.config.quantization_config = Config(**described)
+        vars(model.config).pop("quantization_config", None)
+        if described:
+            model.config.quantization_config = Config(**described)
         return tensors, metadata
 
     def is_serializable(self) -> bool:
@@ -127,6 +130,12 @@ def adopt(model: nn.Module) -> None:
         for child in model.children():
             adopt(child)
         return
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        copies: dict[int, Any] = {}  # its configuration is about to change, and may be shared
+        copy.deepcopy(model.config, copies)
+        for module in model.modules():
+            if id(config := vars(module).get("config")) in copies:
+                vars(module)["config"] = copies[id(config)]
     if any(hasattr(module, "is_transposed") for module in model.modules()):
         model.set_experts_implementation("eager")  # which indexes one expert at a time
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -139,8 +148,7 @@ def adopt(model: nn.Module) -> None:
         ties = getattr(part, "all_tied_weights_keys", {})
         if not ties.keys() <= own:
             part._tied_weights_keys = {name: ties[name] for name in ties.keys() & own}
-    quantizer = Quantizer(Config())
-    vars(model).update(hf_quantizer=quantizer, is_quantized=False)
+        vars(part).update(hf_quantizer=Quantizer(Config()), is_quantized=False)
     vars(model).pop("quantization_method", None)
     vars(model.config).pop("quantization_config", None)
 

@@ -46,7 +46,7 @@ def _tokenizer(name: str) -> Any:
     except (OSError, ValueError, TypeError):
         tokenizer = None
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"generate: {name} has no tokenizer that transformers can read.")
+        raise ValueError(f"generate: {name} has no tokenizer. Save one there, beside the model.")
     return tokenizer
 
 
@@ -58,8 +58,8 @@ def generate(
     raw: bool,
     write: Callable[[str], None],
 ) -> Timing:
-    if not model.can_generate():
-        raise ValueError(f"generate: {type(model).__name__} is not a model that writes text.")
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise ValueError(f"generate: {type(model).__name__} does not go from text to text.")
     tokenizer = _tokenizer(model.name_or_path)
     if tokenizer.chat_template and not raw:
         messages = [{"role": "user", "content": prompt}]
@@ -77,7 +77,9 @@ def generate(
             f"generate: the prompt has {length} tokens, but the model takes 1 to {limit}."
         )
     sampling = (
-        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        {"do_sample": True, "temperature": temperature}
+        if temperature > 1e-4
+        else {"do_sample": False}
     )
     stream = _Stream(tokenizer, write)
     with torch.inference_mode():

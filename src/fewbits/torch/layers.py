@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits.ops.quantize import quantize
+from fewbits.ops.pack import Packed
 from fewbits.quantized import Quantized, moved
+from fewbits.schemes import has_global_scale
 from fewbits.torch.weight import (
     PackedWeight,
     autocast,
@@ -24,7 +25,7 @@ from fewbits.torch.weight import (
     portable,
     project,
     repack,
-    standing_for,
+    requantized,
 )
 
 _VERSION_KEY, _VERSION = "fewbits_version", 1
@@ -114,6 +115,12 @@ class PackedLayer(nn.Module):
         for name, weight in self._packed().items():
             self._hold(name, weight)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """Asked of this very layer, it makes the layer dense, since only so can it be trained."""
+        for name, weight in self._packed().items() if requires_grad else ():
+            setattr(self, name, nn.Parameter(weight.dequantize().contiguous()))
+        return nn.Module.requires_grad_(self, requires_grad)
+
     def extra_repr(self) -> str:
         schemes = {str(p.scheme) for weight in self._packed().values() for p in pieces(weight)}
         return ", ".join(filter(None, (super().extra_repr(), *sorted(schemes))))
@@ -186,10 +193,7 @@ def _loaded(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeigh
     if (dense := state.pop(name, None)) is not None:
         if dense.shape != like.shape:
             raise ValueError(f"it has the shape {tuple(dense.shape)}.")
-        q = quantize(
-            (dense.mT if like._is_flipped else dense).detach(), pieces(like)[0].scheme or ""
-        )
-        return standing_for(q, like._is_flipped, like.dtype)
+        return requantized(like, dense)
     keys = iter(_keys(name, like))
 
     def read(old: Any) -> Quantized:
@@ -198,6 +202,10 @@ def _loaded(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeigh
         factors = {
             part: state.pop(f"{key}.{part}", None) for part in ("global_scale", "global_divisor")
         }
+        if has_global_scale(old.scheme) and all(x is None for x in factors.values()):
+            before = old[:0] if isinstance(old, Packed) else old
+            if (before.global_scale, before.global_divisor) != (None, None):
+                raise KeyError(f"{key}.global_scale")
         return Quantized(codes, scales, old.scheme, old.shape, **factors)
 
     return changed(like, [tuple(map(read, matrix)) for matrix in like._matrices])

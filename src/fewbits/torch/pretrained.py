@@ -81,6 +81,7 @@ class _Loader:
         sources, groups = model.all_tied_weights_keys, dict[str, list[Use]]()
         for uses in uses_of(model):
             groups.setdefault(sources.get(uses[0].name, uses[0].name), []).extend(uses)
+        self._choice.warn_of_typos("from_pretrained", list(groups.values()))
         reasons = {name: self._choice.reason_to_keep(uses) for name, uses in groups.items()}
         if self._scheme and all(reasons.values()):
             raise nothing_to_do("from_pretrained", list(reasons.values()))
@@ -168,8 +169,12 @@ def load(
         output_loading_info=True,
     )
     faults = loader.faults + [f"{x[0]} has the wrong shape." for x in outcome["mismatched_keys"]]
-    if outcome["missing_keys"] and model_class is None:
-        faults.append(f"it lacks {min(outcome['missing_keys'])}, which {kind.__name__} needs.")
+    # Another class may have a head of its own, and not the file's.
+    body = f"{model.base_model_prefix}." if model_class and model.base_model is not model else ""
+    missing = sorted(x for x in outcome["missing_keys"] if x.startswith(body))
+    faults += [f"it lacks {x}, which {kind.__name__} needs." for x in missing]
+    scaled = [w.name for w in weights if isinstance(w.kind, Scheme) and not model_class]
+    faults += [f"{x} and its scales go unused." for x in scaled if x in outcome["unexpected_keys"]]
     if faults:
         raise ValueError(f"{name} does not fit its config.json: {faults[0]}")
     loader.finish(model)

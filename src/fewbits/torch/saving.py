@@ -68,4 +68,5 @@ def checkpoint_of(model: Any) -> tuple[dict[str, Tensor], dict[str, str], dict[s
     )
     tensors = {name: to_torch(np.require(array, requirements=["C", "W"])) for name, array in parts}
     metadata = own.metadata_of({item.name: item.entry for item in placed if item.entry})
-    return tensors, metadata, placement.configured(config, placed).get("quantization_config", {})
+    ours = {"quant_method": own.NAME} if any(item.scheme for item in placed) else {}
+    return tensors, metadata, placement.configured(config, placed).get("quantization_config", ours)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewbits.checkpoints import models
 from fewbits.checkpoints.selection import matches
+from fewbits.errors import warn
 from fewbits.torch.layers import is_conv1d, packed_weights
 from fewbits.torch.weight import PackedWeight
 
@@ -80,6 +81,11 @@ class Choice(NamedTuple):
             )
         return Choice(filter, patterns)
 
+    def warn_of_typos(self, operation: str, weights: Sequence[Sequence[Use]]) -> None:
+        for pattern in self.exclude:
+            if not any(matches(use.name, pattern) for uses in weights for use in uses):
+                warn(f"{operation}: exclude has {pattern!r}, which matches no weight.", UserWarning)
+
     def _own_reason(self, use: Use) -> str | None:
         if any(matches(use.name, pattern) for pattern in self.exclude):
             return "excluded"
@@ -106,5 +112,9 @@ class Choice(NamedTuple):
             return None
         if all(isinstance(use.module, nn.Embedding) for use in uses):
             return "it is only looked up"
+        if any(
+            part.startswith("lora_") or part == "modules_to_save" for part in first.path.split(".")
+        ):
+            return "it is an adapter"
         is_router = models.delicate_part(first.name, tuple(weight.shape), None) == "router"
         return "it routes between experts" if is_router else None

@@ -19,7 +19,7 @@ from fewbits.errors import PerformanceWarning, warn
 from fewbits.ops.interop import to_torch
 from fewbits.ops.matmul import linear, matmul
 from fewbits.ops.pack import Packed, operand, pack, unpacked
-from fewbits.ops.quantize import dequantize
+from fewbits.ops.quantize import dequantize, quantize
 from fewbits.quantized import Quantized
 
 Piece: TypeAlias = Quantized | Packed
@@ -117,6 +117,8 @@ class PackedWeight(Tensor):
         result = _NARROW[name](*args, **kwargs) if name in _NARROW else None
         if result is not None:
             return result
+        if name == "__set__" and function.__self__.__name__ == "data" and isinstance(args[0], cls):
+            return _assign(*args)
         if name == "__setitem__" and isinstance(args[0], cls):
             raise _frozen(name)
         with torch._C.DisableTorchFunctionSubclass():
@@ -181,6 +183,31 @@ def repack(w: PackedWeight, device: torch.device | None = None) -> None:
         tuple(pack(piece if device is None else portable(piece).to(device)) for piece in matrix)
         for matrix in w._matrices
     ]
+
+
+def requantized(like: PackedWeight, dense: Tensor) -> PackedWeight:
+    """Other values, in the same scheme, and not yet packed."""
+    dense = dense.dequantize() if isinstance(dense, PackedWeight) else dense.detach()
+    q = quantize(dense.mT if like._is_flipped else dense, pieces(like)[0].scheme or "")
+    return standing_for(q, like._is_flipped, like.dtype)
+
+
+def _assign(w: PackedWeight, values: Tensor) -> None:
+    """`w.data = values`, as when an adapter is merged."""
+    if values.shape != w.shape:
+        raise _frozen(f"assigning data of shape {tuple(values.shape)}")
+    if getattr(values, "_matrices", None) is not w._matrices:
+        warn(
+            "a packed weight was assigned to, so it is quantized again. Small changes are lost.",
+            UserWarning,
+        )
+        repack(new := requantized(w, values), w.device)
+        w._matrices[:] = new._matrices
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    """transformers asks this once, to see if two stored weights are tied."""
+    return torch.equal(*(x.dequantize() if isinstance(x, PackedWeight) else x for x in (a, b)))
 
 
 def _is_matrix(w: object) -> bool:
@@ -290,6 +317,7 @@ _NARROW: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "embedding": _embedding,
     "__getitem__": _index,
+    "equal": _equal,
     "to": _to,
     "transpose": _transpose,
     "stack": _stack,

@@ -27,10 +27,9 @@ def applies(source: Source) -> bool:
 
 
 def weights(source: Source) -> Iterator[Weight]:
-    for metadata in source.metadata:
-        if NAME not in metadata:
-            continue
-        header = Settings.parse(metadata[NAME], f"the {NAME} metadata")
+    # transformers gives every shard the entry of the whole model.
+    for text in dict.fromkeys(each[NAME] for each in source.metadata if NAME in each):
+        header = Settings.parse(text, f"the {NAME} metadata")
         if header.size("version", 0) > VERSION:
             raise ValueError(
                 f"the file has format version {header.raw['version']}, but this release reads up "

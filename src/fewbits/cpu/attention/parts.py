@@ -24,7 +24,7 @@ TILE_ROWS = 4
 
 def panel_width(target: Target) -> int:
     """With TILE_ROWS, it makes half of the registers accumulators."""
-    return 64 if target.vector_bits == 512 else target.vector_bits // 16
+    return target.registers // 8 * target.vector_bits // 32
 
 
 class Matrix(Record):

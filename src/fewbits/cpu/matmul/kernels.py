@@ -75,7 +75,14 @@ def _dot_refuses(call: Matmul, device: Device) -> list[str]:
     return reasons
 
 
+def _widening_refuses(call: Matmul, device: Device) -> list[str]:
+    is_narrower = orient(call)[0].b.codes.dtype != BFLOAT16
+    reason = "a weight that is not bfloat16 decodes to float32 in fewer steps"
+    return _dot_refuses(call, device) + [reason] * is_narrower
+
+
 KERNELS = [
+    *tiers.kernels(prepare, _summarize, _widening_refuses, [tiers.NEON_BF16]),
     *tiers.kernels(prepare, _summarize, _dot_refuses, [tiers.AVX512_BF16]),
     *tiers.kernels(prepare, _summarize, lambda call, _: call.objections()),
 ]

@@ -18,7 +18,7 @@ from fewbits.layouts import K_STEP, Bits, Panels
 
 def panel_width(target: Target) -> int:
     """Outputs side by side: two registers of float32, or four where there are 32 of them."""
-    return {128: 8, 256: 16, 512: 64}[target.vector_bits]
+    return target.registers // 8 * target.vector_bits // 32
 
 
 def in_words(weight: Factor) -> bool:
@@ -86,7 +86,7 @@ class Arithmetic(NamedTuple):
 
     def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
         if self.operands == BFLOAT16:
-            return primitives.bf16_dot(a, b, sums)
+            return primitives.bf16_dot(target, a, b, sums)
         return primitives.multiply_add(target, a, b, sums)
 
 

@@ -82,7 +82,7 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
     """Every inner loop that these operands may get, whatever their sizes."""
     b, dtype = call.b, call.b.codes.dtype
     # Each shape keeps eight or more registers of sums in flight, and leaves room to decode.
-    few, many = [(1, 4), (2, 2), (4, 1)], (6 if target.vector_bits > 128 else 4, 1)
+    few, many = [(1, 4), (2, 2), (4, 1)], (6 if panel_width(target) > 8 else 4, 1)
     if call.accumulator == FLOAT64:
         few, many = [(1, 2)], (2, 1)
     arithmetic = Arithmetic(BFLOAT16 if has_bf16_dot(target) else call.accumulator)
