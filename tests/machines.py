@@ -2,7 +2,7 @@
 
 A tier that the host lacks is *modelled*: its IR is compiled for the host's baseline, with each
 AVX-512 intrinsic replaced by a definition that follows Intel's pseudocode. That checks the logic,
-tile shapes and extents of its kernels, but not the machine code that real hardware would run.
+tile shapes and extents of its kernels, but not its masked tails, or its machine code.
 """
 
 import platform
@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from fewbits.devices import AMD, AVX2, AVX512, NEON
 from fewbits.jit.compiler import Routine, host
+from fewbits.jit.ir import Function
 
 MACHINES = {
     "generic": frozenset(),
@@ -145,9 +146,12 @@ real_text = Routine.text
 
 
 def _text(routine):
-    text, target = real_text(routine), routine.target
+    target = routine.target
     if target.triple != host().triple or target.features <= host().features:
-        return text
+        return real_text(routine)
+    function = Function(has_masks="avx512bw" in target.features & host().features)
+    routine.write(function)
+    text = function.text(routine.name, target.attributes())
     runnable = replace(target, features=target.features & host().features)
     if "avx512f" not in host().features:
         runnable = replace(runnable, vector_bits=min(256, target.vector_bits))

@@ -323,3 +323,17 @@ def test_every_entry_is_public_and_pickles():
     for function in (fb.abs, fb.exp, fb.sum, fb.var, fb.softmax):
         assert pickle.loads(pickle.dumps(function)) is function
     assert not {"sum", "max", "abs", "all"} & set(fb.__all__)
+
+
+@pytest.mark.parametrize("shape", [(259, 301), (3, 30_000), (30_000, 3), (5, 130, 131)])
+def test_large_transposed_operands(backend, shape, rng):
+    x = guarded(rng.integers(-9, 9, shape[::-1]).astype("float16")).T
+    y = rng.integers(-9, 9, shape).astype("float16")
+    wanted = x + y
+    for dtype in ("float16", "float32", "int8"):
+        assert (fb.cast(x, dtype) == x).all()
+    assert (fb.add(y, x) == wanted).all()
+    assert (fb.cumsum(x, -1, dtype="float16") == x.astype(float).cumsum(-1).astype("float16")).all()
+    np.testing.assert_allclose(fb.softmax(x), fb.softmax(x.copy()), 1e-3, 1e-7)
+    assert (fb.add(x, x[..., :1, :]) == x + x[..., :1, :]).all()
+    assert (fb.add(y, x, out=y) == wanted).all()

@@ -13,7 +13,7 @@ import mmap
 import operator
 import sys
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,7 +26,7 @@ Array: TypeAlias = Any  # a NumPy array, a torch tensor, a CuPy array or a JAX a
 Library: TypeAlias = Literal["numpy", "torch", "cupy", "jax"]
 Shape: TypeAlias = tuple[int, ...]
 
-_HUGE_PAGE = 2 << 20
+_FRESH = 32 << 20  # bytes, from which glibc never recycles memory
 ALIGNMENT = 16  # bytes, of the widest load on a GPU
 
 
@@ -353,7 +353,7 @@ def allocate(spec: Spec) -> Buffer:
         tensor = sys.modules["torch"].empty(spec.shape, dtype=spec.native_dtype, device=spec.device)
     except RuntimeError as error:
         raise MemoryError(f"Unable to allocate {spec.shape} of {spec.dtype}.") from error
-    if spec.span[1] >= 2 * _HUGE_PAGE and sys.platform == "linux":
+    if spec.span[1] >= _FRESH and sys.platform == "linux":
         _advise_huge_pages(tensor.data_ptr(), spec.span[1])
     return Buffer(spec, tensor.data_ptr(), tensor)
 
@@ -375,11 +375,16 @@ def allocate_aligned(spec: Spec) -> Buffer:
     return Buffer(spec, _address(array), array)
 
 
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _advise_huge_pages(address: int, size: int) -> None:
     """As NumPy does for its own arrays. Faulting in small pages takes longer than any cast."""
     skip = -address % mmap.PAGESIZE
     start, length = ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip)
-    ctypes.CDLL(None).madvise(start, length, getattr(mmap, "MADV_HUGEPAGE", 0))
+    _libc().madvise(start, length, getattr(mmap, "MADV_HUGEPAGE", 0))
 
 
 def publish(buffer: Buffer) -> Array:

@@ -22,7 +22,9 @@ def _wants_swap(call: Matmul) -> bool:
     if a.panels or b.panels:
         return is_ready(a) and not is_ready(b)
     (m, n), vector = call.out.shape[-2:], len(call.result.shape) < 2
-    return n < m and n <= 32 and (vector or a.codes.dtype.bits <= b.codes.dtype.bits)
+    # The transposed product stores its results one by one, which only a long sum pays for.
+    is_thin = n <= 32 and (n == 1 or call.a.codes.shape[-1] >= 4 * n)
+    return n < m and is_thin and (vector or a.codes.dtype.bits <= b.codes.dtype.bits)
 
 
 def is_ready(factor: Factor) -> bool:

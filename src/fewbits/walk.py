@@ -112,7 +112,8 @@ class Fold(NamedTuple):
     along_reduced: bool  # whether memory runs along the last reduced axis, or the last kept one
 
 
-def fold_of(call: Evaluate) -> Fold:
+def fold_of(call: Evaluate, closing_cost: int = 1) -> Fold:
+    """To be worth running along, a reduced axis must be `closing_cost` times as long."""
     specs, strides = call.inputs + call.outputs, _strides_of(call)
     lead, nothing = _largest(specs), (0,) * len(strides)
     order = sorted(range(len(call.shape)), key=lambda i: -abs(strides[lead][i] or 1 << 62))
@@ -123,7 +124,7 @@ def fold_of(call: Evaluate) -> Fold:
         reduced = [Axis(0, nothing)]
     kept, reduced = kept or [Axis(1, nothing)], reduced or [Axis(1, nothing)]
 
-    def appeal(axis: Axis) -> tuple[int, int]:
-        return min(axis.length, _SHORT), -abs(axis.strides[lead] or 1 << 62)
+    def appeal(axis: Axis, cost: int = 1) -> tuple[int, int]:
+        return min(axis.length // cost, _SHORT), -abs(axis.strides[lead] or 1 << 62)
 
-    return Fold(kept, reduced, appeal(reduced[-1]) >= appeal(kept[-1]))
+    return Fold(kept, reduced, appeal(reduced[-1], closing_cost) >= appeal(kept[-1]))

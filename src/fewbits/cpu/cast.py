@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from fewbits.arrays import Buffer
 from fewbits.calls import NO_GLOBALS, Cast, Globals
-from fewbits.cpu import bits, memory, scales, tiers
+from fewbits.cpu import bits, memory, scales
 from fewbits.cpu.decode import Vectors
 from fewbits.cpu.memory import Strides, strides_of
 from fewbits.cpu.tiling import Tile, Tiling, locate, tiling_of
@@ -218,6 +218,3 @@ def prepare(call: Cast, target: Target) -> Runner:
         return bool(start(arguments(source, out, key, grid.address if grid else 0, globals)))
 
     return run
-
-
-KERNELS = tiers.kernels(prepare)

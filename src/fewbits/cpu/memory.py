@@ -1,15 +1,16 @@
 """Vector loads and stores of any stride and length, which touch no byte outside their lanes.
 
-A strided or short vector passes through the stack, so tails share the arithmetic of the body.
+A strided or short vector is masked, or passes through the stack, so tails share the arithmetic of
+the body.
 """
 
 from __future__ import annotations
 
 from fewbits.formats import DType, Format
-from fewbits.jit.ir import Operand, Value, Variable
+from fewbits.jit.ir import Function, Operand, Value, Variable
 from fewbits.jit.record import Field, Record
-from fewbits.lanes.types import I32, I64, Type, uint
-from fewbits.lanes.values import minimum, select
+from fewbits.lanes.types import I32, I64, MASK, Type, uint
+from fewbits.lanes.values import maximum, minimum, select
 
 
 class Strides(Record):
@@ -27,25 +28,45 @@ def _is_plain(type: Type, stride: Value, count: Value) -> Value:
     return (count >= type.lanes) & stride.eq(type[1].size)
 
 
+def _can_mask(f: Function, type: Type) -> bool:
+    return f.has_masks and 4 <= type.lanes <= 64 and type.lanes.bit_count() == 1
+
+
+def _mask(count: Value, lanes: int) -> Value:
+    """`first_lanes`, by way of an integer."""
+    bits = select(count < lanes, (1 << maximum(count, 0)) - 1, -1)
+    return bits.to(uint(lanes)).view(MASK)
+
+
 def load(address: Value, type: Type, stride: Operand, count: Value) -> Value:
     """Up to `count` lanes, `stride` bytes apart. The others are zero."""
     f, source = address.f, Variable(address)
-    stride = f.value(stride, I64)
+    stride, masks = f.value(stride, I64), _can_mask(address.f, type)
     with f.when(~_is_plain(type, stride, count), rare=True):
         staging = source.value = f.stack(type)
-        staging.store(f.value(0, type))
-        with f.loop(0, minimum(count, type.lanes)) as i:
-            (staging + i * type[1].size).store((address + i * stride).load(type[1]))
+        is_dense = stride.eq(type[1].size) & masks
+        if masks:
+            with f.when(is_dense):
+                staging.store(address.load_where(_mask(count, type.lanes), type))
+        with f.when(~is_dense):
+            staging.store(f.value(0, type))
+            with f.loop(0, minimum(count, type.lanes)) as i:
+                (staging + i * type[1].size).store((address + i * stride).load(type[1]))
     return source.value.load(type)
 
 
 def store(address: Value, vector: Value, stride: Value, count: Value) -> None:
     """The first `count` lanes, `stride` bytes apart."""
     f, type = address.f, vector.type
-    plain, staging = _is_plain(type, stride, count), f.stack(type)
+    plain, staging, masks = _is_plain(type, stride, count), f.stack(type), _can_mask(f, type)
     select(plain, address, staging).store(vector)
-    with f.when(~plain, rare=True), f.loop(0, minimum(count, type.lanes)) as i:
-        (address + i * stride).store((staging + i * type[1].size).load(type[1]))
+    with f.when(~plain, rare=True):
+        is_dense = stride.eq(type[1].size) & masks
+        if masks:
+            with f.when(is_dense):
+                address.store_where(_mask(count, type.lanes), vector)
+        with f.when(~is_dense), f.loop(0, minimum(count, type.lanes)) as i:
+            (address + i * stride).store((staging + i * type[1].size).load(type[1]))
 
 
 def first_lanes(count: Value, lanes: int) -> Value:

@@ -67,25 +67,32 @@ def reorder(
         units * group,
         min(width, units * min(2, target.vector_bits // 128)),
     )
+    padded_rows, line = (
+        (rows + (multiple - 1)) // multiple * multiple,
+        uint(8 * size)[width * group],
+    )
+    with f.loop(0, lanes, width) as lane:  # zero every step that holds any padding
+        first = select(lane + width > lanes, 0, rows & -group)
+        with f.loop(first, padded_rows, group) as row:
+            block.out(row, lane).store(f.value(0, line))
     tiled_rows, tiled_lanes = f.variable(0), lanes & -block.tile_lanes
     if packed is None:
         with f.when(lane_stride.eq(size)):
             tiled_rows.value = rows & -group
-            _interleave_rows(block, tiled_rows.value, tiled_lanes, row_stride)
+            whole = lanes & -width
+            _interleave_rows(
+                block._replace(tile_lanes=width), tiled_rows.value, (0, whole), row_stride
+            )
+            _interleave_rows(block, tiled_rows.value, (whole, tiled_lanes), row_stride)
         if block.tile_lanes >= units:
             with f.when(row_stride.eq(size) & lane_stride.ne(size)):
                 tiled_rows.value = rows & -block.tile_rows
                 _transpose(block, tiled_rows.value, tiled_lanes, lane_stride)
-    padded_rows = (rows + (multiple - 1)) // multiple * multiple
-    zero = f.stack(uint(8 * size))
-    zero.store(f.value(0, uint(8 * size)))
-    first_lane = select(tiled_rows.value.eq(padded_rows), tiled_lanes, 0)
     with (
-        f.loop(first_lane, (lanes + (width - 1)) & -width) as lane,
-        f.loop(select(lane < tiled_lanes, tiled_rows.value, 0), padded_rows) as row,
+        f.loop(select(tiled_rows.value.eq(rows), tiled_lanes, 0), lanes) as lane,
+        f.loop(select(lane < tiled_lanes, tiled_rows.value, 0), rows) as row,
     ):
-        address = select((row < rows) & (lane < lanes), source(row, lane), zero)
-        block.out(row, lane).store(address.load(uint(8 * size)))
+        block.out(row, lane).store(source(row, lane).load(uint(8 * size)))
 
 
 def _offset(
@@ -97,10 +104,12 @@ def _offset(
     return panel * panel_step + groups * step + within
 
 
-def _interleave_rows(block: _Block, rows: Value, lanes: Value, row_stride: Value) -> None:
+def _interleave_rows(
+    block: _Block, rows: Value, lanes: tuple[Value | int, Value], row_stride: Value
+) -> None:
     """For a source whose lanes are contiguous."""
     f, type = rows.f, uint(8 * block.size)[block.tile_lanes]
-    with f.loop(0, rows, block.group) as row, f.loop(0, lanes, block.tile_lanes) as lane:
+    with f.loop(0, rows, block.group) as row, f.loop(*lanes, block.tile_lanes) as lane:
         corner = block.source(row, lane)
         vectors = [(corner + i * row_stride).load(type) for i in range(block.group)]
         for i in range(block.group):

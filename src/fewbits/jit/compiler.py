@@ -85,7 +85,7 @@ class Routine:
     write: Callable[[Function], None]
 
     def text(self) -> str:
-        function = Function()
+        function = Function(has_masks="avx512bw" in self.target.features)
         self.write(function)
         return function.text(self.name, self.target.attributes())
 

@@ -112,6 +112,15 @@ class Value(Lanes):
     def store(self, value: Value) -> None:
         self.f.do(f"store {value}, {self}, align 1")
 
+    def load_where(self, mask: Value, type: Type) -> Value:
+        """Lanes that are left out are zero, and their memory is not touched."""
+        operands = self, self.f.value(1, I32), mask, self.f.value(0, type)
+        return self.f.external(f"llvm.masked.load.{type.suffix}.p0", type, *operands)
+
+    def store_where(self, mask: Value, value: Value) -> None:
+        operands = value, self, self.f.value(1, I32), mask
+        self.f.external(f"llvm.masked.store.{value.type.suffix}.p0", None, *operands)
+
     def stream(self, value: Value) -> None:
         """Store past the caches, at an address aligned to the vector, or to 64 if that is less."""
         self.f.do(f"store {value}, {self}, align {min(value.type.size, 64)}, !nontemporal !0")
@@ -161,7 +170,8 @@ class Variable:
 class Function:
     """The body of one function that returns an I64, by default 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_masks: bool = False) -> None:
+        self.has_masks = has_masks  # whether a load or store can leave out any lanes
         self._parameters: list[Value] = []
         self._stack: list[str] = []
         self._body: list[str] = []

@@ -8,7 +8,7 @@ from fewbits import arrays
 from fewbits import rounding as rules
 from fewbits.arrays import Array, Spec, as_buffer
 from fewbits.calls import Cast
-from fewbits.cpu import cast as cpu
+from fewbits.cpu import transpose as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import DType, Format, resolve
 from fewbits.gpu import cast as gpu
@@ -17,7 +17,7 @@ from fewbits.ops.tracing import Traced
 from fewbits.reference import cast as reference
 from fewbits.rounding import Mode, Rounding
 
-ON_HOST = [*cpu.KERNELS, reference.KERNEL]
+ON_HOST = [*cpu.CAST_KERNELS, reference.KERNEL]
 KERNELS = [gpu.KERNEL, *ON_HOST]
 
 

@@ -268,7 +268,7 @@ def _tiling(
 
 
 def prepare(call: Evaluate, target: Target) -> Runner:
-    (*outer, kept), (*beyond, reduced), along = fold_of(call)
+    (*outer, kept), (*beyond, reduced), along = fold_of(call, closing_cost=4)
     count, operands = math.prod(call.shape[axis] for axis in call.axes), len(kept.strides)
     segments = _tiling(
         beyond, (1, reduced.length), (1, _SEGMENT if along else _SEGMENT_ROWS), operands

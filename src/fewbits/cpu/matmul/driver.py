@@ -226,7 +226,10 @@ def matmul(f: Function, target: Target) -> None:
         with f.loop(0, height, plan.slab) as offset:
             m, rows = row0 + offset, minimum(plan.slab, height - offset)
             slab = task.slab(_Source(plan.a, a, a_grid, given.a_globals), m, rows)
-            totals = scratch + (plan.totals + offset * pitches.totals)
+            # With one block of K, every slab can have the same totals, which then stay in cache.
+            totals = scratch + (
+                plan.totals + select(plan.k > plan.depth, offset, 0) * pitches.totals
+            )
             upcoming = a + ((m + rows) * pitches.source + k * plan.a.itemsize)
             with f.loop(0, rows, plan.tile_rows) as r:
                 scales = (scratch + (plan.a.scales + 4 * r), scratch + plan.b.scales)

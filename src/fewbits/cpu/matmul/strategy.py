@@ -83,6 +83,8 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
     b, dtype = call.b, call.b.codes.dtype
     # Each shape keeps eight or more registers of sums in flight, and leaves room to decode.
     few, many = [(1, 4), (2, 2), (4, 1)], (6 if panel_width(target) > 8 else 4, 1)
+    if in_words(b) and target.registers == 16:  # tables take registers too; measured on Zen 5
+        few = [(1, 2), (2, 1), (4, 1)]
     if call.accumulator == FLOAT64:
         few, many = [(1, 2)], (2, 1)
     arithmetic = Arithmetic(BFLOAT16 if has_bf16_dot(target) else call.accumulator)
@@ -126,11 +128,11 @@ class Strategy:
 
 
 def _best_loop(call: Matmul, target: Target) -> InnerLoop:
-    m, n = call.out.shape[-2:]
+    (m, n), k = call.out.shape[-2:], call.a.codes.shape[-1]
     loops = inner_loops(call, target)
     suits = {
-        # Few outputs would leave most of a panel's lanes empty.
-        "dots": m <= _DOT_ROWS or 2 * n < panel_width(target),
+        # Few outputs would leave most of a panel's lanes empty, and a short K a dot product's.
+        "dots": (m <= _DOT_ROWS or 2 * n < panel_width(target)) and k >= panel_width(target),
         "narrow": m <= (_NARROW_ROWS_AMD if AMD in target.features else _NARROW_ROWS),
     }
     kind = loops[0].kind if suits.get(loops[0].kind) else "wide"
@@ -165,7 +167,7 @@ def choose(call: Matmul, target: Target) -> Strategy:
         reorders=reorders,
         segment=segment,
         depth=min(depth, round_up(k, ROW_STEP)),
-        slab=loop.rows if runs_along_k(call.a) else 48,
+        slab=loop.rows if runs_along_k(call.a) and (k > 64 or n > 256) else 48,
         task=_task_shape((m, n), grain, largest, -(-threads // math.prod(batch))),
         threads=threads,
     )
