@@ -9,14 +9,17 @@ OLDEST_TRITON := $(VENV)/triton-3.6.0
 ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := cast cast_exact quantize block_schemes matmul steps fuzz
 
-.PHONY: demo test test-arm test-install fuzz lint bench gpu-test gpu-bench
+.PHONY: demo test test-all test-arm test-install fuzz lint bench gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
 
 test: lint $(OLDEST_TRITON)
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 -m "not slow"
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest -n auto --maxprocesses 8 tests/gpu -m every_triton
+
+test-all: test
+	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
 
 # Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.
 test-arm: $(ARM_PYTHON)

@@ -38,6 +38,16 @@ def pytest_configure(config):
     config.pluginmanager.import_plugin("places")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """No CPU has the dot instruction without VBMI but Intel's, which never gets that kernel."""
+    for item in items:
+        if "avx512-bf16" in map(
+            str, getattr(getattr(item, "callspec", None), "params", {}).values()
+        ):
+            item.add_marker("slow")
+
+
 def pytest_report_header():
     modelled = [name for name in machines.MACHINES if not machines.is_native(name)]
     return f"tiers that this CPU lacks, and that are modelled: {', '.join(modelled) or 'none'}"

@@ -53,7 +53,9 @@ def workload():
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 
 
-@pytest.mark.parametrize("name", [*DEVICES, *OTHERS])
+@pytest.mark.parametrize(
+    "name", [*DEVICES, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
+)
 def test_code_calls_no_library(name):
     device = {**DEVICES, **OTHERS}[name]
     if name.startswith("riscv"):

@@ -110,7 +110,8 @@ def check_arithmetic(name, target, kernel):
         r"\.ftz|\.approx|div\.full|tf32|xf32|float_denorm_mode_(32|16_64) [012]", code
     )
     if name in ("gpu.half", "gpu.fp8", "gpu.attention_half"):
-        small = "gradient" in kernel.name and target in ("sm_90", "sm_100")  # under 64 rows
+        # Tiles of under 64 rows get Ampere's instruction.
+        small = {"sm_90": "gradient" in kernel.name, "sm_100": "attention" in name}.get(target)
         assert re.search(MATRIX["sm_80" if small else target][name == "gpu.fp8"], code)
     if name == "gpu.fp8":  # a float32 sum outside the tensor core, in the loop
         loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.S)[0]
@@ -120,7 +121,9 @@ def check_arithmetic(name, target, kernel):
 @pytest.mark.parametrize(
     "target",
     [
-        pytest.param(t, marks=[pytest.mark.every_triton] * (t in WITH_EVERY_TRITON))
+        pytest.param(
+            t, marks=pytest.mark.every_triton if t in WITH_EVERY_TRITON else pytest.mark.slow
+        )
         for t in support.TARGETS
     ],
 )

@@ -6,8 +6,6 @@ from places import assert_same, on
 
 import fewbits as fb
 
-pytestmark = pytest.mark.every_triton
-
 
 @on("sm_90", "cupy sm_75")
 @pytest.mark.parametrize(
@@ -24,6 +22,7 @@ def test_momentum_sgd_update(gpu, name, wide, rng):
         assert_same(gpu.get(got), wanted)
 
 
+@pytest.mark.every_triton
 @on("sm_90", "cupy gfx942")
 @pytest.mark.parametrize("kernel", ["gpu", "cpu"])
 @pytest.mark.parametrize(("name", "update"), [("bfloat16", "stochastic"), ("float16", "kahan")])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from fewbits.arrays import Buffer, Spec
 from fewbits.calls import Attention, Dials, Factor, Operand
-from fewbits.devices import BF16_MATRIX, TRITON_MATRIX, Gpu
+from fewbits.devices import BF16_MATRIX, FP4_MATRIX, TRITON_MATRIX, Gpu
 from fewbits.dispatch import Kernel, Runner
 from fewbits.formats import BFLOAT16, FLOAT32, Format, holds
 from fewbits.gpu import launch
@@ -72,6 +72,8 @@ def _tiling(call: Attention, gpu: Gpu, fmt: Format) -> Tiling:
     most, keys = (32, 32) if width > 128 else (128, 64) if roomy else (64, 32)
     if gpu.runtime == "hip" and gpu.warp == 32:  # Radeon's unit holds each operand twice
         keys = 16
+    if gpu.runtime == "cuda" and FP4_MATRIX in gpu.features and gpu.shared_bytes > 200 << 10:
+        most = 32  # with more, Blackwell's tensor memory is used, and Triton 3.6 crashes on this
     rows = min(most, max(power_of_two_above(rows), 16))
     return Tiling(fmt, rows, keys, 8 if rows * max(width, keys) >= 8192 else 4)
 
