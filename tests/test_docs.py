@@ -32,7 +32,7 @@ def test_the_reference_lists_every_public_name():
     assert [name for name in fb.__all__ if f"`{name}" not in text] == []
 
 
-@pytest.mark.parametrize("page", ["training", "layouts", "models"])
+@pytest.mark.parametrize("page", ["training", "layouts", "models", "arrays"])
 def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(
