@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import add
 from typing import NamedTuple
 
 from fewbits.arrays import Buffer
@@ -15,7 +13,15 @@ from fewbits.gpu import launch
 from fewbits.gpu.isa import Tiles
 from fewbits.gpu.language import Program, Tile
 from fewbits.gpu.launch import Launch, number, numbers
-from fewbits.gpu.memory import Strided, Window, extent_of, power_of_two_above, strided, tiled
+from fewbits.gpu.memory import (
+    Strided,
+    Window,
+    extent_of,
+    joined_number,
+    power_of_two_above,
+    strided,
+    tiled,
+)
 from fewbits.gpu.scales import Blocks, spread
 from fewbits.lanes.decode import decode
 from fewbits.lanes.encode import noise
@@ -82,8 +88,7 @@ class Pass(NamedTuple):
         """Convert and store, given a factor for each run of `blocks`."""
         f, random = self.f, None
         if how.rounding.mode == "stochastic":
-            steps = zip(self.window.indices()[0], self.walk.strides[3], strict=True)
-            index = reduce(add, (i * f.size(step, hinted=False) for i, step in steps))
+            index = joined_number(self.window.indices()[0], self.walk.strides[3])
             random = noise(index.to(U64), f.argument("key", U64))
         factors = None if factors is None else spread(factors, self.window.shape)
         result = convert(Tiles(f.gpu), how, codes, factors, random)

@@ -31,6 +31,7 @@ from fewbits.gpu.memory import (
     Strided,
     Window,
     extent_of,
+    joined_number,
     power_of_two_above,
     split_number,
     strided,
@@ -71,11 +72,7 @@ class _Arrays(NamedTuple):
                 math.prod(self.call.shape[axis] for axis in self.call.axes), hinted=False
             ).to(I64)
         if step.kind == "index":
-            first, *rest = (
-                i * f.size(s, hinted=False)
-                for i, s in zip(window.indices()[0], self.strides[-1], strict=True)
-            )
-            return sum(rest, first).to(I64)
+            return joined_number(window.indices()[0], self.strides[-1]).to(I64)
         i = step.detail[0]  # an empty array has no strides to go by, and needs its mask
         return self._array(i).load(
             _unrepeated(window, self.strides[i]) if self.call.inputs[i].size else window

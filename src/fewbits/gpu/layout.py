@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import add
-
 from fewbits import boxes
 from fewbits.arrays import Buffer
 from fewbits.calls import Relayout
@@ -14,7 +11,7 @@ from fewbits.gpu import cast, launch
 from fewbits.gpu.isa import Tiles
 from fewbits.gpu.language import Program
 from fewbits.gpu.launch import Launch
-from fewbits.gpu.memory import extent_of, strided, tiled
+from fewbits.gpu.memory import extent_of, joined_number, strided, tiled
 from fewbits.lanes.layout import stored_at
 from fewbits.lanes.scaling import Conversion, convert
 from fewbits.lanes.types import I64, code_type
@@ -36,9 +33,7 @@ def _gathering(call: Relayout, box: boxes.Box, gpu: Gpu) -> Launch:
     f = Program("gather", gpu, extent_of(call.source.spec, call.out.spec))
     window = tiled(f, walk.shape, cast.tile_for(walk, 1024))
     indices, mask = window.indices()
-    position = reduce(
-        add, (i * f.size(n, hinted=False) for i, n in zip(indices, walk.strides[0], strict=True))
-    )
+    position = joined_number(indices, walk.strides[0])
     axes = [
         [
             (f.size(n, hinted=False), f.size(stride // dtype.itemsize, hinted=False))

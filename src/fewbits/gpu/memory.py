@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from operator import and_, or_
+from operator import add, and_, or_
 from typing import NamedTuple
 
 from fewbits.arrays import Shape, Spec
@@ -90,6 +90,12 @@ def split_number(number: Tile, lengths: Sequence[int]) -> list[Tile]:
         coordinates.append(number % size)
         number //= size
     return [number, *reversed(coordinates)]
+
+
+def joined_number(indices: Sequence[Tile], steps: Sequence[int]) -> Tile:
+    """The sum of each index times its step. The code does not depend on how the steps divide."""
+    pairs = zip(indices, steps, strict=True)
+    return reduce(add, (i * i.f.size(step, hinted=False) for i, step in pairs))
 
 
 def tiled(f: Program, shape: Shape, tile: tuple[int, int], rows_vary: bool = True) -> Window:

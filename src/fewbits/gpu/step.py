@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
-from operator import add
+from functools import lru_cache
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from fewbits.gpu.cast import tile_for
 from fewbits.gpu.isa import Tiles
 from fewbits.gpu.language import Program, Tile, Variable
 from fewbits.gpu.launch import Launch, number, numbers
-from fewbits.gpu.memory import extent_of, strided, tiled
+from fewbits.gpu.memory import extent_of, joined_number, strided, tiled
 from fewbits.lanes import step as arithmetic
 from fewbits.lanes.types import F64, I64, U32, U64, code_type, float_type
 from fewbits.lanes.values import select
@@ -44,8 +43,7 @@ def _one(rule: Rule, specs: tuple[Spec, ...], gpu: Gpu) -> Launch:
     window = tiled(f, walk.shape, tile_for(walk, _TILE, source=1))
     described = zip(rule.formats, specs, walk.strides, strict=False)
     arrays = {role: strided(f, role, spec, strides) for (role, _), spec, strides in described}
-    steps = zip(window.indices()[0], walk.strides[-1], strict=True)
-    index = reduce(add, (i * f.size(step, hinted=False) for i, step in steps)).to(U32)
+    index = joined_number(window.indices()[0], walk.strides[-1]).to(U32)
     codes = {role: array.load(window) for role, array in arrays.items()}
     index += f.argument("first", U64).to(U32)
     for role, result in _stepped(f, rule, codes, index, f.argument("salt", U64)).items():
