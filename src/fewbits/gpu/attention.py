@@ -17,7 +17,7 @@ from fewbits.arrays import Buffer, Spec
 from fewbits.calls import Attention, Dials, Factor, Operand
 from fewbits.devices import BF16_MATRIX, FP4_MATRIX, TRITON_MATRIX, Gpu
 from fewbits.dispatch import Kernel, Runner
-from fewbits.formats import BFLOAT16, FLOAT32, Format, holds
+from fewbits.formats import BFLOAT16, FLOAT32, DType, Format, holds
 from fewbits.gpu import launch
 from fewbits.gpu.isa import TYPES, Tiles
 from fewbits.gpu.language import Program, Tile, Variable, dot
@@ -64,9 +64,8 @@ def _tiling(call: Attention, gpu: Gpu, fmt: Format) -> Tiling:
     if fmt == FLOAT32:
         return Tiling(fmt, 16, 16, 4 if width <= 64 else 8)
     if call.gradients:  # which hold two more tiles, and two sums
-        return Tiling(
-            fmt, 32 if width <= 128 else 16, 32 if width <= 128 else 16, 8 if width > 64 else 4
-        )
+        side = 32 if width <= 128 else 16
+        return Tiling(fmt, side, side, 8 if width > 64 else 4)
     # From Hopper on, the matrix unit reads the keys and values from shared memory.
     roomy = gpu.shared_bytes > 200 << 10 and not (call.dropout or call.softcap)
     most, keys = (32, 32) if width > 128 else (128, 64) if roomy else (64, 32)
@@ -97,12 +96,8 @@ class _Program:
             call.q, call.k.codes, call.v.codes, call.mask, call.out, *grids, *call.gradients
         )
         self.f = f = Program(name, gpu, extent, tiling.warps, stages=2)
-        self.call, self.tiling, self.isa, counts = (
-            call,
-            tiling,
-            Tiles(gpu),
-            [*call.q.shape[:-3], tiles],
-        )
+        self.call, self.tiling, self.isa = call, tiling, Tiles(gpu)
+        counts = [*call.q.shape[:-3], tiles]
         f.count = math.prod(counts)
         *self.batch, self.number = split_number(f.number(), counts)
         self.low, self.high, self.queries = (
@@ -141,9 +136,10 @@ class _Program:
     ) -> None:
         array = strided(self.f, name, spec)
         offsets, mask = self._place(array, rows, self.columns(spec, only))
-        array.pointer.store(
-            offsets, encode(self.isa, values, spec.dtype, for_store(spec.dtype)), mask
-        )
+        array.pointer.store(offsets, self.narrowed(values, spec.dtype), mask)
+
+    def narrowed(self, values: Tile, dtype: DType) -> Tile:
+        return encode(self.isa, values, dtype, for_store(dtype))
 
     def operand(self, name: str, spec: Spec, rows: _Rows) -> Tile:
         codes, fmt = self.load(name, spec, rows, self.columns(spec)), self.tiling.operands
@@ -161,17 +157,13 @@ class _Program:
 
     def cached(self, name: str, factor: Factor, keys: Span) -> tuple[Tile, Tile | None]:
         """Keys or values, and the scales that each row of them still lacks."""
-        side, window, fmt = (
-            Side(name, factor),
-            self.window(factor.codes, keys),
-            self.tiling.operands,
-        )
+        side, fmt = Side(name, factor), self.tiling.operands
+        window = self.window(factor.codes, keys)
         if factor.codes.dtype == fmt and not factor.scales:
             return side.codes(window, TYPES[fmt]), None
         scales = side.remaining_scale(window)
-        return self.isa.exactly(
-            side.values(window, FLOAT32, bool(side.block)), fmt
-        ), None if scales is None else scales.transposed()
+        values = self.isa.exactly(side.values(window, FLOAT32, bool(side.block)), fmt)
+        return values, None if scales is None else scales.transposed()
 
     def across(self, a: Tile, b: Tile, scales: Tile | None) -> Tile:
         products = dot(a, b, self.f.zeros(F32, a.shape[0], b.shape[0]))
@@ -187,7 +179,7 @@ class _Program:
             )
             hits = self.across(self.isa.exactly(shown.to(F32), fmt), flags.transposed(), None)
             sums = select(hits > 0.0, math.nan, sums)
-        rounded = encode(self.isa, weights, fmt, for_store(fmt)).view(TYPES[fmt])
+        rounded = self.narrowed(weights, fmt).view(TYPES[fmt])
         return dot(rounded, rows.transposed(), sums)
 
     def bias(self, rows: _Rows, keys: Span) -> Tile:
@@ -256,11 +248,8 @@ class _Program:
                 ("delta", call.delta, 0),
             )
         )
-        plain, drop, hidden = (
-            self.scoring.scores(self.across(q, k, None)),
-            self.dropped(rows, keys),
-            bias.eq(HIDDEN),
-        )
+        plain = self.scoring.scores(self.across(q, k, None))
+        drop, hidden = self.dropped(rows, keys), bias.eq(HIDDEN)
         weights = (biased(plain, bias) - base_of(peaks)).quick_exp() * inverse(totals)
         gradient = self.scoring.gradient(
             plain, weights, drop(self.across(upstream, v, None)), delta
@@ -278,16 +267,12 @@ def _forward(call: Attention, gpu: Gpu, tiling: Tiling) -> Program:
     q = p.operand("q", call.q, rows)
 
     def body(careful: bool) -> list[Tile]:
-        sums, totals = (
-            Variable(f.zeros(F32, tiling.rows, _width(call.out))),
-            Variable(f.zeros(F32, tiling.rows, 1)),
-        )
+        sums = Variable(f.zeros(F32, tiling.rows, _width(call.out)))
+        totals = Variable(f.zeros(F32, tiling.rows, 1))
         peaks = Variable(totals.value + HIDDEN)
         with p.visible_keys(rows) as (keys, bias):
-            scores, before = (
-                biased(p.scoring.scores(p.across(q, *p.cached("k", call.k, keys))), bias),
-                peaks.value,
-            )
+            scores = biased(p.scoring.scores(p.across(q, *p.cached("k", call.k, keys))), bias)
+            before = peaks.value
             peaks.value = maximum(before, scores.reduce("max", 1).with_axis(1))
             base = base_of(peaks.value)
             weights, fade = (scores - base).quick_exp(), (before - base).quick_exp()
@@ -355,17 +340,13 @@ def _key_gradients(call: Attention, gpu: Gpu, tiling: Tiling) -> Program:
     for name, spec, sums in zip(
         ("d_k", "d_v"), call.gradients[1:], (d_k * p.scoring.scale, d_v), strict=True
     ):
-        strided(f, name, spec).store(
-            p.window(spec, keys), encode(p.isa, sums, spec.dtype, for_store(spec.dtype))
-        )
+        strided(f, name, spec).store(p.window(spec, keys), p.narrowed(sums, spec.dtype))
     return f
 
 
 def _prepare(call: Attention, gpu: Gpu, tiling: Tiling) -> Runner:
-    programs = (
-        make(call, gpu, tiling)
-        for make in ((_query_gradient, _key_gradients) if call.gradients else (_forward,))
-    )
+    makers = (_query_gradient, _key_gradients) if call.gradients else (_forward,)
+    programs = (make(call, gpu, tiling) for make in makers)
     launches = [Launch(f, call.home) for f in programs if f.count]
 
     def run(
@@ -407,9 +388,8 @@ def _half_refuses(call: Attention, gpu: Gpu) -> list[str]:
     fmt = call.q.dtype
     if not isinstance(fmt, Format) or fmt.bits != 16:
         return [f"q is {fmt}, which is not narrowed"]
-    reasons = gpu.lacks(BF16_MATRIX if fmt == BFLOAT16 else TRITON_MATRIX) + _refuses(
-        call, gpu, widens=False
-    )
+    unit = BF16_MATRIX if fmt == BFLOAT16 else TRITON_MATRIX
+    reasons = gpu.lacks(unit) + _refuses(call, gpu, widens=False)
     for side in (Side("k", call.k), Side("v", call.v)):
         if not holds(fmt, side.factor.codes.dtype) or (side.block and not folds_exactly(side, fmt)):
             reasons.append(f"{fmt} does not hold the values of {side.name}")

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from fewbits import arrays, dispatch
-from fewbits.arrays import Array, Shape, Spec, as_buffer
-from fewbits.calls import Attention, Dials, Factor, Scales
+from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
+from fewbits.calls import Attention, Dials, Factor, Operand, Scales
 from fewbits.cpu.attention import kernels as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import BOOL, FLOAT32, DType, Format, working_format
@@ -119,11 +119,8 @@ def _describe(
     upstream: Spec | None,
 ) -> _Call:
     device = arrays.common_device(name, q, k.codes, v.codes, mask)
-    (batch, heads, group), queries, keys = (
-        _shapes(q, k.codes, v.codes),
-        q.shape[-2],
-        k.codes.shape[-2],
-    )
+    batch, heads, group = _shapes(q, k.codes, v.codes)
+    queries, keys = q.shape[-2], k.codes.shape[-2]
     has_heads = any(len(x.shape) > 2 for x in (q, k.codes, v.codes))
     rows = (*batch, *[heads * group] * has_heads, queries)
     _check_types(q, k, v, mask, (*rows, keys))
@@ -188,6 +185,13 @@ def _merged(parts: Any, peaks: Any, totals: Any) -> Any:
     return ufuncs.where(total == 0, 0, (weights * parts).sum(-4, keepdims=True) / total)
 
 
+def _inputs(
+    q: Array, k: Array, v: Array, mask: Array | None
+) -> tuple[Buffer, Operand, Operand, Buffer | None]:
+    read = as_buffer("attention", q), operand("attention", k), operand("attention", v)
+    return *read, None if mask is None else as_buffer("attention", mask)
+
+
 def _forward(
     q: Array,
     k: Array,
@@ -198,29 +202,20 @@ def _forward(
     may_split: bool = True,
 ) -> tuple[Array, Array]:
     """The result, and the statistics that its gradient needs if it was not split."""
-    queries, keys, values = (
-        as_buffer("attention", q),
-        operand("attention", k),
-        operand("attention", v),
-    )
-    masks = None if mask is None else as_buffer("attention", mask)
+    queries, keys, values, masks = _inputs(q, k, v, mask)
     call, run = ATTENTION.plan(
         queries.spec, keys.factor, values.factor, masks and masks.spec, options, may_split, None
     )
     assert isinstance(call, _Call)
     assert call.result
     is_split = call.q.shape[-4] > 1
-    out, statistics = (
-        arrays.allocate(call.out if is_split else call.result),
-        arrays.allocate(call.statistics),
-    )
+    out = arrays.allocate(call.out if is_split else call.result)
+    statistics = arrays.allocate(call.statistics)
     if statistics.spec.size:
         run(queries, keys, values, masks, out, statistics, dials)
     if is_split:
-        parts, out = (
-            (out.owner, statistics.owner[..., :1], statistics.owner[..., 1:]),
-            arrays.allocate(call.result),
-        )
+        parts = out.owner, statistics.owner[..., :1], statistics.owner[..., 1:]
+        out = arrays.allocate(call.result)
         merged = out.owner.reshape(*call.out.shape[:-4], 1, *call.out.shape[-3:])
         with dispatch.same_back_end():
             evaluate(Recipe("attention", _merged, stand_in=Value), parts, merged)
@@ -244,16 +239,8 @@ def _backward(
     statistics: Array,
 ) -> list[Array | None]:
     """The gradients of q, k and v, with every leading axis of the result."""
-    given = [
-        None if x is None else as_buffer("attention", x) for x in (q, mask, upstream, statistics)
-    ]
-    (queries, masks, seen, kept), keys, values = (
-        given,
-        operand("attention", k),
-        operand("attention", v),
-    )
-    assert queries
-    assert seen
+    queries, keys, values, masks = _inputs(q, k, v, mask)
+    seen, kept = as_buffer("attention", upstream), as_buffer("attention", statistics)
     call, run = ATTENTION.plan(
         queries.spec, keys.factor, values.factor, masks and masks.spec, options, False, seen.spec
     )
@@ -363,10 +350,8 @@ def attention(
     if type(mask).__name__ == "CausalBias":
         raise TypeError("attention: torch's CausalBias holds no mask. Pass causal= instead.")
     wanted = gradients.wanted(q, k, v, mask)
-    spec, top = (
-        as_buffer("attention", q.detach() if wanted and hasattr(q, "detach") else q).spec,
-        FLOAT32.max,
-    )
+    spec = as_buffer("attention", q.detach() if wanted and hasattr(q, "detach") else q).spec
+    top = FLOAT32.max
     scale = (
         max(math.prod(spec.shape[-1:]), 1) ** -0.5
         if scale is None

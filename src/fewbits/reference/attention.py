@@ -62,17 +62,12 @@ def attention(
     gradients: Sequence[Buffer] = (),
 ) -> None:
     *batch, group, length, _ = call.q.shape
-    k_codes, v_codes, step = (
-        codes_of(call.k, k.codes),
-        codes_of(call.v, v.codes),
-        _STRIP // max(call.span, 1) + 1,
-    )
+    k_codes, v_codes = codes_of(call.k, k.codes), codes_of(call.v, v.codes)
+    step = _STRIP // max(call.span, 1) + 1
     for at in np.ndindex(*batch):
         seen = slice(at[-1] * call.span, (at[-1] + 1) * call.span)
-        keys, values = (
-            strip_of(call.k, k_codes, k, seen, (*at, 0)),
-            strip_of(call.v, v_codes, v, seen, (*at, 0)),
-        )
+        keys = strip_of(call.k, k_codes, k, seen, (*at, 0))
+        values = strip_of(call.v, v_codes, v, seen, (*at, 0))
         d_keys, d_values, j = np.zeros_like(keys), np.zeros_like(values), np.arange(call.keys)[seen]
         for head, start in np.ndindex(group, -(-length // step)):
             where = (*at, head, slice(start * step, (start + 1) * step))
