@@ -47,6 +47,7 @@ def _on_booleans(function: Ufunc) -> Callable[..., Any]:
 
 
 def _counterpart(stand_in: Traced, name: str) -> Callable[..., Any]:
+    # NumPy's norm of a matrix is not that of its values as one vector, so it is refused.
     name = {"amax": "max", "amin": "min", "norm": "linalg.norm"}.get(name, name)
     if name not in _FUNCTIONS:
         raise TypeError(f"{stand_in.recorder.name}: NumPy's {name} has no counterpart in fewbits.")

@@ -19,9 +19,8 @@ def _number(name: str, what: str, x: Any, low: float = 0.0, below: float = math.
             raise TypeError(f"{name}: {what} is {x!r}, but must be one number.")
         x = transfers.fetch(name, x).item()
     if not (low <= x < below and abs(x) <= FLOAT32.max):
-        limits = f", at least {low:g}" * (low > -math.inf) + f", below {below:g}" * (
-            below < math.inf
-        )
+        limits = f", at least {low:g}" * (low > -math.inf)
+        limits += f", below {below:g}" * (below < math.inf)
         raise ValueError(f"{name}: {what} is {x}, but must be finite{limits}.")
     return float(x)
 
@@ -197,16 +196,11 @@ def sgd_step(
     rule, rates = read_sgd("sgd_step", options, step, grad_scale)
     if rates.keep and momentum_buffer is None:
         raise ValueError("sgd_step: a momentum needs a momentum_buffer, which starts as zeros.")
-    state = _present(
+    given: dict[Role, Any] = {"param": param, "grad": grad}
+    given |= _present(
         {"momentum": momentum_buffer if rates.keep else None, "compensation": compensation}
     )
-    _run(
-        "sgd_step",
-        rule,
-        rates,
-        step_key("sgd_step", seed, step),
-        {"param": param, "grad": grad, **state},
-    )
+    _run("sgd_step", rule, rates, step_key("sgd_step", seed, step), given)
 
 
 def adamw_step(

@@ -216,13 +216,17 @@ def _hashable(axis: Axes) -> Any:
     """Plans are cached by equality, and 1.0 == 1, so what is no integer must not get that far."""
     if isinstance(axis, tuple | list):
         return tuple(map(_hashable, axis))
-    return (
-        axis
-        if axis is None
-        else operator.index(axis)
-        if hasattr(axis, "__index__") and not getattr(axis, "ndim", 0)
-        else object()
-    )
+    if axis is None:
+        return None
+    if hasattr(axis, "__index__") and not getattr(axis, "ndim", 0):
+        return operator.index(axis)
+    return object()
+
+
+def _published(function: Reduction, name: str, doc: str) -> Reduction:
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}"
+    return function
 
 
 def _reduction(
@@ -240,12 +244,10 @@ def _reduction(
         recipe = Recipe(name, _reduced, (_hashable(axis), *options, *asked, trace, bool(keepdims)))
         return evaluate(recipe, (x,), out, dtype)
 
-    function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}"
-    return function
+    return _published(function, name, doc)
 
 
-def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Callable[..., Array]:
+def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Reduction:
     def function(
         x: Array,
         axis: Axes = None,
@@ -258,12 +260,7 @@ def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Call
         recipe = Recipe(name, _reduced, (_hashable(axis), skips, trace, bool(keepdims)))
         return evaluate(recipe, (x, ddof), out, dtype)
 
-    function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = (
-        "fewbits",
-        f"{doc} It divides by the count less `ddof`.\n\n{_COMMON}",
-    )
-    return function
+    return _published(function, name, f"{doc} It divides by the count less `ddof`.")
 
 
 Reduction: TypeAlias = Callable[..., Array]

@@ -340,15 +340,7 @@ def clip(
     [0.0, 0.5, 6.0]
     """
     bounds = [bound for bound in (min, max) if bound is not None]
-    trace = (
-        _clip
-        if len(bounds) == 2
-        else maximum
-        if min is not None
-        else minimum
-        if bounds
-        else positive
-    )
+    trace = (positive, minimum if min is None else maximum, _clip)[len(bounds)]
     return evaluate(Recipe("clip", trace), (x, *bounds), out, dtype)
 
 
