@@ -29,7 +29,19 @@ def test_the_first_example_of_the_readme(capsys):
 
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in fb.__all__ if f"`{name}" not in text] == []
+    listed = set(re.findall(r"`(\w+)[`(]", text))
+    assert set(fb.__all__) - listed == set()
+
+
+def test_the_reference_lists_exactly_the_public_attributes(tmp_path):
+    text = (ROOT / "docs" / "api.md").read_text()
+    q = fb.quantize(np.ones((2, 32)), "mxfp4")
+    blocked = fb.to_layout(np.ones(2), "ND")
+    fb.save(path := tmp_path / "q.safetensors", {"q": q})
+    made = fb.pack(q), fb.load(path), fb.explain(fb.dequantize, q)
+    for x in (q, q.scheme, q.scheme.element, blocked, blocked.layout, *made):
+        row = re.search(rf"^\| `{type(x).__name__}` \|(.*)", text, re.MULTILINE)[1]
+        assert set(re.findall(r"\w+", row)) == {name for name in dir(x) if name[0] != "_"}
 
 
 @pytest.mark.parametrize("page", ["training", "layouts", "models", "arrays"])
