@@ -29,10 +29,10 @@ _TARGETS = {("generating", "fp8"): 2.5, ("generating", "nvfp4"): 3.5, ("prompt",
 _PROMPT, _NEW = 512, 32
 
 
-def load(name, scheme):
+def load(name, scheme, **options):
     if scheme == "bf16":
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    return fbt.from_pretrained(name, scheme, dtype=torch.bfloat16)
+    return fbt.from_pretrained(name, scheme, dtype=torch.bfloat16, **options)
 
 
 class _Clock(list):
@@ -174,9 +174,8 @@ def quality_table():
         windows, baseline = ids.unfold(0, 513, (len(ids) - 513) // 15), load(name, "bf16")
         models = {s: partial(load, name, s) for s in ("bf16", *SCHEMES)}
         for scheme in ("fp8", "nvfp4"):
-            models[f"{scheme}, but for the head"] = partial(
-                fbt.from_pretrained, name, scheme, dtype=torch.bfloat16, exclude="lm_head"
-            )
+            models[f"{scheme}, with a dense head"] = partial(load, name, scheme, exclude="lm_head")
+            models[f"{scheme}, in the head too"] = partial(load, name, scheme, tied_scheme=scheme)
         figures = {key: _quality(make(), baseline, windows) for key, make in models.items()}
         for key, (perplexity, divergence) in figures.items():
             change = perplexity / figures["bf16"][0] - 1

@@ -40,9 +40,10 @@ class Tied(nn.Module):
         return self.head(self.down(self.up(self.table(ids)).tanh()))
 
 
-def rounded(model, scheme):
+def rounded(model, others):
     for param in model.parameters():
         if param.ndim == 2:
+            scheme = fb.Scheme("e3m4", (1, None), "e8m0") if param is model.head.weight else others
             param.data = torch.from_numpy(
                 dequantized(fb.quantize(param.detach().numpy(), scheme))
             ).float()
@@ -77,6 +78,24 @@ def test_rows_of_a_packed_weight(kind, tier, rng):
         fb.pack(weight)[150]
 
 
+def test_a_tied_table_takes_the_scheme_that_is_asked_for():
+    report = fbt.quantize_(model := Tied(), "mxfp4", scale_rule="floor", tied_scheme="nvfp4")
+    wanted = dequantized(fb.quantize(Tied().head.weight.detach().numpy(), "nvfp4"))
+    np.testing.assert_allclose(model.table.weight.dequantize(), wanted, rtol=1e-6)
+    assert [x.scheme for x in report.layers] == ["nvfp4", "mxfp4", "mxfp4"]
+    assert "now mxfp4 or, if tied, nvfp4" in str(report)
+    with pytest.raises(ValueError, match="unknown scheme 'fp7'"):
+        fbt.quantize_(model, "fp8", tied_scheme="fp7")
+
+
+def test_a_constant_column_of_a_tied_table_does_not_reach_the_probabilities():
+    model, hidden = Tied(), torch.randn(48)
+    model.head.weight.data[:, 0], hidden[0] = 1.3, 1000
+    exact = model.head(hidden).log_softmax(-1)
+    fbt.quantize_(model, "fp8")
+    assert (model.head(hidden).log_softmax(-1) - exact).std() < 0.2
+
+
 def test_the_report():
     model = nn.Sequential(
         Tied(), nn.Embedding(9, 8), nn.Conv1d(2, 2, 3), nn.MultiheadAttention(8, 2)
@@ -100,7 +119,9 @@ def test_the_report():
     ]
     assert "skipped: excluded" in str(report)
     assert "2 of 7 weights are now fp8" in str(report)
-    again = fbt.quantize_(model, "mxfp4", filter=lambda name, _: name in ("1", "0.up", "0.head"))
+    again = fbt.quantize_(
+        model, "mxfp4", tied_scheme="mxfp4", filter=lambda name, _: name in ("1", "0.up", "0.head")
+    )
     assert [x.name for x in again.layers if not x.skipped] == ["0.up.weight", "1.weight"]
     assert again.skipped["0.table.weight"] == "0.table.weight: left out by the filter"
 
@@ -150,9 +171,19 @@ def test_copies_are_whole_tied_and_apart(duplicate):
     assert other.head.weight is other.table.weight
 
 
+@pytest.mark.parametrize("tied", ["fp8", fb.Scheme("e4m3fn", (1, None), "e8m0")], ids=str)
+def test_codes_of_another_format_are_not_loaded(tied):
+    fbt.quantize_(model := Tied(), "fp8", tied_scheme=tied)
+    before = model(IDS)
+    with pytest.raises(RuntimeError, match="weight does not fit"):
+        model.load_state_dict(packed("fp8").state_dict())
+    assert torch.equal(model(IDS), before)
+
+
 def test_layers_of_version_1_open():
     folder = Path(__file__).parent / "data"
-    model, layer = packed(seed=1), pickle.loads((folder / "layer1.pickle").read_bytes())
+    model, layer = Tied(seed=1), pickle.loads((folder / "layer1.pickle").read_bytes())
+    fbt.quantize_(model, "nvfp4", tied_scheme="nvfp4")
     model.load_state_dict(torch.load(folder / "state1.pt"))
     assert torch.equal(model.up.weight.dequantize(), layer.weight.dequantize())
     assert torch.equal(model.up(torch.ones(48)), layer(torch.ones(48)))

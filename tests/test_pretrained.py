@@ -201,6 +201,7 @@ def test_the_command(tmp_path, run, monkeypatch):
     assert all(
         x in run.error for x in ("2 tokens in, 6 out", "tokens per second", "of weights in nvfp4")
     )
+    assert "no layer" in run("generate", tmp_path, "w5", "--exclude", "*", status=1)
     assert "0 tokens" in run("generate", tmp_path, "", status=1)
     monkeypatch.setitem(sys.modules, "fewbits.torch", None)
     assert "fewbits[torch]" in run("generate", tmp_path, "w5", status=1)

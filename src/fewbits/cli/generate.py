@@ -30,6 +30,10 @@ def generate(
         str | None,
         typer.Option(help=f"One of {', '.join(SCHEMES)}. By default the model's own, or else fp8."),
     ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(help="A glob of layers to leave as they are, such as lm_head."),
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
     raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
@@ -43,7 +47,7 @@ def generate(
         ) from None
     generation.quieten()
     scheme = scheme or (None if load(model).convention else "fp8")
-    network = from_pretrained(model, scheme)
+    network = from_pretrained(model, scheme, exclude=exclude or ())
     length, (first, *later) = generation.generate(
         network, prompt, max_tokens, temperature, raw, _write
     )

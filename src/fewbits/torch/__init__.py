@@ -14,8 +14,9 @@ if importlib.util.find_spec("torch") is None:
 
 import torch
 
-from fewbits.schemes import ScaleRule, Scheme, resolve_rule, resolve_scheme
+from fewbits.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
+from fewbits.torch.converting import Recipe as _Recipe
 from fewbits.torch.converting import quantize_
 from fewbits.torch.functional import scaled_dot_product_attention
 from fewbits.torch.report import LayerReport, Report
@@ -44,6 +45,7 @@ def from_pretrained(
     filter: Callable[[str, torch.nn.Module], bool] | None = None,
     exclude: str | Sequence[str] = (),
     scale_rule: ScaleRule | None = None,
+    tied_scheme: str | Scheme | None = None,
     model_class: type | None = None,
 ) -> Any:
     """A transformers model on the CPU, whose weights stay packed. It is never held dense.
@@ -54,7 +56,7 @@ def from_pretrained(
         name: a folder or a model on the hub, in any convention that `fewbits.load` reads.
         scheme: what to quantize to, a weight at a time. None keeps a quantized model as it is.
         dtype: of the activations and the other parameters. By default, the checkpoint's.
-        filter, exclude, scale_rule: as for `quantize_`.
+        filter, exclude, scale_rule, tied_scheme: as for `quantize_`.
         model_class: such as `AutoModelForCausalLM`. By default, the checkpoint's architecture.
     """
     operation = "from_pretrained"
@@ -68,17 +70,15 @@ def from_pretrained(
         )
     if not (model_class is None or isinstance(model_class, type)):
         raise TypeError(f"{operation}: model_class is {model_class!r}, but must be a class.")
-    record, choice = (
-        None if scheme is None else resolve_scheme(operation, scheme),
-        _Choice.of(operation, filter, exclude),
-    )
-    if record:
-        resolve_rule(operation, record, scale_rule)
+    if scheme is None and tied_scheme is not None:
+        raise ValueError(f"{operation}: tied_scheme needs a scheme for the other weights.")
+    recipe = None if scheme is None else _Recipe.of(operation, scheme, scale_rule, tied_scheme)
+    choice = _Choice.of(operation, filter, exclude)
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(f'{operation} needs transformers. Run pip install "fewbits[torch]".')
     from fewbits.torch import pretrained
 
     try:
-        return pretrained.load(name, record, scale_rule, choice, dtype, model_class)
+        return pretrained.load(name, recipe, choice, dtype, model_class)
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,20 +19,41 @@ from fewbits.torch.report import LayerReport, Report
 from fewbits.torch.survey import Choice, Use, uses_of
 from fewbits.torch.weight import PackedWeight, pieces, project, repack, standing_for
 
+# A head's errors go straight into the logits, so it gets the 8-bit format with the most mantissa.
+# Powers of two round a column that is nearly constant alike in every row, and softmax ignores that.
+_TIED = Scheme("e3m4", (1, None), "e8m0")
 
-def is_in(weight: Tensor, scheme: Scheme) -> bool:
-    return isinstance(weight, PackedWeight) and all(p.scheme == scheme for p in pieces(weight))
 
+class Recipe(NamedTuple):
+    """What the weights become."""
 
-def quantized(
-    weight: Tensor, is_flipped: bool, scheme: Scheme, rule: ScaleRule | None, measure: bool = False
-) -> tuple[PackedWeight, float | None]:
-    """Packed, with its inputs along the blocks. Also its error, if that is to be measured."""
-    dense = weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
-    dense = dense.mT if is_flipped else dense
-    q = quantize(dense, scheme, scale_rule=rule)
-    repack(result := standing_for(q, is_flipped, weight.dtype))
-    return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
+    scheme: Scheme
+    rule: ScaleRule | None
+    tied: Scheme
+
+    @staticmethod
+    def of(operation: str, scheme: object, rule: ScaleRule | None, tied: object) -> Recipe:
+        resolve_rule(operation, record := resolve_scheme(operation, scheme), rule)
+        return Recipe(record, rule, _TIED if tied is None else resolve_scheme(operation, tied))
+
+    def scheme_of(self, uses: Sequence[Use]) -> Scheme:
+        is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
+        return self.tied if is_both else self.scheme
+
+    def is_met(self, weight: Tensor, uses: Sequence[Use]) -> bool:
+        wanted = self.scheme_of(uses)
+        return isinstance(weight, PackedWeight) and all(p.scheme == wanted for p in pieces(weight))
+
+    def apply(
+        self, weight: Tensor, uses: Sequence[Use], measure: bool = False
+    ) -> tuple[PackedWeight, float | None]:
+        """Packed, with its inputs along the blocks. Also its error, if that is to be measured."""
+        scheme, is_flipped = self.scheme_of(uses), uses[0].is_flipped
+        dense = weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
+        dense = dense.mT if is_flipped else dense
+        q = quantize(dense, scheme, scale_rule=self.rule if scheme == self.scheme else None)
+        repack(result := standing_for(q, is_flipped, weight.dtype))
+        return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
 
 
 def trim_memory() -> None:
@@ -45,19 +67,18 @@ def nothing_to_do(operation: str, reasons: Sequence[str | None]) -> ValueError:
     return ValueError(f"{operation}: no layer can be converted ({listed}).")
 
 
-def _convert(
-    uses: list[Use], scheme: Scheme, rule: ScaleRule | None, skipped: str | None
-) -> LayerReport:
+def _convert(uses: list[Use], recipe: Recipe, skipped: str | None) -> LayerReport:
     first, error, kernel = uses[0], None, None
     shape, before = tuple(first.weight.shape), first.weight.nbytes
     if not skipped:
-        weight, error = quantized(first.weight, first.is_flipped, scheme, rule, measure=True)
+        weight, error = recipe.apply(first.weight, uses, measure=True)
         row = torch.empty(pieces(weight)[0].shape[1], dtype=weight.dtype, device=weight.device)
         kernel = explain(project, row, weight._matrices[0]).kernel
         for use in uses:
             install(use.module, use.attribute, weight)
     tied = tuple(use.name for use in uses[1:])
-    return LayerReport(first.name, shape, before, first.weight.nbytes, error, kernel, skipped, tied)
+    after, scheme = first.weight.nbytes, None if skipped else recipe.scheme_of(uses).name
+    return LayerReport(first.name, shape, before, after, error, kernel, skipped, tied, scheme)
 
 
 def quantize_(
@@ -67,6 +88,7 @@ def quantize_(
     filter: Callable[[str, nn.Module], bool] | None = None,
     exclude: str | Sequence[str] = (),
     scale_rule: ScaleRule | None = None,
+    tied_scheme: str | Scheme | None = None,
 ) -> Report:
     """Quantize and pack a model's weights in place, one at a time. If it fails, it still runs.
 
@@ -79,18 +101,20 @@ def quantize_(
         filter: given a layer's name and the layer, whether to convert it. It can also choose
             routers and untied embeddings, which are otherwise left as they are.
         exclude: globs, such as "lm_head" or "layers.0", for any run of a name's dotted parts.
+        tied_scheme: for a table that an embedding and the head share, which rounding hurts most.
+            By default it takes a byte per value, as `Scheme("e3m4", (1, None), "e8m0")`.
 
     Raises:
         ValueError: no layer is left to convert.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
-    record, choice = resolve_scheme("quantize_", scheme), Choice.of("quantize_", filter, exclude)
-    resolve_rule("quantize_", record, scale_rule)
+    recipe = Recipe.of("quantize_", scheme, scale_rule, tied_scheme)
+    choice = Choice.of("quantize_", filter, exclude)
     choice.warn_of_typos("quantize_", weights := uses_of(model))
     reasons = [
-        f"it is already {record}"
-        if is_in(uses[0].weight, record)
+        f"it is already {recipe.scheme_of(uses)}"
+        if recipe.is_met(uses[0].weight, uses)
         else "it is on the meta device"
         if uses[0].weight.is_meta
         else choice.reason_to_keep(uses)
@@ -100,8 +124,7 @@ def quantize_(
         raise nothing_to_do("quantize_", reasons)
     try:
         layers = tuple(
-            _convert(uses, record, scale_rule, why)
-            for uses, why in zip(weights, reasons, strict=True)
+            _convert(uses, recipe, why) for uses, why in zip(weights, reasons, strict=True)
         )
     finally:
         if "transformers" in sys.modules:
@@ -111,4 +134,4 @@ def quantize_(
     trim_memory()
     rest = sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p) and p.ndim < 2)
     sizes = sum(x.bytes_before for x in layers), sum(x.bytes_after for x in layers)
-    return Report(record.name, rest + sizes[0], rest + sizes[1], layers)
+    return Report(recipe.scheme.name, rest + sizes[0], rest + sizes[1], layers)

@@ -199,6 +199,9 @@ def _loaded(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeigh
     def read(old: Any) -> Quantized:
         key = next(keys)
         codes, scales = state.pop(f"{key}.codes"), state.pop(f"{key}.scales")
+        element = old.scheme.element  # bytes would pass for the codes of any format
+        if element.bits == 8 and codes.dtype != getattr(torch, element.name, torch.uint8):
+            raise TypeError(f"its codes are {codes.dtype}, not {element}.")
         factors = {
             part: state.pop(f"{key}.{part}", None) for part in ("global_scale", "global_divisor")
         }

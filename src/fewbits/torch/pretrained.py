@@ -22,9 +22,9 @@ from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Weight
 from fewbits.ops.interop import to_torch
 from fewbits.quantized import Quantized
-from fewbits.schemes import ScaleRule, Scheme
+from fewbits.schemes import Scheme
 from fewbits.torch import extensions
-from fewbits.torch.converting import is_in, nothing_to_do, quantized, trim_memory
+from fewbits.torch.converting import Recipe, nothing_to_do, trim_memory
 from fewbits.torch.layers import install
 from fewbits.torch.survey import Choice, Use, uses_of
 from fewbits.torch.weight import PackedWeight, oriented, repack, standing_for
@@ -67,10 +67,8 @@ def _tensor(weight: Weight, settings: models.Config, dtype: torch.dtype) -> Tens
 
 
 class _Loader:
-    def __init__(
-        self, weights: list[Weight], scheme: Scheme | None, rule: ScaleRule | None, choice: Choice
-    ) -> None:
-        self._scheme, self._rule, self._choice = scheme, rule, choice
+    def __init__(self, weights: list[Weight], recipe: Recipe | None, choice: Choice) -> None:
+        self._recipe, self._choice = recipe, choice
         self.faults: list[str] = []  # raised within transformers, they would become long reports
         self._files = list(
             {part.memory: weight for weight in weights for part in weight.parts}.values()
@@ -83,26 +81,26 @@ class _Loader:
             groups.setdefault(sources.get(uses[0].name, uses[0].name), []).extend(uses)
         self._choice.warn_of_typos("from_pretrained", list(groups.values()))
         reasons = {name: self._choice.reason_to_keep(uses) for name, uses in groups.items()}
-        if self._scheme and all(reasons.values()):
+        if self._recipe and all(reasons.values()):
             raise nothing_to_do("from_pretrained", list(reasons.values()))
         return {
             use.name: partial(
-                self._convert, uses, use.weight.shape, None if reasons[name] else self._scheme
+                self._convert, uses, use.weight.shape, None if reasons[name] else self._recipe
             )
             for name, uses in groups.items()
             for use in uses
         }
 
     def _convert(
-        self, uses: list[Use], shape: torch.Size, scheme: Scheme | None, x: Tensor
+        self, uses: list[Use], shape: torch.Size, recipe: Recipe | None, x: Tensor
     ) -> Tensor:
         if x.shape != shape:
             self.faults.append(
                 f"{uses[0].name} has shape {tuple(x.shape)}, but the model needs {tuple(shape)}."
             )
             return torch.empty(shape, dtype=x.dtype)
-        if scheme and not is_in(x, scheme):
-            x = quantized(x, uses[0].is_flipped, scheme, self._rule)[0]
+        if recipe and not recipe.is_met(x, uses):
+            x = recipe.apply(x, uses)[0]
         elif isinstance(x, PackedWeight):
             turned = (
                 None if any(use.obstacle() for use in uses) else oriented(x, uses[0].is_flipped)
@@ -135,15 +133,14 @@ class _Loader:
 
 def load(
     name: str | os.PathLike[str],
-    scheme: Scheme | None,
-    rule: ScaleRule | None,
+    recipe: Recipe | None,
     choice: Choice,
     dtype: torch.dtype | None,
     model_class: Any,
 ) -> Any:
     found = files.locate(name, with_companions=True)
     checkpoint = Checkpoint(found)
-    if scheme is None and checkpoint.convention is None:
+    if recipe is None and checkpoint.convention is None:
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "fp8".')
     kind, config = _architecture(name, checkpoint.config, model_class)
     weights = weights_of(checkpoint)
@@ -152,7 +149,7 @@ def load(
     )
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
     loader, has_settings = (
-        _Loader(weights, scheme, rule, choice),
+        _Loader(weights, recipe, choice),
         (found.folder / "generation_config.json").is_file(),
     )
     model, outcome = kind.from_pretrained(

@@ -18,6 +18,7 @@ class LayerReport:
     kernel: str | None = None
     skipped: str | None = None  # why
     tied: tuple[str, ...] = ()  # its other names
+    scheme: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Report:
         ]
         converted = len(self.layers) - len(self.skipped)
         total = f"{self.bytes_before / 1e6:.1f} MB became {self.bytes_after / 1e6:.1f} MB"
+        others = {x.scheme for x in self.layers if x.scheme and x.scheme != self.scheme}
+        now = " or, if tied, ".join([self.scheme, *others])
         return "\n".join(
-            [*lines, f"{converted} of {len(self.layers)} weights are now {self.scheme}: {total}."]
+            [*lines, f"{converted} of {len(self.layers)} weights are now {now}: {total}."]
         )
 
     __repr__ = __str__
