@@ -199,6 +199,7 @@ ERRORS = [
     (ValueError, r"must be \(..., L, D\)", lambda: fb.attention(Q, K, K[:, :, :4])),
     (ValueError, "leading axes", lambda: fb.attention(Q, *[np.ones((3, 2, 5, 8))] * 2)),
     (TypeError, r"window is 4.*\(n - 1, 0\)", lambda: fb.attention(Q, K, K, window=4)),
+    (TypeError, "each a count of keys", lambda: fb.attention(Q, K, K, window=(np.ones(2, int), 0))),
     (ValueError, "no side may be negative", lambda: fb.attention(Q, K, K, window=(-1, 0))),
     (ValueError, "softcap is 0", lambda: fb.attention(Q, K, K, softcap=0)),
     (ValueError, "dropout is 1.5", lambda: fb.attention(Q, K, K, dropout=1.5)),

@@ -96,6 +96,7 @@ def test_new_numbers_and_shapes_compile_nothing(xyz):
     ("function", "x", "n"),
     [
         (lambda x, n: x * 2**-n + x * n**-1, np.float32([8]), 2),
+        (lambda x, n: divmod(7, x)[1] + np.clip(x, a_min=n, a_max=4), np.float32([1, 5]), 2),
         (lambda x, n: x * 10**n, np.float32([1]), 20),
         (lambda x, n: np.maximum(x, np.negative(n)), np.uint8([200, 3]), 1),
         (lambda x, n: np.where(x > n, 1000, 0) + x, np.uint8([200, 3]), 5),

@@ -67,7 +67,7 @@ def test_accumulators_are_wide(backend):
     assert fb.sum(fb.ones(3000, "e2m1"), dtype="int16") == 3000
     assert fb.sum(np.array([1, 2**-30, -1], "f4"), dtype="float64") == 2**-30
     huge = fb.cast([3 * 2.0**100, -(2.0**102)], "bf16")
-    assert (fb.norm(huge), fb.std(huge)) == (5 * 2.0**100, 3.5 * 2.0**100)
+    assert (fb.norm(huge, np.int64(2)), fb.std(huge)) == (5 * 2.0**100, 3.5 * 2.0**100)
     assert (
         fb.prod(
             np.array([2.0**100] * 64 + [2.0**-100] * 64, "f4")

@@ -94,7 +94,7 @@ def _part(spec: Spec, steps: Sequence[Steps], pieces: Sequence[_Piece]) -> tuple
 def _boxes(call: Relayout, source: Sequence[Steps], first: int) -> Iterator[Box]:
     out, specs, rounding = steps_of(call.out), (call.source.spec, call.out.spec), call.rounding
     if specs[0].dtype == specs[1].dtype:  # even a NaN keeps its bits
-        bits = Integer(8 * specs[0].dtype.itemsize, signed=False)
+        bits = Integer.as_wide_as(specs[0].dtype)
         specs, rounding = (
             (replace(specs[0], dtype=bits), replace(specs[1], dtype=bits)),
             for_store(bits),

@@ -6,7 +6,7 @@ import math
 import operator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, TypeGuard, get_args
 
 import ml_dtypes
 import numpy as np
@@ -134,8 +134,17 @@ class Format:
         return math.ldexp(1.0, self.min_exponent - self.mantissa_bits)
 
 
+def is_integer(value: object) -> TypeGuard[int]:
+    """Whether it is one whole number. Arrays have `__index__` too, whatever they hold."""
+    try:
+        operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return not getattr(value, "ndim", 0)
+
+
 def _integer_in(name: str, value: int, low: int, high: int) -> int:
-    if not hasattr(value, "__index__"):
+    if not is_integer(value):
         raise TypeError(f"Format: {name} is {value!r}, but must be an integer.")
     if not low <= value <= high:
         raise ValueError(f"Format: {name} is {value}, but must be from {low} to {high}.")
@@ -165,6 +174,11 @@ class Integer:
 
     bits: int
     signed: bool
+
+    @staticmethod
+    def as_wide_as(dtype: DType) -> Integer:
+        """The type in which to move its codes, undecoded."""
+        return Integer(8 * dtype.itemsize, signed=False)
 
     @property
     def name(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.formats import resolve
+from fewbits.formats import is_integer, resolve
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -125,7 +125,7 @@ class Layout:
         return resolve_layout("Layout.named", name)
 
     def storage_shape(self, shape: Shape, dtype: object) -> Shape:
-        if not all(hasattr(n, "__index__") and n >= 0 for n in shape):
+        if not (isinstance(shape, tuple | list) and all(is_integer(n) and n >= 0 for n in shape)):
             raise ValueError(f"Layout: shape is {shape}, but must be lengths.")
         return Placement.of("Layout", self, tuple(shape), resolve("Layout", dtype).itemsize).stored
 

@@ -6,7 +6,7 @@ import operator
 import os
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from fewbits.formats import DType, Format
+from fewbits.formats import DType, Format, is_integer
 
 Mode: TypeAlias = Literal["nearest", "nearest_away", "toward_zero", "up", "down", "stochastic"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -55,7 +55,7 @@ def noise_key(operation: str, mode: Mode, seed: int | None) -> int:
     """The generator's 64-bit key. Neighbouring seeds give unrelated keys (SplitMix64)."""
     if seed is None:
         return int.from_bytes(os.urandom(8)) if mode == "stochastic" else 0
-    if getattr(seed, "ndim", 0) or not hasattr(seed, "__index__"):
+    if not is_integer(seed):
         raise TypeError(f"{operation}: seed is {seed!r}, but must be an integer or None.")
     key = (operator.index(seed) + GOLDEN) % 2**64
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

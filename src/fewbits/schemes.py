@@ -6,7 +6,7 @@ import operator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from fewbits.formats import E4M3FN, E8M0, FLOAT32, FLOATS, Format, resolve
+from fewbits.formats import E4M3FN, E8M0, FLOAT32, FLOATS, Format, is_integer, resolve
 
 # The block extent that covers an axis of any length.
 WHOLE = 1 << 62
@@ -66,7 +66,7 @@ def _checked_block(block: object) -> tuple[int | None, ...] | None:
         return None
     if isinstance(block, tuple | list) and len(block) == 2:
         sizes = [size for size in block if size is not None]
-        if all(hasattr(size, "__index__") and 0 < size < WHOLE for size in sizes):
+        if all(is_integer(size) and 0 < size < WHOLE for size in sizes):
             return tuple(size and operator.index(size) for size in block)
     raise ValueError(
         f"Scheme: block is {block!r}, but must be None or (rows, columns), "

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fewbits.formats import is_integer
+
 
 class View(NamedTuple):
     shape: tuple[int, ...]
@@ -75,7 +77,7 @@ class View(NamedTuple):
 
 
 def _position(item: Any, length: int) -> int:
-    if isinstance(item, bool) or getattr(item, "ndim", None) or not hasattr(item, "__index__"):
+    if isinstance(item, bool) or not is_integer(item):
         raise IndexError(
             "Blocked: it takes only integers, slices, None and an ellipsis. Index the result of "
             "from_layout() instead."

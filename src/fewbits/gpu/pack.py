@@ -20,7 +20,7 @@ _ROWS = Panels(width=1, group=1, multiple=1)
 
 def _copier(source: Spec, shape: tuple[int, ...], gpu: Gpu) -> Callable[[Buffer], Array]:
     """A function that gives a contiguous copy, of that shape."""
-    bits = Integer(8 * source.dtype.itemsize, signed=False)
+    bits = Integer.as_wide_as(source.dtype)
     dense = arrays.contiguous(bits, source.shape, source.library, source.device)
     copy = cast.prepare(Cast(replace(source, dtype=bits), dense, for_store(bits)), gpu)
     result = arrays.storable(arrays.contiguous(source.dtype, shape, source.library, source.device))

@@ -16,7 +16,7 @@ from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
 from fewbits.calls import Attention, Dials, Factor, Operand, Scales
 from fewbits.cpu.attention import kernels as cpu
 from fewbits.dispatch import Operation
-from fewbits.formats import BOOL, FLOAT32, DType, Format, working_format
+from fewbits.formats import BOOL, FLOAT32, DType, Format, is_integer, working_format
 from fewbits.gpu import attention as gpu
 from fewbits.layouts import round_up
 from fewbits.ops import gradients, outputs, ufuncs
@@ -289,7 +289,7 @@ def _checked_window(window: object) -> Window | None:
     if (
         not isinstance(window, Sequence)
         or not is_pair
-        or not all(n is None or hasattr(n, "__index__") for n in window)
+        or not all(n is None or is_integer(n) for n in window)
     ):
         raise TypeError(
             f"attention: window is {window!r}, but must be (left, right), each a count of keys or "

@@ -10,6 +10,7 @@ from typing import Any
 from fewbits import dispatch
 from fewbits.devices import resolve_device
 from fewbits.dispatch import Explanation, Operation
+from fewbits.formats import is_integer
 from fewbits.jit import cores
 from fewbits.ops.attention import ATTENTION
 from fewbits.ops.cast import CAST, ROUND_TO
@@ -88,7 +89,7 @@ def set_num_threads(n: int) -> None:
     The default is `FEWBITS_NUM_THREADS`, or else what the affinity mask and any container's quota
     allow.
     """
-    if not hasattr(n, "__index__"):
+    if not is_integer(n):
         raise TypeError(f"set_num_threads: n is {n!r}, but must be an integer.")
     if not 1 <= n <= cores.MAX_THREADS:
         raise ValueError(f"set_num_threads: n is {n}, but must be from 1 to {cores.MAX_THREADS}.")

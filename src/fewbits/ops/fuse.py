@@ -67,7 +67,8 @@ class Value(Traced):
         _operator(ufuncs.floor_divide, True),
     )
     __mod__, __rmod__ = _operator(ufuncs.remainder), _operator(ufuncs.remainder, True)
-    __divmod__, __rpow__ = _operator(ufuncs.divmod), _operator(ufuncs.power, True)
+    __divmod__, __rdivmod__ = _operator(ufuncs.divmod), _operator(ufuncs.divmod, True)
+    __rpow__ = _operator(ufuncs.power, True)
     __neg__, __pos__, __abs__ = map(_operator, (ufuncs.negative, ufuncs.positive, ufuncs.absolute))
     __lt__, __le__ = _operator(ufuncs.less), _operator(ufuncs.less_equal)
     __gt__, __ge__ = _operator(ufuncs.greater), _operator(ufuncs.greater_equal)
@@ -120,6 +121,8 @@ class Value(Traced):
         return _counterpart(self, name)(*arguments, **options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function is np.clip:  # NumPy has two names for each bound
+            options = {key.removeprefix("a_"): value for key, value in options.items()}
         return _counterpart(self, function.__name__)(*arguments, **options)
 
     def __bool__(self) -> NoReturn:

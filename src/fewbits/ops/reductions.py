@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fewbits.arrays import Array
 from fewbits.expr import Function, Step, work_of
-from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer
+from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer, is_integer
 from fewbits.lanes import exact, exponentials
 from fewbits.lanes.types import Type
 from fewbits.ops import ufuncs as u
@@ -218,7 +219,7 @@ def _hashable(axis: Axes) -> Any:
         return tuple(map(_hashable, axis))
     if axis is None:
         return None
-    if hasattr(axis, "__index__") and not getattr(axis, "ndim", 0):
+    if is_integer(axis):
         return operator.index(axis)
     return object()
 
@@ -311,10 +312,10 @@ def norm(
     >>> norm(fb.cast([3, 4], "e4m3fn")).tolist()
     5.0
     """
-    if not (ord is None or (isinstance(ord, int | float) and ord in (0, 1, 2, math.inf))):
+    if not (ord is None or (isinstance(ord, Real) and ord in (0, 1, 2, math.inf))):
         raise ValueError(f"norm: ord is {ord!r}, but must be 2, 1, 0, inf or None.")
     recipe = Recipe(
-        "norm", _reduced, (_hashable(axis), 2 if ord is None else ord, _norm, bool(keepdims))
+        "norm", _reduced, (_hashable(axis), 2 if ord is None else float(ord), _norm, bool(keepdims))
     )
     return evaluate(recipe, (x,), out, dtype)
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fewbits.calls import Rates, Role, Rule, UpdateMode
+from fewbits.formats import is_integer
 from fewbits.ops import optimizers
 from fewbits.ops import step as steps
 
@@ -71,7 +72,7 @@ class _Fused(torch.optim.Optimizer):
     def _check(self, group: _State) -> None:
         name = type(self).__name__
         optimizers.checked_update(name, group["update"])
-        if not hasattr(group["seed"], "__index__"):
+        if not is_integer(group["seed"]):
             raise TypeError(f"{name}: seed is {group['seed']!r}, but must be an integer.")
         group["seed"] = operator.index(group["seed"])
         if group["state_dtype"] not in (None, torch.bfloat16, torch.float32):

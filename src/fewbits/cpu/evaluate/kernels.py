@@ -34,7 +34,7 @@ def _direct(call: Evaluate, target: Target) -> Runner:
     for i, spec in enumerate(call.inputs):
         is_sparse = spec.span[1] - spec.span[0] > spec.size * spec.dtype.itemsize
         if is_sparse and call.work >= max(16 * spec.size, 1 << 16):
-            bits = Integer(8 * spec.dtype.itemsize, signed=False)
+            bits = Integer.as_wide_as(spec.dtype)
             dense = contiguous(bits, spec.shape)
             move = transpose.prepare(
                 Cast(replace(spec, dtype=bits), dense, for_store(bits)), target
@@ -50,7 +50,7 @@ def _transposition(call: Evaluate) -> tuple[int, Cast] | None:
     out, *others = call.outputs
     if others or out.shape != call.shape or call.graph.outputs[0].closing:
         return None
-    bits = Integer(8 * out.dtype.itemsize, signed=False)
+    bits = Integer.as_wide_as(out.dtype)
     for i, spec in enumerate(call.inputs):
         copy = Cast(replace(spec, dtype=bits), replace(out, dtype=bits), for_store(bits))
         fits = (spec.shape, spec.dtype.itemsize) == (out.shape, out.dtype.itemsize)
