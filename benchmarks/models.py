@@ -153,13 +153,16 @@ def _draw(bars, path):
 
 
 @torch.inference_mode()
-def _quality(model, baseline, windows):
-    """The perplexity, and the mean KL divergence from the baseline."""
-    loss = divergence = 0
+def _logits(model, windows):
     for ids in windows:
-        ours, theirs = (
-            x(ids[None, :-1]).logits[0].float().log_softmax(-1) for x in (model, baseline)
-        )
+        yield model(ids[None, :-1]).logits[0]
+
+
+def _quality(model, baseline, windows):
+    """The perplexity, and the mean KL divergence from the baseline's logits."""
+    loss = divergence = 0
+    for ids, *logits in zip(windows, _logits(model, windows), baseline, strict=True):
+        ours, theirs = (x.float().log_softmax(-1) for x in logits)
         loss += torch.nn.functional.nll_loss(ours, ids[1:])
         divergence += (theirs.exp() * (theirs - ours)).sum(-1).mean()
     return (loss / len(windows)).exp().item(), divergence.item() / len(windows)
@@ -171,7 +174,8 @@ def quality_table():
         ids = transformers.AutoTokenizer.from_pretrained(name)(
             text, return_tensors="pt", verbose=False
         ).input_ids[0]
-        windows, baseline = ids.unfold(0, 513, (len(ids) - 513) // 15), load(name, "bf16")
+        windows = ids.unfold(0, 513, (len(ids) - 513) // 15)
+        baseline = list(_logits(load(name, "bf16"), windows))
         models = {s: partial(load, name, s) for s in ("bf16", *SCHEMES)}
         for scheme in ("fp8", "nvfp4"):
             models[f"{scheme}, with a dense head"] = partial(load, name, scheme, exclude="lm_head")
