@@ -84,6 +84,7 @@ def test_a_tied_table_takes_the_scheme_that_is_asked_for():
     np.testing.assert_allclose(model.table.weight.dequantize(), wanted, rtol=1e-6)
     assert [x.scheme for x in report.layers] == ["nvfp4", "mxfp4", "mxfp4"]
     assert "now mxfp4 or, if tied, nvfp4" in str(report)
+    assert fbt.quantize_(model, "nvfp4").skipped == {"table.weight": "it is already nvfp4"}
     with pytest.raises(ValueError, match="unknown scheme 'fp7'"):
         fbt.quantize_(model, "fp8", tied_scheme="fp7")
 
@@ -171,12 +172,13 @@ def test_copies_are_whole_tied_and_apart(duplicate):
     assert other.head.weight is other.table.weight
 
 
-@pytest.mark.parametrize("tied", ["fp8", fb.Scheme("e4m3fn", (1, None), "e8m0")], ids=str)
-def test_codes_of_another_format_are_not_loaded(tied):
-    fbt.quantize_(model := Tied(), "fp8", tied_scheme=tied)
+@pytest.mark.parametrize(("element", "copied"), [("e4m3fn", dict), ("e4m3", copy.copy)])
+def test_codes_of_another_format_are_not_loaded(element, copied):
+    """A plain dict has lost the metadata."""
+    fbt.quantize_(model := Tied(), "fp8", tied_scheme=fb.Scheme(element, (1, None), "e8m0"))
     before = model(IDS)
-    with pytest.raises(RuntimeError, match="weight does not fit"):
-        model.load_state_dict(packed("fp8").state_dict())
+    with pytest.raises(RuntimeError, match="same scheme and tied_scheme"):
+        model.load_state_dict(copied(packed("fp8").state_dict()))
     assert torch.equal(model(IDS), before)
 
 

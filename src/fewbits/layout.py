@@ -276,7 +276,7 @@ def resolve_layout(operation: str, layout: object) -> Layout:
     found = None
     if isinstance(layout, str):
         found = next((x for x in LAYOUTS.values() if x.name.lower() == layout.lower()), None)
-    elif hasattr(layout, "__index__") and not (isinstance(layout, bool) or np.ndim(layout)):  # type: ignore[arg-type]
+    elif is_integer(layout) and not isinstance(layout, bool):
         found = _ACL.get(layout.__index__())
     if found is None:
         known = [

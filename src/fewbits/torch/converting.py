@@ -29,20 +29,21 @@ class Recipe(NamedTuple):
 
     scheme: Scheme
     rule: ScaleRule | None
-    tied: Scheme
+    tied: Scheme | None
 
     @staticmethod
     def of(operation: str, scheme: object, rule: ScaleRule | None, tied: object) -> Recipe:
         resolve_rule(operation, record := resolve_scheme(operation, scheme), rule)
-        return Recipe(record, rule, _TIED if tied is None else resolve_scheme(operation, tied))
+        return Recipe(record, rule, None if tied is None else resolve_scheme(operation, tied))
 
     def scheme_of(self, uses: Sequence[Use]) -> Scheme:
         is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
-        return self.tied if is_both else self.scheme
+        return (self.tied or _TIED) if is_both else self.scheme
 
     def is_met(self, weight: Tensor, uses: Sequence[Use]) -> bool:
-        wanted = self.scheme_of(uses)
-        return isinstance(weight, PackedWeight) and all(p.scheme == wanted for p in pieces(weight))
+        """A table that is already in the model's scheme has nothing to gain from the default."""
+        good = (self.scheme_of(uses),) if self.tied else (self.scheme_of(uses), self.scheme)
+        return isinstance(weight, PackedWeight) and all(p.scheme in good for p in pieces(weight))
 
     def apply(
         self, weight: Tensor, uses: Sequence[Use], measure: bool = False
@@ -103,6 +104,7 @@ def quantize_(
         exclude: globs, such as "lm_head" or "layers.0", for any run of a name's dotted parts.
         tied_scheme: for a table that an embedding and the head share, which rounding hurts most.
             By default it takes a byte per value, as `Scheme("e3m4", (1, None), "e8m0")`.
+            `scale_rule` applies to it only if it is the same as `scheme`.
 
     Raises:
         ValueError: no layer is left to convert.
@@ -113,8 +115,8 @@ def quantize_(
     choice = Choice.of("quantize_", filter, exclude)
     choice.warn_of_typos("quantize_", weights := uses_of(model))
     reasons = [
-        f"it is already {recipe.scheme_of(uses)}"
-        if recipe.is_met(uses[0].weight, uses)
+        f"it is already {pieces(weight)[0].scheme}"
+        if isinstance(weight := uses[0].weight, PackedWeight) and recipe.is_met(weight, uses)
         else "it is on the meta device"
         if uses[0].weight.is_meta
         else choice.reason_to_keep(uses)

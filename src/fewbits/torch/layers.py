@@ -29,12 +29,14 @@ from fewbits.torch.weight import (
 )
 
 _VERSION_KEY, _VERSION = "fewbits_version", 1
+_SCHEMES_KEY = "fewbits_schemes"
 _PARTS = {
     "codes": "data",
     "scales": "scale",
     "global_scale": "global_scale",
     "global_divisor": "global_divisor",
 }
+_SAME_SCHEMES = "Quantize the model with the same scheme and tied_scheme."
 # A compiled graph reaches a layer through a number, which is an input of the graph.
 _layers = weakref.WeakValueDictionary[int, Any]()
 _numbers = itertools.count()
@@ -122,8 +124,10 @@ class PackedLayer(nn.Module):
         return nn.Module.requires_grad_(self, requires_grad)
 
     def extra_repr(self) -> str:
-        schemes = {str(p.scheme) for weight in self._packed().values() for p in pieces(weight)}
-        return ", ".join(filter(None, (super().extra_repr(), *sorted(schemes))))
+        return ", ".join(filter(None, (super().extra_repr(), *self._schemes())))
+
+    def _schemes(self) -> list[str]:
+        return sorted({str(p.scheme) for weight in self._packed().values() for p in pieces(weight)})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for name, weight in self._packed().items():
@@ -140,7 +144,8 @@ class PackedLayer(nn.Module):
                 {prefix + name: weight} if is_whole else _entries(prefix + name, weight)
             )
         if hasattr(destination, "_metadata"):
-            destination._metadata.setdefault(prefix[:-1], {})[_VERSION_KEY] = _VERSION
+            notes = {_VERSION_KEY: _VERSION, _SCHEMES_KEY: self._schemes()}
+            destination._metadata.setdefault(prefix[:-1], {}).update(notes)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -157,6 +162,9 @@ class PackedLayer(nn.Module):
         for name, weight in self._packed().items():
             try:
                 _require_version(metadata.get(_VERSION_KEY, _VERSION))
+                theirs = metadata.get(_SCHEMES_KEY, self._schemes())
+                if theirs != self._schemes() and prefix + name not in rest:
+                    raise ValueError(f"it is in {', '.join(theirs)}. {_SAME_SCHEMES}")
                 loaded = _loaded(weight, prefix + name, rest)
                 repack(loaded, weight.device)
             except KeyError as error:
@@ -201,7 +209,7 @@ def _loaded(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeigh
         codes, scales = state.pop(f"{key}.codes"), state.pop(f"{key}.scales")
         element = old.scheme.element  # bytes would pass for the codes of any format
         if element.bits == 8 and codes.dtype != getattr(torch, element.name, torch.uint8):
-            raise TypeError(f"its codes are {codes.dtype}, not {element}.")
+            raise TypeError(f"its codes are {codes.dtype}, not {element}. {_SAME_SCHEMES}")
         factors = {
             part: state.pop(f"{key}.{part}", None) for part in ("global_scale", "global_divisor")
         }
