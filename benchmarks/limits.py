@@ -62,7 +62,7 @@ def _memory():
 
 
 def _runner(task, tasks, arguments=b""):
-    launch = Launch(task, b"", tasks, fb.get_num_threads(), scratch_size=8192)
+    launch = Launch(task, b"", tasks, nanoseconds=1e12, scratch_size=8192)
     return lambda: launch(arguments)
 
 

@@ -182,6 +182,14 @@ def test_codes_of_another_format_are_not_loaded(element, copied):
     assert torch.equal(model(IDS), before)
 
 
+def test_state_dicts_name_their_schemes_as_version_1_did():
+    notes = packed("fp8").state_dict()._metadata
+    assert notes["up"]["fewbits_schemes"] == ["fp8"]
+    assert notes["table"]["fewbits_schemes"] == [
+        "Scheme('float8_e3m4', (1, None), 'float8_e8m0fnu')"
+    ]
+
+
 def test_layers_of_version_1_open():
     folder = Path(__file__).parent / "data"
     model, layer = Tied(seed=1), pickle.loads((folder / "layer1.pickle").read_bytes())

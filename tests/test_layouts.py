@@ -270,3 +270,12 @@ def test_storage_that_was_changed_in_place_is_refused():
     b.storage.resize_(4)
     with pytest.raises(ValueError, match="changed in place"):
         fb.from_layout(b)
+
+
+@pytest.mark.parametrize("shape", [(17, 18), [17, 18], range(17, 19), np.array([17, 18])])
+def test_a_shape_is_any_sequence_of_lengths(shape):
+    layout = fb.Layout.named("FRACTAL_NZ")
+    assert layout.storage_shape(shape, "fp16") == (2, 2, 16, 16)
+    for bad in (17, np.array([[17, 18]]), (17, -1), (17, 1.5)):
+        with pytest.raises(ValueError, match="must be lengths"):
+            layout.storage_shape(bad, "fp16")

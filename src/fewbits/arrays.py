@@ -81,6 +81,10 @@ class Spec:
             return dtype if jax.dtypes.canonicalize_dtype(dtype) == dtype else None
         return dtype
 
+    def can_broadcast_to(self, shape: Shape) -> bool:
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        return len(self.shape) <= len(shape) and all(n in (1, wanted) for n, wanted in pairs)
+
     def broadcast_to(self, shape: Shape) -> Spec:
         """A view with stride 0 along new axes and axes of length 1."""
         kept = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]

@@ -12,6 +12,15 @@ class PerformanceWarning(UserWarning):
     """A call fell back to a slow kernel: from a GPU to the CPU, or to the reference if large."""
 
 
+def require_version(subject: str, version: int, newest: int) -> None:
+    """Refuse what a later release has stored."""
+    if version > newest:
+        raise ValueError(
+            f"{subject} has format version {version}, but this release reads up to {newest}. "
+            "Upgrade fewbits."
+        )
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Point the warning at the caller's own line, however deep it arises."""
     frame, level = inspect.currentframe(), 1

@@ -125,9 +125,11 @@ class Layout:
         return resolve_layout("Layout.named", name)
 
     def storage_shape(self, shape: Shape, dtype: object) -> Shape:
-        if not (isinstance(shape, tuple | list) and all(is_integer(n) and n >= 0 for n in shape)):
+        given = tuple(shape) if np.iterable(shape) else (None,)
+        if not all(is_integer(n) and n >= 0 for n in given):
             raise ValueError(f"Layout: shape is {shape}, but must be lengths.")
-        return Placement.of("Layout", self, tuple(shape), resolve("Layout", dtype).itemsize).stored
+        lengths = tuple(map(int, given))
+        return Placement.of("Layout", self, lengths, resolve("Layout", dtype).itemsize).stored
 
     def __repr__(self) -> str:
         if LAYOUTS.get(self.name) == self:

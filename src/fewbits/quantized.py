@@ -22,6 +22,7 @@ from fewbits.arrays import (
     storable,
 )
 from fewbits.calls import Factor, Operand, Scales
+from fewbits.errors import require_version
 from fewbits.formats import FLOAT32, UINT8, Format, numpy_dtype
 from fewbits.layouts import Bits
 from fewbits.schemes import Scheme, block_shape, grid_shape, resolve_scheme
@@ -168,7 +169,7 @@ class Quantized:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_version("Quantized", state, _STATE_VERSION)
+        require_version("Quantized: this pickle", state["version"], _STATE_VERSION)
         scheme, data = Scheme(*state["scheme"]), restored(state["data"], state)
         scale = state["scale"].view(numpy_dtype(scheme.scale))
         if arrays.device_of(data) != "cpu":
@@ -204,14 +205,6 @@ def _shown(number: Number | None) -> Array | None:
     if isinstance(number, Resident):
         return number.owner.reshape(())
     return None if number is None else np.float32(number)
-
-
-def require_version(name: str, state: dict[str, Any], newest: int) -> None:
-    if state["version"] > newest:
-        raise ValueError(
-            f"{name}: this pickle has format version {state['version']}, but this release reads "
-            f"up to {newest}. Upgrade fewbits."
-        )
 
 
 def assembled(

@@ -51,7 +51,7 @@ class Machine:
         return start
 
     def facts(self, index):
-        name = self.names[index]
+        name = self.names[index or 0]
         major, minor = divmod(int(name[3:]), 10) if name.startswith("sm_") else (0, 0)
         return {
             "name": "simulated",

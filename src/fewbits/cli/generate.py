@@ -64,4 +64,5 @@ def generate(
         err=True,
     )
     weights = terminal.size(generation.weight_bytes(network))
-    typer.echo(f"{weights} of weights{f' in {scheme}' * bool(scheme)}{_resident()}.", err=True)
+    schemes = " and ".join(generation.schemes(network))
+    typer.echo(f"{weights} of weights{f' in {schemes}' * bool(schemes)}{_resident()}.", err=True)

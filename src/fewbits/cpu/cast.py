@@ -16,7 +16,7 @@ from fewbits.dispatch import Runner
 from fewbits.formats import DType
 from fewbits.jit.compiler import Routine, Target, routine
 from fewbits.jit.ir import Function, Value, Variable
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Nested, Record
 from fewbits.lanes.encode import noise
 from fewbits.lanes.scaling import Conversion, convert
@@ -193,9 +193,8 @@ def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 
         stream=dense and call.out.size * size >= _STREAM_FROM,
         choose=choose,
     )
-    threads = threads_for(0.15 * call.source.size)
     scratch = 8 * round_up(columns + 128, 64) if call.scales else 0
-    return Launch(task, plan + tiling.pack(), tiling.tasks, threads, scratch)
+    return Launch(task, plan + tiling.pack(), tiling.tasks, 0.15 * call.source.size, scratch)
 
 
 def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals) -> bytes:

@@ -18,7 +18,7 @@ from fewbits.dispatch import Runner
 from fewbits.formats import DType, Format, Integer, max_code, sign_bit, working_format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Nested, Record
 from fewbits.lanes.types import I64, PTR, code_type, uint
 from fewbits.layouts import K_STEP, Panels, round_up
@@ -95,8 +95,9 @@ def prepare(call: Pack, target: Target) -> Runner:
         source=strides_of(call.source.strides),
         panel_size=storage.strides[0],
     )
-    threads = threads_for(0.3 * call.work)
-    launch = Launch(pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, threads)
+    launch = Launch(
+        pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, 0.3 * call.work
+    )
 
     scales = call.weight.scales
 

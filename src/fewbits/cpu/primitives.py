@@ -10,6 +10,11 @@ from fewbits.jit.ir import Operand, Value, concat, fma, shuffle, unify
 from fewbits.lanes.types import BF16, F32, I8, I16, I32, U8, Type
 
 
+def panel_width(target: Target) -> int:
+    """Outputs side by side: two registers of float32, or four where there are 32 of them."""
+    return target.registers // 8 * target.vector_bits // 32
+
+
 def converts_half(target: Target) -> bool:
     """Whether float16 converts in hardware. Elsewhere LLVM would call an absent library."""
     return "f16c" in target.features or target.is_arm

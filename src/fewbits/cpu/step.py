@@ -16,7 +16,7 @@ from fewbits.dispatch import Runner
 from fewbits.formats import BFLOAT16
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Record
 from fewbits.lanes import step as arithmetic
 from fewbits.lanes.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
@@ -144,9 +144,7 @@ def _prepare(call: Step, target: Target) -> Runner:
         shapes.append(shape)
         tasks, offset = tasks + count, offset + len(shape)
     plan = b"".join([struct.pack("=q", len(entries)), *entries, *shapes])
-    launch = Launch(
-        step(target, call.rule), plan, tasks, threads_for(0.3 * call.work), may_pause=False
-    )
+    launch = Launch(step(target, call.rule), plan, tasks, 0.3 * call.work, may_pause=False)
     pack: Callable[..., bytes] = struct.Struct(f"={len(entries) * len(call.rule.formats)}Q").pack
 
     def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:

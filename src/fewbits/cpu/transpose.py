@@ -18,7 +18,7 @@ from fewbits.cpu.tiling import Tile, Tiling, locate
 from fewbits.dispatch import Runner
 from fewbits.jit.compiler import Routine, Target, routine
 from fewbits.jit.ir import Function, Value, Variable, concat, shuffle
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.lanes.scaling import Conversion, convert
 from fewbits.lanes.types import I64, PTR, code_type
 from fewbits.walk import Axis, merged
@@ -58,7 +58,7 @@ def begin(f: Function) -> tuple[Value, Tile, Strides, Strides, Value]:
 def launch(task: Routine, tiling: Tiling, nanoseconds: float, more: bytes = b"") -> Launch:
     packed, strides = tiling.pack(), b"".join(map(strides_of, tiling.strides))
     plan = strides + struct.pack("=q", len(packed)) + packed + more
-    return Launch(task, plan, tiling.tasks, threads_for(nanoseconds))
+    return Launch(task, plan, tiling.tasks, nanoseconds)
 
 
 def converted(target: Target, how: Conversion, codes: Value, lost: Variable, count: Value) -> Value:
@@ -71,12 +71,13 @@ def _transposed(vectors: list[Value], patch: _Patch) -> list[Value]:
 
     def picks(units: Sequence[int]) -> list[list[int]]:
         flat = [unit * run + i for unit in units for i in range(run)]
-        return [flat[:lanes], flat[lanes:]]
+        return [flat[i : i + lanes] for i in range(0, len(flat), lanes)]
 
     count, half = 2 * lanes // run, len(vectors) // 2
-    if not half:
+    if not half or (patch.rows * patch.columns).bit_count() > 1:  # LLVM finds the steps
+        whole = concat((vectors * 2)[: _power_of_two_below(2 * len(vectors) - 1)])
         units = [c * patch.rows + r for r in range(patch.rows) for c in range(patch.columns)]
-        return [shuffle(vectors[0], vectors[0], picks(units)[0])]
+        return [shuffle(whole, whole, some) for some in picks(units)]
     for _ in range(min(patch.rows, patch.columns).bit_length() - 1):
         if patch.columns <= patch.rows:
             zipped = picks([i // 2 + i % 2 * count // 2 for i in range(count)])
@@ -105,7 +106,7 @@ def _recut(vectors: list[Value], lanes: int) -> list[Value]:
 def transpose(f: Function, target: Target, patch: _Patch) -> None:
     (base, tile, reads, writes, _), how, lost = begin(f), patch.how, f.variable(0)
     size = patch.run * patch.rows * patch.columns
-    lanes = min(size, max(patch.run, target.vector_bits // 8 // how.source.itemsize))
+    lanes = min(size & -size, max(patch.run, target.vector_bits // 8 // how.source.itemsize))
     loaded = lanes if patch.one_load else patch.run * patch.rows
     stored = lanes if patch.one_store else patch.run * patch.columns
     source_row, source_column, out_row, out_column = (
@@ -171,6 +172,11 @@ def _plan_patch(call: Cast) -> tuple[_Patch, list[Axis], list[Axis]] | None:
     rows, columns = (_power_of_two_below(min(a.length, _LINE // unit)) for a in (down, across))
     while rows * columns * unit > (16 if call.source.dtype == call.out.dtype else 8) * _LINE:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+    # A few channels are taken all at once, where they adjoin and the other side fills a line.
+    if 1 < columns < across.length < 8 and down.strides[1] == across.length * across.strides[1]:
+        columns = across.length if rows * unit == _LINE else columns
+    elif 1 < rows < down.length < 8 and across.strides[0] == down.length * down.strides[0]:
+        rows = down.length if columns * unit == _LINE else rows
     dense = across.strides[0] == rows * run * sizes[0], down.strides[1] == columns * run * sizes[1]
     patch = _Patch(Conversion.of(call), run, rows, columns, *dense)
     return patch, [*(a for a in axes if a is not down), down, across], inside
@@ -188,7 +194,7 @@ def moves(box: boxes.Box, target: Target) -> Iterator[Move]:
         return
     patch, axes, inside = found
     for i, step in ((-2, patch.rows), (-1, patch.columns)):
-        (length, (read, written)), whole = axes[i], axes[i].length & -step
+        (length, (read, written)), whole = axes[i], axes[i].length // step * step
         if whole < length:
             axes[i] = Axis(length - whole, (read, written))
             yield plain(

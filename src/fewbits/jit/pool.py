@@ -14,6 +14,8 @@ from fewbits.jit import openmp, scheduler
 from fewbits.jit.compiler import Routine, Target, host
 from fewbits.jit.cores import MAX_THREADS, thread_count
 
+_WORTH_A_THREAD, _WORTH_A_CLAIM = 6000, 3000  # nanoseconds
+
 _P, _I = ctypes.c_void_p, ctypes.c_int64
 _Launch = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _P, _I, _P, _I)
 _Serve = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, _P)
@@ -98,7 +100,8 @@ _scratch = _Scratch()
 class Launch:
     """A kernel with its plan, ready to run on arguments: `task(arguments, plan, index, scratch)`.
 
-    The GIL is released while it runs. The result is the OR of the tasks' results, which are 0 or 1.
+    `nanoseconds` is a rough cost of all the tasks on one core. The GIL is released while they run.
+    The result is the OR of theirs, which are 0 or 1.
     """
 
     def __init__(
@@ -106,16 +109,22 @@ class Launch:
         task: Routine,
         plan: bytes,
         tasks: int,
-        threads: int,
+        nanoseconds: float,
         scratch_size: int = 0,
         may_pause: bool = True,
     ) -> None:
         scratch_size += -scratch_size % mmap.PAGESIZE
+        self._threads = max(1, min(threads_for(nanoseconds), tasks))
+        # A claim moves a cache line between cores, which takes as long as a small task.
+        bundle = min(tasks * _WORTH_A_CLAIM / (nanoseconds + 1), tasks / (8 * self._threads), 256)
         header = scheduler.Job.pack(
-            task=task.address, tasks=tasks, scratch_size=scratch_size, may_pause=may_pause
+            task=task.address,
+            tasks=tasks,
+            bundle=max(1, int(bundle)),
+            scratch_size=scratch_size,
+            may_pause=may_pause,
         )
         self._job = header + plan
-        self._threads = max(1, min(threads, tasks))
         self._scratch_size = scratch_size * self._threads
 
     def __call__(self, arguments: bytes) -> int:
@@ -138,4 +147,4 @@ class Launch:
 
 def threads_for(nanoseconds: float) -> int:
     """How many threads are worth waking for this much work."""
-    return max(1, min(thread_count(), int(nanoseconds / 6000)))
+    return max(1, min(thread_count(), int(nanoseconds / _WORTH_A_THREAD)))

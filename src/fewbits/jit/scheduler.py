@@ -47,6 +47,7 @@ class Job(Record):
 
     task = Field(PTR)
     tasks = Field()
+    bundle = Field()  # tasks that are claimed at once
     scratch_size = Field()
     may_pause = Field()  # about once a second, so that Python can see a signal
 
@@ -125,7 +126,7 @@ def drain(f: Function, target: Target) -> None:
             _leave_cpu(f, system, run.caller_cpu)
     scratch = run.scratch + thread * job.scratch_size
     index, flags, threads = f.variable(0), f.variable(0), run.threads
-    share = (job.tasks + threads - 1) // threads
+    share = (job.tasks + threads * job.bundle - 1) // (threads * job.bundle)
 
     def claim() -> Value:
         index.value = (address + _NEXT_TASK).atomic("add", 1)
@@ -133,8 +134,8 @@ def drain(f: Function, target: Target) -> None:
 
     with _default_float_mode(f, target), f.repeat(claim):
         # Tasks that run together lie far apart, or their threads would queue for the same new page.
-        task = index.value % threads * share + index.value // threads
-        with f.when(task < job.tasks):
+        first = (index.value % threads * share + index.value // threads) * job.bundle
+        with f.loop(first, minimum(first + job.bundle, job.tasks)) as task:
             flags.value |= job.task.call(run.arguments, job.end, task, scratch)
         with f.when(run.deadline > 0), f.when(system.time.call(0) >= run.deadline, rare=True):
             unclaimed = (address + _NEXT_TASK).atomic("xchg", _PAUSED)

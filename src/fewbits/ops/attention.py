@@ -94,8 +94,7 @@ def _check_types(q: Spec, k: Factor, v: Factor, mask: Spec | None, scores: Shape
             f"attention: mask is {mask.dtype}, but must be bool, true where a key is seen, "
             "or a float to add."
         )
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False) if mask else ()
-    if mask and (len(mask.shape) > len(scores) or any(n not in (1, wanted) for n, wanted in pairs)):
+    if mask and not mask.can_broadcast_to(scores):
         between = "None, " * (len(scores) - 2)
         raise ValueError(
             f"attention: mask has shape {mask.shape}, which does not broadcast to the scores' "

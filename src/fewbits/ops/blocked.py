@@ -10,10 +10,11 @@ import numpy as np
 
 from fewbits import arrays, dispatch, transfers
 from fewbits.arrays import Array, Buffer, Shape, as_buffer
+from fewbits.errors import require_version
 from fewbits.formats import numpy_dtype, resolve
 from fewbits.layout import ND, Layout, Placement, resolve_layout
 from fewbits.ops.relayout import Source, relayout
-from fewbits.quantized import place_state, require_version, restored
+from fewbits.quantized import place_state, restored
 from fewbits.views import View
 
 _STATE_VERSION = 1
@@ -169,7 +170,7 @@ class Blocked:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_version("Blocked", state, _STATE_VERSION)
+        require_version("Blocked: this pickle", state["version"], _STATE_VERSION)
         storage = state["storage"].view(numpy_dtype(resolve("Blocked", state["dtype"])))
         vars(self).update(vars(described(restored(storage, state), state)))
 

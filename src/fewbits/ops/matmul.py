@@ -78,8 +78,7 @@ def _aligned(name: str, a: Factor, b: Factor, flip_a: bool, flip_b: bool) -> tup
 
 
 def _broadcast_bias(name: str, bias: Spec, shape: Shape) -> Spec:
-    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
-    if len(bias.shape) > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
+    if not bias.can_broadcast_to(shape):
         raise ValueError(
             f"{name}: bias has shape {bias.shape}, which does not broadcast to the result's "
             f"{shape}. It usually has one value per output."

@@ -14,6 +14,7 @@ from fewbits.arrays import Array, Shape, Spec, as_buffer
 from fewbits.calls import NO_GLOBALS, Factor, Operand, Pack, Scales
 from fewbits.cpu import pack as cpu
 from fewbits.dispatch import Kernel, Operation
+from fewbits.errors import require_version
 from fewbits.formats import numpy_dtype, resolve
 from fewbits.gpu import pack as gpu
 from fewbits.layouts import Panels
@@ -22,7 +23,6 @@ from fewbits.quantized import (
     Quantized,
     operand_of,
     place_state,
-    require_version,
     restored,
     with_arrays,
 )
@@ -138,7 +138,7 @@ class Packed:
         return {"version": _STATE_VERSION, "weight": _codes(self), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_version("Packed", state, _STATE_VERSION)
+        require_version("Packed: this pickle", state["version"], _STATE_VERSION)
         weight = state["weight"]
         if "dtype" in state:
             dtype = numpy_dtype(resolve("Packed", state["dtype"]))

@@ -40,10 +40,12 @@ class Recipe(NamedTuple):
         is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
         return (self.tied or _TIED) if is_both else self.scheme
 
-    def is_met(self, weight: Tensor, uses: Sequence[Use]) -> bool:
-        """A table that is already in the model's scheme has nothing to gain from the default."""
+    def already(self, weight: Tensor, uses: Sequence[Use]) -> str | None:
+        """Why there is nothing to do. A table in the model's own scheme would gain nothing."""
         good = (self.scheme_of(uses),) if self.tied else (self.scheme_of(uses), self.scheme)
-        return isinstance(weight, PackedWeight) and all(p.scheme in good for p in pieces(weight))
+        if isinstance(weight, PackedWeight) and all(p.scheme in good for p in pieces(weight)):
+            return f"it is already {pieces(weight)[0].scheme}"
+        return None
 
     def apply(
         self, weight: Tensor, uses: Sequence[Use], measure: bool = False
@@ -115,11 +117,8 @@ def quantize_(
     choice = Choice.of("quantize_", filter, exclude)
     choice.warn_of_typos("quantize_", weights := uses_of(model))
     reasons = [
-        f"it is already {pieces(weight)[0].scheme}"
-        if isinstance(weight := uses[0].weight, PackedWeight) and recipe.is_met(weight, uses)
-        else "it is on the meta device"
-        if uses[0].weight.is_meta
-        else choice.reason_to_keep(uses)
+        recipe.already(uses[0].weight, uses)
+        or ("it is on the meta device" if uses[0].weight.is_meta else choice.reason_to_keep(uses))
         for uses in weights
     ]
     if all(reasons):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from fewbits.torch.survey import uses_of
+from fewbits.torch.weight import PackedWeight, pieces
 
 
 class Timing(NamedTuple):
@@ -38,6 +40,15 @@ def quieten() -> None:
 def weight_bytes(model: Any) -> int:
     small = (p for p in model.parameters() if p.ndim < 2)
     return sum(x.nbytes for x in (*(uses[0].weight for uses in uses_of(model)), *small))
+
+
+def schemes(model: Any) -> list[str]:
+    """Of the packed weights, the commonest first."""
+    weights = (uses[0].weight for uses in uses_of(model))
+    found = Counter(
+        str(p.scheme) for w in weights if isinstance(w, PackedWeight) for p in pieces(w)
+    )
+    return [name for name, _ in found.most_common()]
 
 
 def _tokenizer(name: str) -> Any:

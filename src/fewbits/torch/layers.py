@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewbits.errors import require_version
 from fewbits.ops.pack import Packed
 from fewbits.quantized import Quantized, moved
 from fewbits.schemes import has_global_scale
@@ -127,6 +128,7 @@ class PackedLayer(nn.Module):
         return ", ".join(filter(None, (super().extra_repr(), *self._schemes())))
 
     def _schemes(self) -> list[str]:
+        """State dicts hold these names, so a scheme must keep the one it has."""
         return sorted({str(p.scheme) for weight in self._packed().values() for p in pieces(weight)})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -161,7 +163,7 @@ class PackedLayer(nn.Module):
         rest = dict(state)
         for name, weight in self._packed().items():
             try:
-                _require_version(metadata.get(_VERSION_KEY, _VERSION))
+                require_version("it", metadata.get(_VERSION_KEY, _VERSION), _VERSION)
                 theirs = metadata.get(_SCHEMES_KEY, self._schemes())
                 if theirs != self._schemes() and prefix + name not in rest:
                     raise ValueError(f"it is in {', '.join(theirs)}. {_SAME_SCHEMES}")
@@ -255,17 +257,9 @@ def _packed_class(original: Any) -> type[PackedLayer]:
     return type(f"Packed{original.__name__}", bases, {"_original": original})
 
 
-def _require_version(version: int) -> None:
-    if version > _VERSION:
-        raise ValueError(
-            f"a layer has format version {version}, but this release reads up to {_VERSION}. "
-            "Upgrade fewbits."
-        )
-
-
 def _revived(original: Any, version: int) -> PackedLayer:
     """Pickles call this by name."""
-    _require_version(version)
+    require_version("a pickled layer", version, _VERSION)
     return object.__new__(_packed_class(original))
 
 

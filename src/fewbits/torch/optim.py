@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fewbits.calls import Rates, Role, Rule, UpdateMode
+from fewbits.errors import require_version
 from fewbits.formats import is_integer
 from fewbits.ops import optimizers
 from fewbits.ops import step as steps
@@ -195,11 +196,8 @@ class _Fused(torch.optim.Optimizer):
 
 
 def _require_version(name: str, groups: list[_State]) -> None:
-    if (version := max(group.get(_VERSION_KEY, 0) for group in groups)) > _VERSION:
-        raise ValueError(
-            f"{name}: this state has format version {version}, but this release reads up to "
-            f"{_VERSION}. Upgrade fewbits."
-        )
+    version = max(group.get(_VERSION_KEY, 0) for group in groups)
+    require_version(f"{name}: this state", version, _VERSION)
 
 
 def _adopted_state(

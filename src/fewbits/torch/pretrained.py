@@ -99,7 +99,7 @@ class _Loader:
                 f"{uses[0].name} has shape {tuple(x.shape)}, but the model needs {tuple(shape)}."
             )
             return torch.empty(shape, dtype=x.dtype)
-        if recipe and not recipe.is_met(x, uses):
+        if recipe and not recipe.already(x, uses):
             x = recipe.apply(x, uses)[0]
         elif isinstance(x, PackedWeight):
             turned = (

@@ -12,6 +12,7 @@ from fewbits.checkpoints import container
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Parts, Source, Value, Weight, plain, scaled
+from fewbits.errors import require_version
 from fewbits.formats import FLOATS, in_numpy
 from fewbits.ops.blocked import Blocked, described, description
 from fewbits.quantized import Quantized
@@ -30,11 +31,7 @@ def weights(source: Source) -> Iterator[Weight]:
     # transformers gives every shard the entry of the whole model.
     for text in dict.fromkeys(each[NAME] for each in source.metadata if NAME in each):
         header = Settings.parse(text, f"the {NAME} metadata")
-        if header.size("version", 0) > VERSION:
-            raise ValueError(
-                f"the file has format version {header.raw['version']}, but this release reads up "
-                f"to {VERSION}. Upgrade fewbits."
-            )
+        require_version("the file", header.size("version", 0), VERSION)
         for name, value in header.section("tensors").raw.items():
             entry = Settings(value, f"the metadata of tensor {brief(name)}")
             kind = (

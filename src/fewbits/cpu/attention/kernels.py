@@ -11,11 +11,12 @@ from fewbits.calls import Attention, Dials, Factor, Operand
 from fewbits.cpu import scales, tiers
 from fewbits.cpu.attention import decode, parts, tiles
 from fewbits.cpu.attention.task import AREAS, ARRAYS, BLOCK, Numbers, Plan, Recipe
+from fewbits.cpu.primitives import panel_width
 from fewbits.cpu.tiling import Tiling
 from fewbits.dispatch import Runner
 from fewbits.formats import FLOAT32
 from fewbits.jit.compiler import Routine, Target
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.layouts import round_up
 
 _ADDRESSES = struct.Struct(f"={len(ARRAYS) - 2}Q")
@@ -26,7 +27,7 @@ def _is_decoding(call: Attention) -> bool:
 
 
 def _pitch(spec: Spec, target: Target) -> int:
-    return 4 * round_up(spec.shape[-1], parts.panel_width(target))
+    return 4 * round_up(spec.shape[-1], panel_width(target))
 
 
 def _reading(factor: Factor, target: Target) -> decode.Reading | None:
@@ -35,7 +36,7 @@ def _reading(factor: Factor, target: Target) -> decode.Reading | None:
     dense = codes.strides[-1] == codes.dtype.itemsize and not factor.sub_byte
     if (
         not dense
-        or codes.shape[-1] % parts.panel_width(target)
+        or codes.shape[-1] % panel_width(target)
         or (own and own.block[-1] < codes.shape[-1])
     ):
         return None
@@ -78,7 +79,7 @@ def _launch(call: Attention, target: Target, task: Routine, shape: tuple[int, in
     """A task for each row of `shape`, and each panel along it."""
     *batch, group, queries, _ = call.q.shape
     (matrices, strides), decoding = _matrices(call, target), _is_decoding(call)
-    tiling = Tiling((*batch, *shape), (1, parts.panel_width(target)), strides)
+    tiling = Tiling((*batch, *shape), (1, panel_width(target)), strides)
     area = BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * BLOCK)
     streamed = (call.v.codes.dtype if _reading(call.v, target) else FLOAT32) if decoding else None
     plan = Plan.pack(
@@ -92,8 +93,8 @@ def _launch(call: Attention, target: Target, task: Routine, shape: tuple[int, in
         low=call.band[0],
         high=call.band[1],
     )
-    threads, scratch = threads_for(0.03 * call.work), (area + 64) * len(AREAS)
-    return Launch(task, plan + matrices + tiling.pack(), tiling.tasks, threads, scratch)
+    cost, scratch = 0.03 * call.work, (area + 64) * len(AREAS)
+    return Launch(task, plan + matrices + tiling.pack(), tiling.tasks, cost, scratch)
 
 
 def _prepare(call: Attention, target: Target) -> Runner:
@@ -143,7 +144,7 @@ def _summarize(call: Attention, target: Target) -> str:
         return (
             f"decoding: each key is read once for its group of heads, in {call.q.shape[-4]} splits"
         )
-    return f"online softmax in float32, in tiles of {parts.panel_width(target)} x {BLOCK}"
+    return f"online softmax in float32, in tiles of {panel_width(target)} x {BLOCK}"
 
 
 KERNELS = tiers.kernels(_prepare, _summarize, lambda call, _: call.objections())

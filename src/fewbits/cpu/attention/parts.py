@@ -9,7 +9,7 @@ from typing import Literal
 
 from fewbits.cpu import bits, memory, scales
 from fewbits.cpu.decode import Vectors, decode
-from fewbits.cpu.primitives import multiply_add
+from fewbits.cpu.primitives import multiply_add, panel_width
 from fewbits.formats import FLOAT32, DType, Format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Variable
@@ -19,12 +19,7 @@ from fewbits.lanes.types import F32, I64, PTR, U32, code_type
 from fewbits.lanes.values import select
 from fewbits.rounding import for_store
 
-TILE_ROWS = 4
-
-
-def panel_width(target: Target) -> int:
-    """With TILE_ROWS, it makes half of the registers accumulators."""
-    return target.registers // 8 * target.vector_bits // 32
+TILE_ROWS = 4  # of a panel each, which makes half of the registers accumulators
 
 
 class Matrix(Record):

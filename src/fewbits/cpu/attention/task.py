@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fewbits.cpu import memory, scales
-from fewbits.cpu.attention.parts import Matrix, panel_width
+from fewbits.cpu.attention.parts import Matrix
 from fewbits.cpu.decode import Vectors
+from fewbits.cpu.primitives import panel_width
 from fewbits.cpu.tiling import locate
 from fewbits.formats import DType
 from fewbits.jit.compiler import Target

@@ -17,7 +17,7 @@ from fewbits.expr import Graph
 from fewbits.formats import Integer
 from fewbits.jit.compiler import Routine, Target, routine
 from fewbits.jit.ir import Function, Value
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.lanes.types import I64, PTR, uint
 from fewbits.lanes.values import select
 from fewbits.walk import map_walk
@@ -76,8 +76,8 @@ def _launch(call: Evaluate, target: Target, task: Routine | None = None) -> Laun
     tiling = tiling_of(walk, (call.inputs + call.outputs)[source].dtype.itemsize, False, source)
     rows, columns = ([strides[axis] for strides in walk.strides] for axis in (-2, -1))
     task = task or elementwise(target, Recipe.of(call, columns))
-    threads = threads_for(0.05 * call.work * (3 + len(call.graph.steps)))
-    return Launch(task, pack_strides(rows, columns) + tiling.pack(), tiling.tasks, threads)
+    cost = 0.05 * call.work * (3 + len(call.graph.steps))
+    return Launch(task, pack_strides(rows, columns) + tiling.pack(), tiling.tasks, cost)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -15,6 +15,9 @@ from fewbits.dispatch import Runner
 from fewbits.formats import Integer
 from fewbits.jit.compiler import Target
 from fewbits.rounding import for_store
+from fewbits.walk import Axis, merged
+
+_SHORT_ROW, _LONG_ROW = 64, 2048  # elements
 
 
 def _restrided(call: Evaluate, i: int, like: Spec) -> Evaluate:
@@ -22,11 +25,79 @@ def _restrided(call: Evaluate, i: int, like: Spec) -> Evaluate:
     return replace(call, inputs=(*call.inputs[:i], new, *call.inputs[i + 1 :]))
 
 
+def _copier(spec: Spec, target: Target) -> Callable[[Buffer], Buffer]:
+    """A function that gives a contiguous copy of such an array."""
+    bits = Integer.as_wide_as(spec.dtype)
+    dense = contiguous(bits, spec.shape)
+    move = transpose.prepare(Cast(replace(spec, dtype=bits), dense, for_store(bits)), target)
+
+    def copy(source: Buffer) -> Buffer:
+        move(source, result := allocate(dense), 0)
+        return result
+
+    return copy
+
+
 def _with_copy(
-    i: int, dense: Spec, move: Runner, run: Runner, inputs: Sequence[Buffer], *rest: Any
+    i: int, copy: Callable[[Buffer], Buffer], run: Runner, inputs: Sequence[Buffer], *rest: Any
 ) -> Any:
-    move(inputs[i], copy := allocate(dense), 0)
-    return run((*inputs[:i], copy, *inputs[i + 1 :]), *rest)
+    return run((*inputs[:i], copy(inputs[i]), *inputs[i + 1 :]), *rest)
+
+
+def _short_rows(call: Evaluate) -> list[Axis] | None:
+    """The axes of many short rows that only a repeated row keeps from being one long one."""
+    if call.reduces or call.graph.numbers("index") or call.work < 1 << 16:
+        return None
+    strides = [spec.broadcast_to(call.shape).strides for spec in call.inputs + call.outputs]
+    axes = merged(call.shape, strides, range(len(call.shape)))
+    if len(axes) != 2 or axes[1].length >= _SHORT_ROW:
+        return None
+    steps = enumerate(zip(axes[0].strides, axes[1].strides, strict=True))
+    fit = (
+        down == along * axes[1].length or (not down and i < len(call.inputs))
+        for i, (down, along) in steps
+    )
+    return axes if all(fit) else None
+
+
+def _in_long_rows(call: Evaluate, target: Target, axes: list[Axis]) -> Runner:
+    """Repeat such rows in memory, and take that many rows of the others at a time."""
+    (rows, downs), (width, alongs) = axes
+    group, specs, count = (
+        min(rows, _LONG_ROW // width & -32),
+        call.inputs + call.outputs,
+        len(call.inputs),
+    )
+    steps, copiers = list(alongs), {}
+    for i, spec in enumerate(call.inputs):
+        if alongs[i] and not downs[i]:
+            copiers[i] = _copier(
+                replace(spec, shape=(group, width), strides=(0, alongs[i])), target
+            )
+            steps[i] = spec.dtype.itemsize
+
+    def part(*shape: int) -> Runner:
+        views = tuple(
+            replace(spec, shape=shape, strides=(down * group, step))
+            for spec, down, step in zip(specs, downs, steps, strict=True)
+        )
+        return elementwise.prepare(
+            replace(call, shape=shape, inputs=views[:count], outputs=views[count:]), target
+        )
+
+    whole, rest = divmod(rows, group)
+    parts = [(0, part(whole, group * width))]
+    parts += [(rows - rest, part(1, rest * width))] if rest else []
+
+    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
+        arrays = [copiers[i](x) if i in copiers else x for i, x in enumerate((*inputs, *outs))]
+        lost = False
+        for row, start in parts:
+            moved = [x.moved(row * down) for x, down in zip(arrays, downs, strict=True)]
+            lost |= start(moved[:count], moved[count:], scalars)
+        return lost
+
+    return run
 
 
 def _direct(call: Evaluate, target: Target) -> Runner:
@@ -34,14 +105,12 @@ def _direct(call: Evaluate, target: Target) -> Runner:
     for i, spec in enumerate(call.inputs):
         is_sparse = spec.span[1] - spec.span[0] > spec.size * spec.dtype.itemsize
         if is_sparse and call.work >= max(16 * spec.size, 1 << 16):
-            bits = Integer.as_wide_as(spec.dtype)
-            dense = contiguous(bits, spec.shape)
-            move = transpose.prepare(
-                Cast(replace(spec, dtype=bits), dense, for_store(bits)), target
-            )
-            return partial(_with_copy, i, dense, move, _direct(_restrided(call, i, dense), target))
+            run = _direct(_restrided(call, i, contiguous(spec.dtype, spec.shape)), target)
+            return partial(_with_copy, i, _copier(spec, target), run)
     if not any(result.size for result in call.results):
         return lambda *_: False
+    if axes := _short_rows(call):
+        return _in_long_rows(call, target, axes)
     return (reductions.prepare if call.reduces else elementwise.prepare)(call, target)
 
 

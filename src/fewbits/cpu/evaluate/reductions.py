@@ -30,7 +30,7 @@ from fewbits.expr import Graph, Step, identity
 from fewbits.formats import FLOAT32
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable, reduce, shuffle
-from fewbits.jit.pool import Launch, threads_for
+from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Record
 from fewbits.lanes.evaluate import Evaluator, combine, type_of
 from fewbits.lanes.types import F32, I64, PTR
@@ -286,11 +286,11 @@ def prepare(call: Evaluate, target: Target) -> Runner:
         count=count, chunks=chunks, segments=total, segments_at=len(tasks.pack()), strip=strip
     )
     plan = header + pack_strides(rows, columns) + tasks.pack() + segments.pack()
-    threads = threads_for(0.03 * call.work * (3 + len(call.graph.steps)))
+    cost = 0.03 * call.work * (3 + len(call.graph.steps))
     kept_rows = len(_worth_keeping(call.graph)) if along and total == 1 else 0
     task = reduction(target, Recipe.of(call, columns), along, kept_rows > 0)
     launch, pack = (
-        Launch(task, plan, tasks.tasks, threads, strip * slots + 4 * _SEGMENT * kept_rows),
+        Launch(task, plan, tasks.tasks, cost, strip * slots + 4 * _SEGMENT * kept_rows),
         argument_packer(call),
     )
     sweeps = range(len(call.graph.passes) + 1 if chunks > 1 else 1)

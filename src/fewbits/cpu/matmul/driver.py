@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from fewbits.cpu.bits import byte_count
 from fewbits.cpu.matmul.micro import Pitches
-from fewbits.cpu.matmul.reader import panel_width
 from fewbits.cpu.memory import Strides
+from fewbits.cpu.primitives import panel_width
 from fewbits.cpu.scales import Globals, Grid, touched
 from fewbits.cpu.tiling import locate
 from fewbits.jit.compiler import Target, routine

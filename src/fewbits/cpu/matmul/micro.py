@@ -14,8 +14,8 @@ from itertools import product
 from typing import NamedTuple
 
 from fewbits.cpu import bits, memory
-from fewbits.cpu.matmul.reader import Reader, panel_width
-from fewbits.cpu.primitives import multiply_add
+from fewbits.cpu.matmul.reader import Reader
+from fewbits.cpu.primitives import multiply_add, panel_width
 from fewbits.cpu.scales import coarse
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable, reduce
@@ -87,91 +87,111 @@ class _Call(NamedTuple):
 
 
 @routine
-def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int) -> None:
-    """`rows` rows by `panels` panels at a time, with outputs across the lanes."""
-    call, width = _Call.of(f), panel_width(target)
-    pitches, real = Pitches(call.pitches_at), float_type(reader.arithmetic.accumulator)
-    a_rows = [call.a + r * pitches.a for r in range(rows)]
-    with f.loop(0, call.columns, width * panels) as column:
+def tile(f: Function, target: Target, reader: Reader, rows: int, panels: int, strips: bool) -> None:
+    """`rows` rows by `panels` panels at a time, with outputs across the lanes.
+
+    With `strips`, a last panel that is half empty or more is taken a register at a time.
+    """
+    call, width, lanes = _Call.of(f), panel_width(target), target.vector_bits // 32
+    pitches = Pitches(call.pitches_at)
+    whole = (call.columns + (width // 2 - 1)) & -width if strips else call.columns
+    with f.loop(0, whole, width * panels) as column:
         # Past the last panel, read it again. Nobody looks at those totals.
         last = (call.columns - 1) & -width
-        columns = [minimum(column + p * width, last) for p in range(panels)]
-        starts = [call.b + first * call.b_stride for first in columns]
-        totals = [call.totals + (r * pitches.totals + column * real.size) for r in range(rows)]
-        for row in totals:
-            for offset in range(0, width * panels * real.size, 64):
-                (row + offset).prefetch()
+        firsts = [minimum(column + p * width, last) for p in range(panels)]
         if panels == 1:  # a little at a time, so that staging the next rows need not wait
             with f.when(4 * column < pitches.source_size):
                 for r, offset in product(range(rows), range(0, 4 * width, 64)):
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
+        runs = [_Run(first, call.b + first * call.b_stride) for first in firsts]
+        _Tile(target, reader, call, rows, width).add(column, runs)
+    if strips:
+        with f.loop(whole, call.columns, lanes) as column:
+            within = (column - whole) * (reader.group * reader.bits // 8)
+            run = _Run(column, call.b + (whole * call.b_stride + within))
+            _Tile(target, reader, call, rows, lanes).add(column, [run])
+
+
+class _Run(NamedTuple):
+    """Outputs that lie side by side in a panel."""
+
+    first: Value
+    codes: Value
+
+
+class _Tile:
+    """The products of some rows with runs of `lanes` outputs."""
+
+    def __init__(self, target: Target, reader: Reader, call: _Call, rows: int, lanes: int) -> None:
+        self.target, self.reader, self.call, self.lanes = target, reader, call, lanes
+        self.f, self.pitches = call.a.f, Pitches(call.pitches_at)
+        self.a_rows = [call.a + r * self.pitches.a for r in range(rows)]
+
+    def add(self, column: Value, runs: list[_Run]) -> None:
+        """To the totals from `column` on."""
+        call, reader, pitches, lanes = self.call, self.reader, self.pitches, self.lanes
+        real, width = float_type(reader.arithmetic.accumulator), lanes * len(runs)
+        totals = [
+            call.totals + (r * pitches.totals + column * real.size) for r in range(len(self.a_rows))
+        ]
+        for row, offset in product(totals, range(0, width * real.size, 64)):
+            (row + offset).prefetch()
         line = Variable(call.block_scales)
         with call.segments() as (start, stop, a_scales, b_scales):
-            sums = _zeros(f, real[width], rows, panels)
+            sums = self._zeros(real, runs)
             with scale_blocks(reader, pitches, line, start, stop) as block:
-                scales = [line.value + first * reader.scale_size for first in columns]
+                scales = [line.value + run.first * reader.scale_size for run in runs]
                 for at in scales * bool(reader.scale):
                     (at + 2 * pitches.block_scales).prefetch()
-                    (at + panels * width * reader.scale_size).prefetch(2)
-                _add_block(target, reader, a_rows, block, starts, scales, sums)
+                    (at + width * reader.scale_size).prefetch(2)
+                self._add_block(block, runs, scales, sums)
             keep = (call.resume | start).ne(0)
             for r, row in enumerate(totals):
                 a_scale = (a_scales + 4 * r).load(F32).to(real)
-                for p in range(panels):
-                    b_scale = (b_scales + 4 * (column + p * width)).load(F32[width]).to(real)
-                    at = row + p * width * real.size
-                    total = select(keep, at.load(real[width]), 0.0)
-                    at.store(multiply_add(target, sums[p][r].value * a_scale, b_scale, total))
+                for p, run_sums in enumerate(sums):
+                    b_scale = (b_scales + 4 * (column + p * lanes)).load(F32[lanes]).to(real)
+                    at = row + p * lanes * real.size
+                    total = select(keep, at.load(real[lanes]), 0.0)
+                    at.store(multiply_add(self.target, run_sums[r].value * a_scale, b_scale, total))
 
+    def _zeros(self, real: Type, runs: list[_Run]) -> list[list[Variable]]:
+        return [[self.f.variable(0, real[self.lanes]) for _ in self.a_rows] for _ in runs]
 
-def _zeros(f: Function, type: Type, rows: int, panels: int) -> list[list[Variable]]:
-    return [[f.variable(0, type) for _ in range(rows)] for _ in range(panels)]
+    def _add_block(
+        self,
+        block: tuple[Value, Value],
+        runs: list[_Run],
+        scales: list[Value],
+        sums: list[list[Variable]],
+    ) -> None:
+        """Add the products of a range of K, over which each run's scales stay the same."""
+        target, reader = self.target, self.reader
+        partials = self._zeros(F32, runs) if reader.scales_sums else sums
+        folded = [reader.folded_scales(target, at, self.lanes) for at in scales]
+        with self.f.loop(*block, reader.step) as k:
+            for step in range(0, reader.step, reader.group):
+                for each in zip(runs, folded, partials, strict=True):
+                    self._add_step(k, step, *each)
+        if reader.scales_sums:
+            for at, run_sums, run_partials in zip(scales, sums, partials, strict=True):
+                scale = reader.scales(target, at, self.lanes)
+                for total, partial in zip(run_sums, run_partials, strict=True):
+                    total.value = multiply_add(target, partial.value, scale, total.value)
 
-
-def _add_block(
-    target: Target,
-    reader: Reader,
-    a_rows: list[Value],
-    block: tuple[Value, Value],
-    panels: list[Value],
-    scales: list[Value],
-    sums: list[list[Variable]],
-) -> None:
-    """Add the products of a range of K, over which each panel's scales stay the same."""
-    f, width = panels[0].f, panel_width(target)
-    partials = _zeros(f, F32[width], len(a_rows), len(panels)) if reader.scales_sums else sums
-    folded = [reader.folded_scales(target, at, width) for at in scales]
-    with f.loop(*block, reader.step) as k:
-        for step in range(0, reader.step, reader.group):
-            for panel in zip(panels, folded, partials, strict=True):
-                _add_step(target, reader, a_rows, k, step, *panel)
-    if reader.scales_sums:
-        for at, panel_sums, panel_partials in zip(scales, sums, partials, strict=True):
-            scale = reader.scales(target, at, width)
-            for total, partial in zip(panel_sums, panel_partials, strict=True):
-                total.value = multiply_add(target, partial.value, scale, total.value)
-
-
-def _add_step(
-    target: Target,
-    reader: Reader,
-    a_rows: list[Value],
-    k: Value,
-    step: int,
-    panel: Value,
-    scales: Value | None,
-    sums: list[Variable],
-) -> None:
-    """Add the products of one step of a panel, at `k + step`, to each row's sums."""
-    width, arithmetic = panel_width(target), reader.arithmetic
-    line = width * reader.bits // 8
-    address = panel + (k + step) * line
-    _prefetch(address, step * line, reader.group * line)
-    for i, b in enumerate(reader.read(target, address, width, scales)):
-        along = (k + (step + i * arithmetic.group)) * arithmetic.operands.itemsize
-        for a_row, partial in zip(a_rows, sums, strict=True):
-            a = (a_row + along).load(arithmetic.lane)
-            partial.value = arithmetic.accumulate(target, a, b, partial.value)
+    def _add_step(
+        self, k: Value, step: int, run: _Run, scales: Value | None, sums: list[Variable]
+    ) -> None:
+        """Add the products of one step of a panel, at `k + step`, to each row's sums."""
+        target, reader, arithmetic = self.target, self.reader, self.reader.arithmetic
+        line = panel_width(target) * reader.bits // 8
+        address = run.codes + (k + step) * line
+        if self.lanes == panel_width(target):
+            _prefetch(address, step * line, reader.group * line)
+        for i, b in enumerate(reader.read(target, address, self.lanes, scales)):
+            along = (k + (step + i * arithmetic.group)) * arithmetic.operands.itemsize
+            for a_row, partial in zip(self.a_rows, sums, strict=True):
+                a = (a_row + along).load(arithmetic.lane)
+                partial.value = arithmetic.accumulate(target, a, b, partial.value)
 
 
 def _prefetch(address: Value, position: int, size: int) -> None:

@@ -36,11 +36,13 @@ def _address(routine: Routine | None) -> int:
 
 def _loop_routines(target: Target, loop: InnerLoop) -> tuple[Routine | None, Routine]:
     """The routine that widens the weight, if any, and the one that multiplies."""
-    kind, reader, *shape = loop
-    if kind != "wide":
-        return None, (micro.dots if kind == "dots" else micro.tile)(target, reader, *shape)
+    kind, reader, rows, panels = loop
+    if kind == "dots":
+        return None, micro.dots(target, reader, rows, panels)
+    if kind == "narrow":
+        return None, micro.tile(target, reader, rows, panels, False)
     widen = None if reader == reader.widened else staging.widen_panels(target, reader)
-    return widen, micro.tile(target, reader.widened, *shape)
+    return widen, micro.tile(target, reader.widened, rows, panels, panels == 1)
 
 
 def _unpacks(factor: Factor, left: bool) -> bool:
@@ -226,4 +228,6 @@ def launch(call: Matmul, target: Target) -> Launch:
     operands = (call.a.codes, a_grid, call.b.codes, b_grid, call.bias, call.out)
     tiling = Tiling(call.out.shape, strategy.task, [s.strides if s else nowhere for s in operands])
     task = driver.matmul(target)
-    return Launch(task, plan + tiling.pack(), tiling.tasks, strategy.threads, planner.scratch_size)
+    return Launch(
+        task, plan + tiling.pack(), tiling.tasks, strategy.nanoseconds, planner.scratch_size
+    )

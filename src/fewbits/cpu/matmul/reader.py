@@ -8,17 +8,13 @@ from typing import Literal, NamedTuple
 from fewbits.calls import Factor
 from fewbits.cpu import bits, primitives
 from fewbits.cpu.decode import by_shifting, decode, decode_to_bfloat16
+from fewbits.cpu.primitives import panel_width
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.ir import Value
 from fewbits.lanes.decode import fits_half, through_half
 from fewbits.lanes.types import U16, U32, Type, code_type, float_type, uint
 from fewbits.layouts import K_STEP, Bits, Panels
-
-
-def panel_width(target: Target) -> int:
-    """Outputs side by side: two registers of float32, or four where there are 32 of them."""
-    return target.registers // 8 * target.vector_bits // 32
 
 
 def in_words(weight: Factor) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from fewbits.cpu import bits, memory, scales
 from fewbits.cpu.decode import decode
 from fewbits.cpu.matmul.micro import Pitches, scale_blocks
-from fewbits.cpu.matmul.reader import Arithmetic, Reader, panel_width
+from fewbits.cpu.matmul.reader import Arithmetic, Reader
+from fewbits.cpu.primitives import panel_width
 from fewbits.formats import FLOAT32, DType, Format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Variable, reduce

@@ -13,11 +13,10 @@ from fewbits.cpu.matmul.reader import (
     in_words,
     is_microscaled,
     packed_panels,
-    panel_width,
     staged_panels,
 )
 from fewbits.cpu.matmul.staging import ROW_STEP
-from fewbits.cpu.primitives import has_bf16_dot
+from fewbits.cpu.primitives import has_bf16_dot, panel_width
 from fewbits.devices import AMD
 from fewbits.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from fewbits.jit.compiler import Target
@@ -114,7 +113,7 @@ class Strategy:
     depth: int  # values of K staged at once
     slab: int  # rows staged at once
     task: tuple[int, int]
-    threads: int
+    nanoseconds: float
 
     def __str__(self) -> str:
         operands = self.loop.reader.arithmetic.operands
@@ -160,7 +159,8 @@ def choose(call: Matmul, target: Target) -> Strategy:
     if any(scales.block[-1] != WHOLE for scales in on_sums):
         segment = SCALED_SEGMENT
     nanoseconds_per_weight = 0.03 * itemsize + 5 * m / target.vector_bits
-    threads = threads_for(math.prod(batch) * n * k * nanoseconds_per_weight)
+    nanoseconds = math.prod(batch) * n * k * nanoseconds_per_weight
+    threads = threads_for(nanoseconds)
     grain = (loop.rows, loop.panels * (1 if loop.kind == "dots" else panel_width(target)))
     return Strategy(
         loop=loop,
@@ -169,7 +169,7 @@ def choose(call: Matmul, target: Target) -> Strategy:
         depth=min(depth, round_up(k, ROW_STEP)),
         slab=loop.rows if runs_along_k(call.a) and (k > 64 or n > 256) else 48,
         task=_task_shape((m, n), grain, largest, -(-threads // math.prod(batch))),
-        threads=threads,
+        nanoseconds=nanoseconds,
     )
 
 
