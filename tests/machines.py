@@ -149,10 +149,9 @@ def _text(routine):
     target = routine.target
     if target.triple != host().triple or target.features <= host().features:
         return real_text(routine)
-    function = Function(has_masks="avx512bw" in target.features & host().features)
-    routine.write(function)
-    text = function.text(routine.name, target.attributes())
     runnable = replace(target, features=target.features & host().features)
+    routine.write(function := Function(runnable.mask_bits))
+    text = function.text(routine.name, target.attributes())
     if "avx512f" not in host().features:
         runnable = replace(runnable, vector_bits=min(256, target.vector_bits))
     text = text.replace(target.attributes(), runnable.attributes())

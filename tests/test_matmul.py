@@ -220,12 +220,37 @@ def test_threads_change_nothing(tier, rng, threads, m):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("power", [-100, -20, 9, 60, 110])
-def test_activations_of_any_magnitude(matmul_backend, rng, power):
-    weight = make(rng, (40, 600), "fp8")
+def test_activations_of_any_magnitude(matmul_backend, rng, power, kind):
+    weight = make(rng, (40, 600), kind)
     for w, m in itertools.product((weight, fb.pack(weight)), (1, 50)):
         x = make(rng, (m, 600), "float32") * np.float32(2.0**power)
         assert_within_bound(fb.linear(x, w), values(x), values(weight).T)
+
+
+@pytest.mark.parametrize("power", [-100, 100])
+def test_activations_and_block_scales_of_opposite_magnitudes(matmul_backend, rng, power):
+    weight = fb.quantize(rng.standard_normal((40, 600)) * 2.0**-power, "mxfp4")
+    for m in (1, 50):
+        x = make(rng, (m, 600), "float32") * np.float32(2.0**power)
+        assert_within_bound(fb.linear(x, fb.pack(weight)), values(x), values(weight).T)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "mxfp4"])
+def test_every_width_of_the_last_panel(tier, rng, kind):
+    x, dense = make(rng, (50, 64), "bfloat16"), make(rng, (129, 64), kind)
+    for n in (1, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 72, 81, 96, 97, 129):
+        weight = guarded(dense[:n].T).T if kind == "bfloat16" else fb.pack(dense[:n])
+        product = fb.linear(x, weight, out=guarded(np.zeros((50, n), "float32")))
+        assert_within_bound(product, values(x), values(dense[:n]).T)
+
+
+def test_thousands_of_small_products_are_each_done_once(threads, rng):
+    a, b = rng.integers(-9, 9, (2, 4099, 3, 3)).astype("float32")
+    for count in (1, 2, 3):
+        threads(count)
+        assert (fb.matmul(a, b, out=guarded(np.full_like(a, np.nan))) == a @ b).all()
 
 
 def test_nan_and_infinity_reach_only_their_outputs(matmul_backend):

@@ -325,6 +325,35 @@ def test_every_entry_is_public_and_pickles():
     assert not {"sum", "max", "abs", "all"} & set(fb.__all__)
 
 
+@pytest.mark.parametrize(("channels", "dtype"), [(3, "int8"), (5, "float32"), (6, "float16")])
+def test_a_few_channels_are_moved_to_either_end(backend, channels, dtype, rng):
+    for shape in ((2, channels, 11_003), (2, 11_003, channels)):
+        x = guarded(rng.integers(-99, 99, shape).astype(dtype)).swapaxes(1, 2)
+        for to in (dtype, "bfloat16"):
+            assert (fb.cast(x, to, out=guarded(np.zeros(x.shape, to))) == x).all()
+
+
+@pytest.mark.parametrize("shape", [(30_001, 3), (7, 4096, 3), (1300, 63), (1152, 62)])
+def test_many_short_rows_and_repeated_ones(backend, shape, rng):
+    x, row, longer = (
+        guarded(rng.integers(-9, 9, s).astype("float16")) for s in (shape, shape[-1], 2 * shape[-1])
+    )
+    both = fb.fuse(lambda x, a, b, c: (x * a + b, x > c))
+    for a, b in ((row, longer[::-2]), (x[::-1].copy(), row)):
+        total, above = both(x, a, b, row[:1])
+        assert (total == x * a + b).all()
+        assert (above == (x > row[0])).all()
+    wanted = x + x.reshape(-1, shape[-1])[5]
+    assert (fb.add(x, x.reshape(-1, shape[-1])[5], out=x) == wanted).all()
+
+
+def test_a_nan_in_the_last_of_many_short_rows_is_reported():
+    x = np.zeros((30_001, 3), "float32")
+    x[-1, -1] = np.nan
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        fb.add(x, x[0], dtype="e2m1")
+
+
 @pytest.mark.parametrize("shape", [(259, 301), (3, 30_000), (30_000, 3), (5, 130, 131)])
 def test_large_transposed_operands(backend, shape, rng):
     x = guarded(rng.integers(-9, 9, shape[::-1]).astype("float16")).T

@@ -24,6 +24,7 @@ from fewbits.formats import (
     Format,
     holds,
     max_code,
+    nan_code,
     sign_bit,
 )
 from fewbits.jit.compiler import Target
@@ -31,7 +32,8 @@ from fewbits.jit.ir import Operand, Value, concat, interleave, shuffle
 from fewbits.lanes import decode as portable
 from fewbits.lanes.decode import field_mask
 from fewbits.lanes.types import F32, U8, U16, U32, Type
-from fewbits.lanes.values import Isa
+from fewbits.lanes.values import Isa, select
+from fewbits.rounding import Rounding
 
 
 @dataclass(frozen=True)
@@ -67,18 +69,28 @@ class Vectors(Isa[Value]):
             return concat([x for part in codes.split(64) for x in _by_table(part, dtype)])
         return None
 
+    def encode(self, values: Value, fmt: Format, rounding: Rounding) -> Value | None:
+        is_plain = (values.type[1], fmt, rounding) == (F32, BFLOAT16, ("nearest", "none"))
+        if not is_plain or self.target.vector_bits < 512 or values.type.lanes % 32:
+            return None
+        # Part the halves first, and there are half as many registers to round.
+        halves = values.view(U16)
+        low, high = (shuffle(halves, halves, range(i, halves.type.lanes, 2)) for i in (0, 1))
+        rounded = select((low | high & 1) > 0x8000, high + 1, high)
+        return select(values.ne(values), nan_code(fmt), rounded)
+
 
 def decode(target: Target, codes: Value, dtype: DType, work: Format, finite: bool = False) -> Value:
     return portable.decode(Vectors(target), codes, dtype, work, finite)
 
 
 def by_shifting(words: Value, fmt: Format) -> list[Value]:
-    """The four finite 8-bit codes of each word, as float32 values too small by 2^(127 - bias).
+    """The finite code at the top of each byte, as float32 values too small by 2^(127 - bias).
 
     The fields only move into place, so subnormals stay subnormal. A multiply makes the first move:
     it extends the sign as it goes, and does not compete with shifts for a port.
     """
-    step, mask = 1 << (BFLOAT16.mantissa_bits - fmt.mantissa_bits), field_mask(fmt, FLOAT32)
+    step, mask = 1 << fmt.exponent_bits, field_mask(fmt, FLOAT32)
     even, odd = (scale_bytes(words, *factors).view(U32) for factors in ((step, 0), (0, step)))
     return [(part & mask).view(F32) for part in (even << 16, odd << 16, even, odd)]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from fewbits.formats import DType, Format
 from fewbits.jit.ir import Function, Operand, Value, Variable
 from fewbits.jit.record import Field, Record
-from fewbits.lanes.types import I32, I64, MASK, Type, uint
+from fewbits.lanes.types import I32, I64, MASK, U32, Type, uint
 from fewbits.lanes.values import maximum, minimum, select
 
 
@@ -29,7 +29,7 @@ def _is_plain(type: Type, stride: Value, count: Value) -> Value:
 
 
 def _can_mask(f: Function, type: Type) -> bool:
-    return f.has_masks and 4 <= type.lanes <= 64 and type.lanes.bit_count() == 1
+    return f.mask_bits == 8 and 4 <= type.lanes <= 64 and type.lanes.bit_count() == 1
 
 
 def _mask(count: Value, lanes: int) -> Value:
@@ -38,17 +38,33 @@ def _mask(count: Value, lanes: int) -> Value:
     return bits.to(uint(lanes)).view(MASK)
 
 
+def _short_load(address: Value, type: Type, count: Value) -> Value | None:
+    """The first `count` of adjoining lanes, if there is a way that needs no loop over them."""
+    f, words = address.f, type.size // 4
+    if _can_mask(f, type):
+        return address.load_where(_mask(count, type.lanes), type)
+    if f.mask_bits != 32 or words < 4 or words.bit_count() != 1:
+        return None
+    size = maximum(count, 0) * type[1].size
+    whole = address.load_where(first_lanes(size >> 2, words), U32[words])
+    if type.bits >= 32:
+        return whole
+    last = f.variable(0)  # the bytes of a word that is cut short
+    with f.loop(size & -4, size, type[1].size) as i:
+        last.value |= (address + i).load(uint(type.bits)).to(I64) << 8 * (i & 3)
+    return select(f.vector(I32, range(words)).eq((size >> 2).to(I32)), last.value.to(U32), whole)
+
+
 def load(address: Value, type: Type, stride: Operand, count: Value) -> Value:
     """Up to `count` lanes, `stride` bytes apart. The others are zero."""
     f, source = address.f, Variable(address)
-    stride, masks = f.value(stride, I64), _can_mask(address.f, type)
+    stride = f.value(stride, I64)
     with f.when(~_is_plain(type, stride, count), rare=True):
         staging = source.value = f.stack(type)
-        is_dense = stride.eq(type[1].size) & masks
-        if masks:
-            with f.when(is_dense):
-                staging.store(address.load_where(_mask(count, type.lanes), type))
-        with f.when(~is_dense):
+        with f.when(is_dense := stride.eq(type[1].size)):
+            if (short := _short_load(address, type, count)) is not None:
+                staging.store(short)
+        with f.when(~is_dense | (short is None)):
             staging.store(f.value(0, type))
             with f.loop(0, minimum(count, type.lanes)) as i:
                 (staging + i * type[1].size).store((address + i * stride).load(type[1]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fewbits.cpu import memory
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable, concat, interleave, shuffle
 from fewbits.lanes.types import I64, PTR, uint
@@ -75,22 +76,21 @@ def reorder(
         first = select(lane + width > lanes, 0, rows & -group)
         with f.loop(first, padded_rows, group) as row:
             block.out(row, lane).store(f.value(0, line))
-    tiled_rows, tiled_lanes = f.variable(0), lanes & -block.tile_lanes
+    tiled_rows, tiled_lanes = f.variable(0), Variable(lanes & -block.tile_lanes)
     if packed is None:
         with f.when(lane_stride.eq(size)):
-            tiled_rows.value = rows & -group
-            whole = lanes & -width
+            tiled_rows.value, tiled_lanes.value, whole = rows & -group, lanes, lanes & -width
             _interleave_rows(
                 block._replace(tile_lanes=width), tiled_rows.value, (0, whole), row_stride
             )
-            _interleave_rows(block, tiled_rows.value, (whole, tiled_lanes), row_stride)
+            _interleave_rows(block, tiled_rows.value, (whole, lanes), row_stride)
         if block.tile_lanes >= units:
             with f.when(row_stride.eq(size) & lane_stride.ne(size)):
                 tiled_rows.value = rows & -block.tile_rows
-                _transpose(block, tiled_rows.value, tiled_lanes, lane_stride)
+                _transpose(block, tiled_rows.value, tiled_lanes.value, lane_stride)
     with (
-        f.loop(select(tiled_rows.value.eq(rows), tiled_lanes, 0), lanes) as lane,
-        f.loop(select(lane < tiled_lanes, tiled_rows.value, 0), rows) as row,
+        f.loop(select(tiled_rows.value.eq(rows), tiled_lanes.value, 0), lanes) as lane,
+        f.loop(select(lane < tiled_lanes.value, tiled_rows.value, 0), rows) as row,
     ):
         block.out(row, lane).store(source(row, lane).load(uint(8 * size)))
 
@@ -111,7 +111,10 @@ def _interleave_rows(
     f, type = rows.f, uint(8 * block.size)[block.tile_lanes]
     with f.loop(0, rows, block.group) as row, f.loop(*lanes, block.tile_lanes) as lane:
         corner = block.source(row, lane)
-        vectors = [(corner + i * row_stride).load(type) for i in range(block.group)]
+        vectors = [
+            memory.load(corner + i * row_stride, type, block.size, lanes[1] - lane)
+            for i in range(block.group)
+        ]
         for i in range(block.group):
             (corner + (i + 8) * row_stride).prefetch()
         while len(vectors) > 1:

@@ -127,6 +127,8 @@ def transpose(f: Function, target: Target, patch: _Patch) -> None:
             tile.origins[1] + (i * out_row + j * out_column),
         )
         places = [source + k * load_step for k in range(size // loaded)]
+        for at in places:
+            (at + patch.columns * source_column).prefetch()
         vectors = _transposed(
             _recut([at.load(code_type(how.source)[loaded]) for at in places], lanes), patch
         )

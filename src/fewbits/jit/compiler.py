@@ -63,6 +63,10 @@ class Target:
     def registers(self) -> int:
         return 32 if self.vector_bits == 512 or self.has_neon else 16
 
+    @property
+    def mask_bits(self) -> int:
+        return 8 if "avx512bw" in self.features else 32 if "avx2" in self.features else 0
+
     def attributes(self) -> str:
         settings = {
             "target-features": ",".join(f"+{name}" for name in sorted(self.features)),
@@ -85,7 +89,7 @@ class Routine:
     write: Callable[[Function], None]
 
     def text(self) -> str:
-        function = Function(has_masks="avx512bw" in self.target.features)
+        function = Function(self.target.mask_bits)
         self.write(function)
         return function.text(self.name, self.target.attributes())
 

@@ -170,8 +170,8 @@ class Variable:
 class Function:
     """The body of one function that returns an I64, by default 0."""
 
-    def __init__(self, has_masks: bool = False) -> None:
-        self.has_masks = has_masks  # whether a load or store can leave out any lanes
+    def __init__(self, mask_bits: int = 0) -> None:
+        self.mask_bits = mask_bits  # of the narrowest lanes that a load can leave out, or 0
         self._parameters: list[Value] = []
         self._stack: list[str] = []
         self._body: list[str] = []
@@ -220,7 +220,7 @@ class Function:
     def stack(self, type: Type) -> Value:
         """The address of uninitialized room for one `type`."""
         slot = Value(self, PTR, self._name())
-        alignment = min(type.size & -type.size, 16) or 1
+        alignment = min(type.size & -type.size, 64) or 1
         self._stack.append(f"{slot.name} = alloca {type}, align {alignment}")
         return slot
 

@@ -35,7 +35,7 @@ def elementwise(f: Function, target: Target, recipe: Recipe) -> None:
     repeated = [i for i, same in enumerate(recipe.repeated) if same]
     with f.loop(top, top + rows) as row:
         start = operands.moved(origins, operands.rows, row)
-        along_row = operands.at(operands.root, start, columns)
+        along_row = operands.at(operands.root(), start, columns)
         along_row.values(graph.steady(roots, repeated))
         with f.loop(left, left + columns, operands.lanes) as j:
             places, count = operands.moved(start, operands.columns, j), left + columns - j

@@ -6,6 +6,7 @@ first two kinds, and then the scalars.
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -59,14 +60,23 @@ class Operands:
     """Vectors run along the columns. `strides` is the address of what `pack_strides` gave."""
 
     def __init__(self, target: Target, recipe: Recipe, arguments: Value, strides: Value) -> None:
-        f, self.recipe, self.lanes = arguments.f, recipe, recipe.lanes(target)
+        f, self.target, self.recipe, self.lanes = arguments.f, target, recipe, recipe.lanes(target)
         arrays = len(recipe.repeated) + len(recipe.graph.outputs)
         records = [Strides(strides + i * Strides.layout.size) for i in range(arrays + 1)]
         self.bases = [*((arguments + 8 * i).load(PTR) for i in range(arrays)), f.value(0, I64)]
         self.rows, self.columns = [r.row for r in records], [r.column for r in records]
         self.end, self._scalars, self.lost = records[-1].end, arguments + 8 * arrays, f.variable(0)
-        model, precise = f.value(0, I64[self.lanes]), recipe.graph.is_lone_function
-        self.root = Evaluator(Vectors(target), recipe.graph, model, self._number, precise=precise)
+
+    def with_lanes(self, lanes: int) -> Operands:
+        other = copy.copy(self)
+        other.lanes = lanes
+        return other
+
+    def root(self) -> Evaluator[Value]:
+        """An evaluator that knows nothing yet."""
+        graph, model = self.recipe.graph, self.end.f.value(0, I64[self.lanes])
+        isa = Vectors(self.target)
+        return Evaluator(isa, graph, model, self._number, precise=graph.is_lone_function)
 
     def _number(self, _: int, step: Step) -> Value:
         return (self._scalars + 8 * int(step.detail)).load(type_of(step.work)).splat(self.lanes)

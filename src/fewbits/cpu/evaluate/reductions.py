@@ -6,7 +6,7 @@ launch of its own.
 
 Vectors run along a reduced axis, and are folded at the end of each segment of it; or else along a
 strip of a kept axis, for a segment of a few rows at a time. Either way each reduction has a strip
-of totals in scratch, which in the first case is one vector of equal lanes. A row of one segment
+of totals in scratch, which in the first case is a few equal lanes. A row of one segment
 also keeps its costly values there, such as softmax's exponentials.
 """
 
@@ -33,12 +33,13 @@ from fewbits.jit.ir import Function, Value, Variable, reduce, shuffle
 from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Record
 from fewbits.lanes.evaluate import Evaluator, combine, type_of
-from fewbits.lanes.types import F32, I64, PTR
+from fewbits.lanes.types import F32, I64, PTR, Type
 from fewbits.lanes.values import select
 from fewbits.walk import Axis, fold_of
 
 _SEGMENT, _SEGMENT_ROWS = 8192, 8  # over which a lane sums in float32
 _STRIP = 2048
+_FEW = 4  # lanes for the arithmetic that is done once a row
 _TASK = 1 << 16  # elements
 _ENOUGH_TASKS = 64
 
@@ -91,6 +92,7 @@ class _Task:
         self.arguments, self.plan = _Arguments(arguments), _Plan(plan)
         self.operands = Operands(target, recipe, self.arguments.end, self.plan.end)
         self.lanes, self.slots = self.operands.lanes, self.graph.numbers("reduce", "scan")
+        self.per_position = self.operands.with_lanes(_FEW if along_reduced else self.lanes)
         self.tile = locate(self.operands.end, self.number, self.operands.bases)
         self.width = f.value(1, I64) if along_reduced else self.tile.rows
         self.kept = _worth_keeping(self.graph) if keeps else {}
@@ -103,8 +105,11 @@ class _Task:
             self.slots.index(number) * self.strip + j * size
         )
 
+    def type_of_totals(self, step: Step) -> Type:
+        return type_of(step.work)[self.lanes if step.kind == "scan" else self.per_position.lanes]
+
     def load(self, number: int, j: Value, base: Value | None = None) -> Value:
-        return self.totals(number, j, base).load(type_of(self.graph.steps[number].work)[self.lanes])
+        return self.totals(number, j, base).load(self.type_of_totals(self.graph.steps[number]))
 
     def absorb(self, number: int, j: Value, vector: Value) -> Value:
         total = combine(self.graph.steps[number].detail, self.load(number, j), vector)
@@ -118,7 +123,8 @@ class _Task:
 
     def neutral(self, step: Step, of_operand: bool = False) -> Value:
         work = self.graph.steps[step.operands[0]].work if of_operand else step.work
-        return self.f.value(identity(step.detail, work), type_of(work)[self.lanes])
+        type = type_of(work)[self.lanes] if of_operand else self.type_of_totals(step)
+        return self.f.value(identity(step.detail, work), type)
 
     def partials(self, task: Value) -> Value:
         return self.arguments.partials + task * self.strip * len(self.slots)
@@ -150,7 +156,7 @@ class _Task:
 
     def leaf(self, j: Value, count: Value, number: int, step: Step, *operands: Value) -> Value:
         if step.kind == "count":
-            return self.plan.count.splat(self.lanes)
+            return self.plan.count.splat(self.per_position.lanes)
         if step.kind == "reduce":
             return self.load(number, j)
         sums, lanes = self.inside(operands[0], count, step), self.lanes
@@ -161,6 +167,11 @@ class _Task:
         if self.along_reduced:
             self.totals(number, j).store(shuffle(sums, sums, [lanes - 1] * lanes))
         return sums
+
+    def at(self, places: Sequence[Value], j: Value) -> Evaluator[Value]:
+        """For what is the same all along the reduced axes, at the kept positions from `j`."""
+        operands, count = self.per_position, self.width - j
+        return operands.at(operands.root(), places, count, partial(self.leaf, j, count))
 
     def exchange(self, evaluator: Evaluator[Value], sweep: int, i: Value) -> None:
         """Read what earlier sweeps kept of this vector, and keep what later ones will read."""
@@ -200,8 +211,9 @@ class _Task:
             f.loop(0, self.width, self.lanes) as j,
         ):
             corner, width = operands.moved(corner, operands.columns, j), self.width - j
-            outer = operands.at(operands.root, corner, width, partial(self.leaf, j, width))
-            outer.values(graph.steady(roots, repeated))
+            steady, outer = graph.steady(roots, repeated), operands.root()
+            for number, value in zip(steady, self.at(corner, j).values(steady), strict=True):
+                outer.known[number] = shuffle(value, value, [0] * self.lanes) if along else value
             sums = [Variable(self.neutral(step, True)) for step in steps]
             with f.loop(0, length, stride) as i:
                 places, count = operands.moved(corner, inner, i), length - i if along else width
@@ -216,24 +228,19 @@ class _Task:
                     operands.store(evaluator, places, count)
             for number, step, total in zip(reductions, steps, sums, strict=True):
                 wide = total.value.to(type_of(step.work))
-                self.absorb(
-                    number,
-                    j,
-                    reduce(wide, partial(combine, step.detail)).splat(self.lanes)
-                    if along
-                    else wide,
-                )
+                if along:
+                    wide = reduce(wide, partial(combine, step.detail)).splat(_FEW)
+                self.absorb(number, j, wide)
 
     def finish(self, start: Sequence[Value]) -> None:
-        f, operands, closing = self.f, self.operands, {o.closing for o in self.graph.outputs}
+        f, operands, closing = self.f, self.per_position, {o.closing for o in self.graph.outputs}
         if False in closing:
             self.clear(self.graph.numbers("scan"))
             self.sweep(start, len(self.graph.passes))
         if True in closing:
             with f.when(self.tile.column.eq(0)), f.loop(0, self.width, self.lanes) as j:
-                places, count = operands.moved(start, operands.columns, j), self.width - j
-                evaluator = operands.at(operands.root, places, count, partial(self.leaf, j, count))
-                operands.store(evaluator, places, count, closing=True)
+                places = operands.moved(start, operands.columns, j)
+                operands.store(self.at(places, j), places, self.width - j, closing=True)
 
 
 @routine
@@ -247,7 +254,10 @@ def reduction(
             tile.origins, operands.rows if along_reduced else operands.columns, position
         )
         for i, reductions in enumerate([*passes, []]):
-            with f.when(~task.split | task.arguments.sweep.eq(i)):
+            is_due = ~task.split | task.arguments.sweep.eq(i)
+            if not reductions and all(output.closing for output in recipe.graph.outputs):
+                is_due &= tile.column.eq(0)  # the other chunks have nothing to write
+            with f.when(is_due):
                 with f.when(task.split):
                     task.gather([number for earlier in passes[:i] for number in earlier])
                 if reductions:
@@ -268,7 +278,7 @@ def _tiling(
 
 
 def prepare(call: Evaluate, target: Target) -> Runner:
-    (*outer, kept), (*beyond, reduced), along = fold_of(call, closing_cost=4)
+    (*outer, kept), (*beyond, reduced), along = fold_of(call, closing_cost=3)
     count, operands = math.prod(call.shape[axis] for axis in call.axes), len(kept.strides)
     segments = _tiling(
         beyond, (1, reduced.length), (1, _SEGMENT if along else _SEGMENT_ROWS), operands

@@ -14,6 +14,8 @@ from fewbits.lanes.evaluate import activate
 from fewbits.lanes.types import F64, I64, PTR, code_type, float_type
 from fewbits.rounding import for_store
 
+_ROWS_AHEAD = 4
+
 
 @routine
 def epilogue(
@@ -31,7 +33,7 @@ def epilogue(
     real, lanes = float_type(work), target.vector_bits // 16
     bias_strides, out_strides = Strides(bias_at), Strides(out_at)
     bias_step, out_step, factor = bias_strides.column, out_strides.column, scale.to(real)
-    lost = f.variable(0)
+    lost, ahead = f.variable(0), _ROWS_AHEAD * out_strides.row
     with f.loop(0, rows) as r:
         bias_row, out_row = bias + r * bias_strides.row, out + r * out_strides.row
         with f.loop(0, columns, lanes) as j:
@@ -46,4 +48,5 @@ def epilogue(
             memory.note_nan(lost, count, z, out_dtype)
             codes = encode(Vectors(target), z, out_dtype, for_store(out_dtype))
             memory.store(out_row + j * out_step, codes, out_step, count)
+            (out_row + (j * out_step + ahead)).prefetch()
     f.exit(lost.value)

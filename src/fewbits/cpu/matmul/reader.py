@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from fewbits.calls import Factor
@@ -87,12 +88,12 @@ class Arithmetic(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """The "half" and "shift" routes skip the rebiasing, and so fall short by 2^deficit."""
+    """The routes but "exact" and "words" skip the rebiasing, and so fall short by 2^deficit."""
 
     dtype: DType
     arithmetic: Arithmetic
     group: int  # values of K in one step of a panel
-    route: Literal["exact", "half", "shift", "words"] = "exact"
+    route: Literal["exact", "half", "shift", "words", "nibbles"] = "exact"
     finite: bool = False
     scale: Format | None = None  # of a microscaled weight
     scales_sums: bool = False  # whether the scale applies to each block's sum, or to each code
@@ -112,7 +113,7 @@ class Reader(NamedTuple):
     @property
     def bits(self) -> int:
         """Of a code, as it is stored."""
-        return self.dtype.bits if self.route == "words" else 8 * self.dtype.itemsize
+        return self.dtype.bits if self.route in ("words", "nibbles") else 8 * self.dtype.itemsize
 
     @property
     def step(self) -> int:
@@ -126,10 +127,12 @@ class Reader(NamedTuple):
         assert isinstance(self.dtype, Format)
         return (FLOAT16 if self.route == "half" else FLOAT32).bias - self.dtype.bias
 
-    def fastest(self, target: Target, finite: bool) -> Reader:
+    def fastest(self, target: Target, weight: Factor) -> Reader:
+        plain, finite = self.arithmetic.operands == FLOAT32, weight.finite
         if self.route == "words":
-            return self._replace(finite=finite)
-        plain = self.arithmetic.operands == FLOAT32
+            shifts = plain and weight.panels and primitives.subnormals_are_free(target)
+            route = "nibbles" if shifts and self.bits == 4 else self.route
+            return self._replace(route=route, finite=finite)
         if not plain or not isinstance(self.dtype, Format):
             return self
         if finite and self.group == 4:
@@ -173,6 +176,11 @@ class Reader(NamedTuple):
             offsets = range(0, self.group * self.bits * width // 8, 4 * width)
             runs = [(address + offset).load(U32[width]) for offset in offsets]
             return bits.decode_words(target, runs, self.dtype)
+        if self.route == "nibbles":
+            assert isinstance(self.dtype, Format)
+            words = address.load(U32[width])
+            low, high = (by_shifting(part, self.dtype) for part in (words << 4, words))
+            return chain.from_iterable(zip(low, high, strict=True))
         if self.group == self.arithmetic.group:
             return [self.convert(target, address.load(code[width * self.group]))]
         words = address.load(uint(code.bits * self.group)[width])

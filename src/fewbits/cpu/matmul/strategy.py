@@ -93,7 +93,7 @@ def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
         exact = exact._replace(group=Bits(dtype.bits).codes_per(32), route="words")
     if folds(b, call.accumulator) and not exact.scale:
         return [InnerLoop("wide", exact, *shape) for shape in (*few, many)]
-    fast = exact.fastest(target, b.finite)
+    fast = exact.fastest(target, b)
     # Scaling sums saves a quarter of the work on one row, and adds up to a fifth on many. The dot
     # instruction finishes a block twice as soon, so there it would cost too much.
     if fast.scale and arithmetic.operands == FLOAT32:
@@ -129,10 +129,12 @@ class Strategy:
 def _best_loop(call: Matmul, target: Target) -> InnerLoop:
     (m, n), k = call.out.shape[-2:], call.a.codes.shape[-1]
     loops = inner_loops(call, target)
+    width = panel_width(target)
+    narrow_rows = _NARROW_ROWS_AMD if AMD in target.features else _NARROW_ROWS
     suits = {
         # Few outputs would leave most of a panel's lanes empty, and a short K a dot product's.
-        "dots": (m <= _DOT_ROWS or 2 * n < panel_width(target)) and k >= panel_width(target),
-        "narrow": m <= (_NARROW_ROWS_AMD if AMD in target.features else _NARROW_ROWS),
+        "dots": (m <= _DOT_ROWS or 2 * n < width) and k >= width,
+        "narrow": m <= narrow_rows and (2 * n > width or m < 4),
     }
     kind = loops[0].kind if suits.get(loops[0].kind) else "wide"
     # Reading the weight costs about as much as two rows, and every tile pays it.
@@ -159,7 +161,7 @@ def choose(call: Matmul, target: Target) -> Strategy:
     if any(scales.block[-1] != WHOLE for scales in on_sums):
         segment = SCALED_SEGMENT
     nanoseconds_per_weight = 0.03 * itemsize + 5 * m / target.vector_bits
-    nanoseconds = math.prod(batch) * n * k * nanoseconds_per_weight
+    nanoseconds = math.prod(batch) * (n * k * nanoseconds_per_weight + 0.1 * m * (n + k) + 150)
     threads = threads_for(nanoseconds)
     grain = (loop.rows, loop.panels * (1 if loop.kind == "dots" else panel_width(target)))
     return Strategy(
