@@ -49,7 +49,7 @@ gpu-bench:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
 
 $(OLDEST_TRITON): | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ triton==3.6.0
 
 $(ARM_PYTHON): | $(BIN)/python
 	tests/arm/install.sh $(VENV)/arm $(BIN)/python
@@ -59,5 +59,5 @@ $(BIN)/python:
 
 # Installs the project with one of its extras.
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -4,9 +4,11 @@ The CPU's tiers run against guard pages. A GPU's kernels are interpreted, and co
 """
 
 import faulthandler
+import math
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import machines
 import numpy as np
@@ -18,6 +20,7 @@ from harness import guarded
 import fewbits as fb
 from fewbits.cli.check import admitted
 from fewbits.cli.samples import product_bound, values_of
+from fewbits.cpu import bands
 from fewbits.formats import FLOATS
 from fewbits.gpu.compiler import compiled
 from fewbits.quantized import with_arrays
@@ -64,11 +67,20 @@ def array(rng, place, shape, dtype):
     return views
 
 
+def perhaps_large(rng, place, shape):
+    """The CPU transposes, joins and repeats the rows only of large arrays."""
+    if place.device == "cpu" and rng.random() < 0.3:
+        axis = rng.integers(len(shape))
+        shape[axis] = shape[axis] * (70_000 // math.prod(shape) + 1) + rng.integers(2)
+    return shape
+
+
 def conversion(rng, place):
     shape = [
         *[pick(rng, [1, 2, 3])] * rng.integers(2),
         *(pick(rng, LENGTHS) for _ in range(rng.integers(1, 3))),
     ]
+    shape = perhaps_large(rng, place, shape)
     x, there = array(rng, place, shape, dtype_for(rng, place))
     options = {"rounding": pick(rng, ["nearest"] * 4 + list(MODES)), "seed": 1}
     dtype, scheme, fmt = dtype_for(rng, place), scheme_of(rng), pick(rng, list(FLOATS))
@@ -126,6 +138,7 @@ def product(rng, place):
 def graph(rng, place):
     shape = [pick(rng, LENGTHS[:9]) for _ in range(rng.integers(1, 4))]
     shape[rng.integers(len(shape))] = pick(rng, LENGTHS)
+    shape = perhaps_large(rng, place, shape)
     narrower = [pick(rng, [n, 1]) for n in shape[rng.integers(len(shape)) :]]
     (x, left), (y, right) = (
         array(rng, place, s, pick(rng, DTYPES[1:5])) for s in (shape, narrower)
@@ -183,7 +196,7 @@ def step(rng, place):
 
 
 def layout(rng, place):
-    shape = [pick(rng, LENGTHS[:11]) for _ in range(rng.integers(1, 5))]
+    shape = perhaps_large(rng, place, [pick(rng, LENGTHS[:11]) for _ in range(rng.integers(1, 5))])
     x, there = array(rng, place, shape, dtype_for(rng, place))
     for _ in range(2):
         name = pick(rng, ["ND", "HWCN", "NC1HWC0", "nChw8c", "FRACTAL_NZ", "FRACTAL_NZ_C0_2"])
@@ -199,7 +212,8 @@ KINDS = (conversion, product, graph, attention, step, layout)
 
 
 def case(place, seed):
-    KINDS[seed % len(KINDS)](np.random.default_rng(seed), place)
+    with mock.patch.object(bands, "_BAND", 1 << 15):
+        KINDS[seed % len(KINDS)](np.random.default_rng(seed), place)
 
 
 class Guarded:

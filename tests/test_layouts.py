@@ -123,6 +123,21 @@ VIEWS = [
 ]
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.T, lambda x: x.reshape(-1, 3), lambda x: x[::-1, 7:], lambda x: x[3:, :300]],
+)
+@pytest.mark.parametrize(("second", "dtype"), [("ND", "float32"), ("FRACTAL_NZ", "float16")])
+def test_a_large_view_is_taken_from_an_unblocked_copy(view, second, dtype, rng):
+    x = rng.standard_normal((333, 470)).astype(np.float16)
+    seen = view(fb.Blocked(guarded(fb.to_layout(x, "FRACTAL_NZ").storage), "FRACTAL_NZ", x.shape))
+    assert "unblocked" in str(fb.explain(fb.to_layout, seen, second, dtype=dtype))
+    with fb.use("reference"):
+        wanted = fb.to_layout(view(x), second, dtype=dtype).storage
+    result = fb.to_layout(seen, second, dtype=dtype).storage
+    np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 @pytest.mark.parametrize(("first", "shape", "view", "restride", "second", "why"), VIEWS)
 def test_a_view_goes_to_the_general_kernel(first, shape, view, restride, second, why, rng):
     x = rng.standard_normal(shape).astype(np.float16)
@@ -147,14 +162,15 @@ def test_random_chains_of_views_and_layouts(where, rng):
             random_chain(rng)
 
 
-def test_a_view_needs_no_memory_but_the_result():
-    view = fb.to_layout(np.ones((1024, 1024), "float16"), "FRACTAL_NZ").T
+@pytest.mark.parametrize(("step", "copies"), [(1, 2), (4, 1)])
+def test_a_view_needs_at_most_one_copy_besides_the_result(step, copies):
+    view = fb.to_layout(np.ones((1024, 1024), "float16"), "FRACTAL_NZ").T[::step]
     fb.to_layout(view, "VNNI")
     tracemalloc.start()
     fb.to_layout(view, "VNNI")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.05 * view.nbytes
+    assert peak < (copies + 0.05) * 2 * np.prod(view.shape)
 
 
 @pytest.mark.parametrize("library", [fb.to_torch, jnp.asarray])

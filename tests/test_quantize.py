@@ -9,6 +9,7 @@ from oracles import assert_same, dequantized, wide
 from test_cast import views
 
 import fewbits as fb
+from fewbits.cpu import bands
 
 SCHEMES = ["fp8", "fp8-tensor", "fp8-block"]
 CUSTOM = [fb.Scheme("e5m2", (1, 32)), fb.Scheme("e4m3fnuz", (None, 1)), fb.Scheme("e3m4", (5, 7))]
@@ -53,6 +54,21 @@ def test_any_view_is_as_its_contiguous_copy(backend, scheme, x):
     assert_same(q.scale, expected.scale)
     assert_same(q.data, expected.data)
     assert_same(fb.dequantize(q), dequantized(q))
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp6", "nvfp4", CUSTOM[2]], ids=str)
+def test_large_arrays_of_short_or_strided_rows(rng, scheme, monkeypatch):
+    monkeypatch.setattr(bands, "_BAND", 1 << 16)
+    whole = (rng.standard_normal((3, 481, 96)) * rng.lognormal(0, 3, (481, 1))).astype("bfloat16")
+    x = guarded(whole)
+    for view in (x, x.reshape(-1, 3), x.reshape(481, -1).T, x.swapaxes(0, 1), x[:, ::-1, 32:]):
+        q = fb.quantize(view, scheme)
+        with fb.use("reference"):
+            expected = fb.quantize(view, scheme)
+        assert q.global_scale == expected.global_scale
+        assert_same(q.scale, expected.scale)
+        assert_same(q.data, expected.data)
+        assert_same(fb.dequantize(q), dequantized(q))
 
 
 def test_grids_of_a_stack(backend, rng):

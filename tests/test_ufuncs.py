@@ -347,6 +347,18 @@ def test_many_short_rows_and_repeated_ones(backend, shape, rng):
     assert (fb.add(x, x.reshape(-1, shape[-1])[5], out=x) == wanted).all()
 
 
+@pytest.mark.parametrize("shape", [(1101, 1030), (3, 400_001), (400_001, 3), (5, 300, 701)])
+def test_transposed_operands_of_several_bands(shape, rng):
+    x, y = (guarded(rng.integers(-9, 9, shape[::-1]).astype(t)).T for t in ("float32", "int8"))
+    both = fb.fuse(lambda x, y, row, column: (x * y + row - column, fb.max(x + y, -1)))
+    total, most = both(x, y, x[..., :1, :], y[..., :1])
+    assert (total == x * y + x[..., :1, :] - y[..., :1]).all()
+    assert (most == (x + y).max(-1)).all()
+    assert (fb.add(x, y, out=guarded(np.zeros(shape, "float32"))) == x + y).all()
+    wanted, room = x + 1, x.T.reshape(shape)
+    assert (fb.add(x, 1, out=room) == wanted).all()
+
+
 def test_a_nan_in_the_last_of_many_short_rows_is_reported():
     x = np.zeros((30_001, 3), "float32")
     x[-1, -1] = np.nan

@@ -108,9 +108,10 @@ def strided_boxes(call: Relayout) -> list[Box]:
     return list(_boxes(call, steps_of(call.source), 0))
 
 
-def gathered_boxes(call: Relayout) -> list[Box]:
-    """The source's start and strides count the row-major values of its whole array, not bytes."""
-    return list(_boxes(call, [((1, stride),) for stride in call.view.strides], call.view.offset))
+def gathered_boxes(call: Relayout, unit: int = 1) -> list[Box]:
+    """The source's start and strides count the row-major values of its whole array, by `unit`s."""
+    steps = [((1, stride * unit),) for stride in call.view.strides]
+    return list(_boxes(call, steps, call.view.offset * unit))
 
 
 def radices(side: Stored) -> list[list[tuple[int, int]]]:

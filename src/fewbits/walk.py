@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fewbits.arrays import Shape, Spec, contiguous
-from fewbits.calls import Cast, Evaluate
+from fewbits.calls import Cast, Evaluate, Scales
 from fewbits.formats import UINT8
 from fewbits.schemes import WHOLE
 
 _SHORT = 8  # an axis with fewer elements is not worth running along
+_LONG = 512  # a row whose own overhead no longer counts
 
 
 class Axis(NamedTuple):
@@ -74,6 +76,31 @@ def walk_of(call: Cast) -> Walk:
     return _block_walk(
         shape, [source, out, call.scales.grid.strides, index], call.scales.block, may_turn
     )
+
+
+def with_long_rows(call: Cast) -> Cast:
+    """Many short rows of a scaled cast as fewer, longer ones, while blocks and strides allow."""
+    if call.scales is None or len(call.source.shape) < 2 or call.work < 1 << 16:
+        return call
+    (*outer, rows, columns), (grid, (*blocks, height, width)) = call.source.shape, call.scales
+    width, shape = min(width, columns), (*outer, rows * columns)
+    if height >= rows and width == columns:
+        width, count, step = WHOLE, 1, 0
+    elif height == 1 and not columns % width:
+        count, step = shape[-1] // width, grid.strides[-1 if width < columns else -2]
+        if grid.strides[-2] != columns // width * step:
+            return call
+    else:
+        return call
+    specs = []
+    for spec, sub_byte in ((call.source, call.sub_byte_source), (call.out, call.sub_byte_out)):
+        items, rest = divmod(columns * (spec.dtype.bits if sub_byte else 8), 8)
+        if columns >= _LONG or rest or spec.strides[-2] != items * spec.strides[-1]:
+            return call
+        specs.append(replace(spec, shape=shape, strides=(*spec.strides[:-2], spec.strides[-1])))
+    grid = replace(grid, shape=(*grid.shape[:-2], count), strides=(*grid.strides[:-2], step))
+    scales = Scales(grid, (*blocks, width))
+    return with_long_rows(replace(call, source=specs[0], out=specs[1], scales=scales))
 
 
 def step_walk(specs: Sequence[Spec]) -> Walk:

@@ -28,7 +28,8 @@ MATRIX = {
     "gfx1100": (r"v_wmma\w*f16", None),
     "gfx1201": (r"v_wmma\w*f16", r"v_wmma\w*fp8_fp8"),
 }
-WITH_EVERY_TRITON = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "gfx90a", "gfx942")
+THOROUGH, ALSO_QUICK = ("sm_75", "sm_90", "gfx942"), ("sm_80", "sm_89", "sm_100", "gfx90a")
+MARKS = dict.fromkeys(THOROUGH, pytest.mark.every_triton) | dict.fromkeys(ALSO_QUICK, ())
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -119,18 +120,12 @@ def check_arithmetic(name, target, kernel):
 
 
 @pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param(
-            t, marks=pytest.mark.every_triton if t in WITH_EVERY_TRITON else pytest.mark.slow
-        )
-        for t in support.TARGETS
-    ],
+    "target", [pytest.param(t, marks=MARKS.get(t, pytest.mark.slow)) for t in support.TARGETS]
 )
 def test_every_admitted_kernel_compiles(target, tmp_path):
     programs = {}
     with simulated.machine_with(target, run=lambda *_: None) as machine:
-        for function, *arguments in calls(thorough=target in ("sm_75", "sm_90", "gfx942")):
+        for function, *arguments in calls(thorough=target in THOROUGH):
             name, machine.launches = fb.explain(function, *arguments).kernel, []
             function(*arguments)
             programs |= {

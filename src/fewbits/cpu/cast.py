@@ -23,7 +23,7 @@ from fewbits.lanes.scaling import Conversion, convert
 from fewbits.lanes.types import F32, I64, PTR, U64, code_type
 from fewbits.lanes.values import minimum, select
 from fewbits.layouts import round_up
-from fewbits.walk import Walk, walk_of
+from fewbits.walk import Walk, walk_of, with_long_rows
 
 _PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
 _STREAM_FROM = 32 << 20  # output bytes, past which no last-level cache would keep them
@@ -203,7 +203,7 @@ def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals
 
 
 def prepare(call: Cast, target: Target) -> Runner:
-    walk = walk_of(call)
+    walk = walk_of(call := with_long_rows(call))
     tiling = tiling_of(walk, call.source.dtype.itemsize, scaled=call.scales is not None)
     start = launch(call, walk, tiling, converter(call, target, walk))
 

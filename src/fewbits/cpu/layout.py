@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 
 from fewbits import boxes
-from fewbits.calls import Relayout
+from fewbits.arrays import Buffer, allocate_aligned, contiguous
+from fewbits.calls import Relayout, Stored
 from fewbits.cpu import memory, tiers
 from fewbits.cpu.tiling import tiling_of
 from fewbits.cpu.transpose import ADDRESSES, Move, all_of, begin, converted, launch, moves
@@ -16,6 +18,8 @@ from fewbits.lanes.layout import stored_at
 from fewbits.lanes.scaling import Conversion
 from fewbits.lanes.types import I64, U64, code_type
 from fewbits.lanes.values import minimum
+from fewbits.layout import ND, Placement
+from fewbits.views import View
 from fewbits.walk import walk_of
 
 _GATHERED = 16  # lanes
@@ -63,7 +67,36 @@ def _gathering(box: boxes.Box, axes: list[list[tuple[int, int]]], target: Target
     )
 
 
+def _takes_most(call: Relayout) -> bool:
+    """Whether a view is large, and sees enough of its storage for all of that to be unblocked."""
+    return call.work >= max(1 << 16, call.source.spec.size // 2)
+
+
+def _by_way_of_rows(call: Relayout, target: Target) -> Runner:
+    """Once the values are in row-major order, any view of them is strided."""
+    shape, dtype = call.source.placement.shape, call.source.spec.dtype
+    plain = Stored(contiguous(dtype, shape), Placement.of(call.name, ND, shape, dtype.itemsize))
+    unblock = _prepare(replace(call, view=View.whole(shape), out=plain), target)
+    finish = all_of(
+        [move for box in boxes.gathered_boxes(call, dtype.itemsize) for move in moves(box, target)]
+    )
+
+    def run(source: Buffer, out: Buffer) -> object:
+        unblock(source, rows := allocate_aligned(plain.spec))
+        return finish(rows, out)
+
+    return run
+
+
+def _summarize_gather(call: Relayout, _: Target) -> str:
+    if _takes_most(call):
+        return "the storage is unblocked into a copy, in which the view is strided"
+    return "each element is found by its index"
+
+
 def _prepare_gather(call: Relayout, target: Target) -> Runner:
+    if _takes_most(call):
+        return _by_way_of_rows(call, target)
     axes = boxes.radices(call.source)
     return all_of([_gathering(box, axes, target) for box in boxes.gathered_boxes(call)])
 
@@ -74,7 +107,5 @@ KERNELS = [
         lambda *_: "strided boxes, transposed in registers",
         lambda call, _: boxes.objections(call),
     ),
-    *tiers.kernels(
-        _prepare_gather, lambda *_: "each element is found by its index", tiers=[tiers.GATHER]
-    ),
+    *tiers.kernels(_prepare_gather, _summarize_gather, tiers=[tiers.GATHER]),
 ]

@@ -14,6 +14,7 @@ import numpy as np
 from fewbits.arrays import Buffer, as_buffer, contiguous
 from fewbits.calls import NO_GLOBALS, Cast, Quantize, Scales
 from fewbits.cpu import cast, memory, scales, tiers
+from fewbits.cpu.bands import Bands, as_copied, copier
 from fewbits.cpu.decode import Vectors
 from fewbits.cpu.peaks import SHORT_BLOCKS, raise_peaks
 from fewbits.cpu.tiling import tiling_of, whole_blocks
@@ -26,7 +27,9 @@ from fewbits.lanes.scaling import fitted, power_of_two
 from fewbits.lanes.types import F64, I64, PTR, U8, code_type, float_type, sint
 from fewbits.lanes.values import select
 from fewbits.schemes import WHOLE, ScaleRule
-from fewbits.walk import walk_of
+from fewbits.walk import merged, walk_of, with_long_rows
+
+_SHORT_RUN = 256  # elements
 
 
 class _Context(Record):
@@ -139,7 +142,11 @@ def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
         return lambda _: 1.0
     rank, (top, lowest, highest) = len(call.source.shape), call.global_fit
     whole = Scales(contiguous(FLOAT32, (1,) * rank), (WHOLE,) * rank)
-    peak_of = _surveyor(call.encode, target, whole, finite_only=True)
+    order = sorted(range(rank), key=lambda axis: -abs(call.source.strides[axis]))
+    shape, strides = (tuple(t[i] for i in order) for t in (call.source.shape, call.source.strides))
+    source = replace(call.source, shape=shape, strides=strides)  # any order will do
+    reading = with_long_rows(Cast(source, source, call.encode.rounding, whole))
+    peak_of = _surveyor(reading, target, reading.scales or whole, finite_only=True)
 
     def run(source: Buffer) -> float:
         peak = peak_of(source).owner
@@ -150,7 +157,14 @@ def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
     return run
 
 
-def prepare(call: Quantize, target: Target) -> Runner:
+def _with_cast(call: Quantize, encode: Cast) -> Quantize:
+    assert encode.scales
+    return replace(call, source=encode.source, encode=encode, scales=encode.scales)
+
+
+def _direct(call: Quantize, target: Target) -> Runner:
+    """It is given the global scale."""
+    call = _with_cast(call, with_long_rows(call.encode))
     source, element, walk = call.source, call.element, walk_of(call.encode)
     work, size = working_format(source.dtype), source.dtype.itemsize
     chooses = not (call.given and element.has_nan)
@@ -164,16 +178,63 @@ def prepare(call: Quantize, target: Target) -> Runner:
     tiling = tiling or tiling_of(walk, size, True)
     launch = cast.launch(call.encode, walk, tiling, task, chooser.address if chooses else 0)
     context = _context(target, call.encode, walk.block[-1], element.has_nan) if chooses else None
-    global_scale_of = _global_scale(call, target)
+
+    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float) -> None:
+        peaks = peaks_of(source) if peaks_of else None
+        surveyed = peaks.address if peaks else 0
+        rest = context(surveyed, call.fit.lowest, call.fit.highest) if context else b""
+        launch(cast.arguments(source, out, key, grid.address, (factor, 1.0)) + rest)
+
+    return run
+
+
+def _bands(call: Quantize) -> Bands | None:
+    """For a large source that would be gathered, or read in short runs. Noise goes by position."""
+    source, block = call.source, call.scales.block
+    if source.size < 1 << 16 or call.encode.rounding.mode == "stochastic":
+        return None
+    *outer, last = merged(source.shape, [source.strides], range(len(block)))
+    if last.strides == (source.dtype.itemsize,) and (not outer or last.length > _SHORT_RUN):
+        return None
+    return Bands.of(source, {axis: n for axis, n in enumerate(block[:-1]) if n != WHOLE})
+
+
+def _in_bands(call: Quantize, target: Target, bands: Bands) -> Runner:
+    (grid_spec, block), codes = call.scales, call.encode.out
+    height = block[bands.axis]
+
+    def prepare(count: int) -> tuple[Callable[[Buffer], Buffer], Runner]:
+        source, scales = bands.part(call.source, count), bands.part(grid_spec, -(-count // height))
+        encode = replace(
+            call.encode,
+            source=as_copied(source),
+            out=bands.part(codes, count),
+            scales=Scales(scales, block),
+        )
+        return copier(source, target), _direct(_with_cast(call, encode), target)
+
+    plans = list(bands.plans(prepare))
+
+    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float) -> None:
+        for start, (copy, part) in plans:
+            band, scales = (
+                bands.at(source, call.source, start),
+                bands.at(grid, grid_spec, start // height),
+            )
+            part(copy(band), bands.at(out, codes, start), key, scales, factor)
+
+    return run
+
+
+def prepare(call: Quantize, target: Target) -> Runner:
+    bands, global_scale_of = _bands(call), _global_scale(call, target)
+    encode = _in_bands(call, target, bands) if bands else _direct(call, target)
 
     def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float | None) -> float:
         if not source.spec.size and not call.given:
             grid.numpy(call.scales.grid).fill(1)
         factor = factor or global_scale_of(source)
-        peaks = peaks_of(source) if peaks_of else None
-        surveyed = peaks.address if peaks else 0
-        rest = context(surveyed, call.fit.lowest, call.fit.highest) if context else b""
-        launch(cast.arguments(source, out, key, grid.address, (factor, 1.0)) + rest)
+        encode(source, out, key, grid, factor)
         return factor
 
     return run

@@ -4,44 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
 
-from fewbits.arrays import Buffer, Spec, allocate, contiguous
-from fewbits.calls import Cast, Evaluate
-from fewbits.cpu import tiers, transpose
+from fewbits.arrays import Buffer
+from fewbits.calls import Evaluate
+from fewbits.cpu import tiers
+from fewbits.cpu.bands import Bands, as_copied, copier, is_transposed
 from fewbits.cpu.evaluate import elementwise, reductions
 from fewbits.dispatch import Runner
-from fewbits.formats import Integer
 from fewbits.jit.compiler import Target
-from fewbits.rounding import for_store
 from fewbits.walk import Axis, merged
 
 _SHORT_ROW, _LONG_ROW = 64, 2048  # elements
 
 
-def _restrided(call: Evaluate, i: int, like: Spec) -> Evaluate:
-    new = replace(call.inputs[i], strides=like.broadcast_to(like.shape).strides)
-    return replace(call, inputs=(*call.inputs[:i], new, *call.inputs[i + 1 :]))
+def _with_copies(call: Evaluate, target: Target, copied: Sequence[int]) -> Runner:
+    copiers = {i: copier(call.inputs[i], target) for i in copied}
+    specs = tuple(as_copied(spec) if i in copiers else spec for i, spec in enumerate(call.inputs))
+    run = _direct(replace(call, inputs=specs), target)
+    return lambda inputs, *rest: run(_copies(inputs, copiers), *rest)
 
 
-def _copier(spec: Spec, target: Target) -> Callable[[Buffer], Buffer]:
-    """A function that gives a contiguous copy of such an array."""
-    bits = Integer.as_wide_as(spec.dtype)
-    dense = contiguous(bits, spec.shape)
-    move = transpose.prepare(Cast(replace(spec, dtype=bits), dense, for_store(bits)), target)
-
-    def copy(source: Buffer) -> Buffer:
-        move(source, result := allocate(dense), 0)
-        return result
-
-    return copy
-
-
-def _with_copy(
-    i: int, copy: Callable[[Buffer], Buffer], run: Runner, inputs: Sequence[Buffer], *rest: Any
-) -> Any:
-    return run((*inputs[:i], copy(inputs[i]), *inputs[i + 1 :]), *rest)
+def _copies(
+    inputs: Sequence[Buffer], copiers: dict[int, Callable[[Buffer], Buffer]]
+) -> list[Buffer]:
+    return [copiers[i](x) if i in copiers else x for i, x in enumerate(inputs)]
 
 
 def _short_rows(call: Evaluate) -> list[Axis] | None:
@@ -71,9 +57,7 @@ def _in_long_rows(call: Evaluate, target: Target, axes: list[Axis]) -> Runner:
     steps, copiers = list(alongs), {}
     for i, spec in enumerate(call.inputs):
         if alongs[i] and not downs[i]:
-            copiers[i] = _copier(
-                replace(spec, shape=(group, width), strides=(0, alongs[i])), target
-            )
+            copiers[i] = copier(replace(spec, shape=(group, width), strides=(0, alongs[i])), target)
             steps[i] = spec.dtype.itemsize
 
     def part(*shape: int) -> Runner:
@@ -90,7 +74,7 @@ def _in_long_rows(call: Evaluate, target: Target, axes: list[Axis]) -> Runner:
     parts += [(rows - rest, part(1, rest * width))] if rest else []
 
     def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
-        arrays = [copiers[i](x) if i in copiers else x for i, x in enumerate((*inputs, *outs))]
+        arrays = [*_copies(inputs, copiers), *outs]
         lost = False
         for row, start in parts:
             moved = [x.moved(row * down) for x, down in zip(arrays, downs, strict=True)]
@@ -105,8 +89,7 @@ def _direct(call: Evaluate, target: Target) -> Runner:
     for i, spec in enumerate(call.inputs):
         is_sparse = spec.span[1] - spec.span[0] > spec.size * spec.dtype.itemsize
         if is_sparse and call.work >= max(16 * spec.size, 1 << 16):
-            run = _direct(_restrided(call, i, contiguous(spec.dtype, spec.shape)), target)
-            return partial(_with_copy, i, _copier(spec, target), run)
+            return _with_copies(call, target, [i])
     if not any(result.size for result in call.results):
         return lambda *_: False
     if axes := _short_rows(call):
@@ -114,35 +97,43 @@ def _direct(call: Evaluate, target: Target) -> Runner:
     return (reductions.prepare if call.reduces else elementwise.prepare)(call, target)
 
 
-def _transposition(call: Evaluate) -> tuple[int, Cast] | None:
-    """An input that runs across the only result, and its copy into the room of that result."""
-    out, *others = call.outputs
-    if others or out.shape != call.shape or call.graph.outputs[0].closing:
-        return None
-    bits = Integer.as_wide_as(out.dtype)
-    for i, spec in enumerate(call.inputs):
-        copy = Cast(replace(spec, dtype=bits), replace(out, dtype=bits), for_store(bits))
-        fits = (spec.shape, spec.dtype.itemsize) == (out.shape, out.dtype.itemsize)
-        if fits and transpose.crosses(copy):
-            return i, copy
-    return None
+def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -> Runner:
+    def prepare(count: int) -> Runner:
+        inputs, outputs = (
+            tuple(bands.part(spec, count) for spec in specs)
+            for specs in (call.inputs, call.outputs)
+        )
+        shape = inputs[copied[0]].shape
+        part = replace(call, shape=shape, inputs=inputs, outputs=outputs)
+        return _with_copies(part, target, copied)
+
+    plans = list(bands.plans(prepare))
+
+    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
+        lost = False
+        for start, part in plans:
+            moved = (
+                [bands.at(*pair, start) for pair in zip(buffers, specs, strict=True)]
+                for buffers, specs in ((inputs, call.inputs), (outs, call.outputs))
+            )
+            lost |= part(*moved, scalars)
+        return lost
+
+    return run
 
 
 def _prepare(call: Evaluate, target: Target) -> Runner:
-    """Transposing an input first, and then working in place, is quicker than gathering it."""
-    if (found := _transposition(call)) is None:
-        return _direct(call, target)
-    i, copy = found
-    move, in_place = transpose.prepare(copy, target), _direct(_restrided(call, i, copy.out), target)
-    gathering = cache(lambda: _direct(call, target))
-
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> Any:
-        if any(x.overlaps(outs[0]) for x in inputs):
-            return gathering()(inputs, outs, scalars)
-        move(inputs[i], outs[0], 0)
-        return in_place((*inputs[:i], outs[0], *inputs[i + 1 :]), outs, scalars)
-
-    return run
+    """Where the result runs across an input, transposing that is quicker than gathering it."""
+    whole = [spec for spec in call.outputs if spec.shape == call.shape]
+    in_order = any(spec.strides[-1:] == (spec.dtype.itemsize,) for spec in whole)
+    copied = [
+        i
+        for i, spec in enumerate(call.inputs)
+        if in_order and spec.shape == call.shape and is_transposed(spec)
+    ]
+    kept = {axis: 1 for axis in range(len(call.shape)) if axis not in call.axes}
+    bands = Bands.of(call.inputs[copied[0]], kept) if copied else None
+    return _in_bands(call, target, bands, copied) if bands else _direct(call, target)
 
 
 def _summarize(call: Evaluate, target: Target) -> str:

@@ -1,0 +1,77 @@
+"""Awkwardly strided inputs, copied a band at a time so that a kernel can run straight along."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+from fewbits.arrays import Buffer, Spec, allocate, contiguous
+from fewbits.calls import Cast
+from fewbits.cpu import transpose
+from fewbits.formats import Integer
+from fewbits.jit.compiler import Target
+from fewbits.rounding import for_store
+
+_BAND, _LARGEST_BAND = 1 << 22, 1 << 24  # bytes; on Zen 4, smaller bands are slower
+
+_Plan = TypeVar("_Plan")
+
+
+def _copying(spec: Spec) -> Cast:
+    bits = Integer.as_wide_as(spec.dtype)
+    return Cast(replace(spec, dtype=bits), contiguous(bits, spec.shape), for_store(bits))
+
+
+def is_transposed(spec: Spec) -> bool:
+    """And large enough to be worth compiling for."""
+    return transpose.crosses(_copying(spec))
+
+
+def copier(spec: Spec, target: Target) -> Callable[[Buffer], Buffer]:
+    """A function that gives a contiguous copy of such an array."""
+    move = transpose.prepare(call := _copying(spec), target)
+
+    def copy(source: Buffer) -> Buffer:
+        move(source, result := allocate(call.out), 0)
+        return result
+
+    return copy
+
+
+def as_copied(spec: Spec) -> Spec:
+    return contiguous(spec.dtype, spec.shape).broadcast_to(spec.shape)
+
+
+class Bands(NamedTuple):
+    axis: int
+    length: int
+    step: int
+
+    @staticmethod
+    def of(spec: Spec, grains: Mapping[int, int]) -> Bands | None:
+        """Along the longest of these axes, each of which may be cut at multiples of its grain."""
+        if not grains:
+            return None
+        axis = max(grains, key=lambda i: spec.shape[i] // grains[i])
+        length, grain = spec.shape[axis], math.lcm(grains[axis], 32)
+        size = spec.size // length * spec.dtype.itemsize
+        step = min(length, max(_BAND // size // grain, 1) * grain)
+        return Bands(axis, length, step) if step * size <= _LARGEST_BAND else None
+
+    def part(self, spec: Spec, count: int) -> Spec:
+        """The first `count` along the axis, unless the array is repeated along it."""
+        shape = list(spec.shape)
+        shape[self.axis] = min(shape[self.axis], count)
+        return replace(spec, shape=tuple(shape))
+
+    def at(self, buffer: Buffer, spec: Spec, start: int) -> Buffer:
+        return buffer.moved(start * spec.strides[self.axis] * (spec.shape[self.axis] > 1))
+
+    def plans(self, prepare: Callable[[int], _Plan]) -> Iterator[tuple[int, _Plan]]:
+        """Each band's start, and what has been prepared for its length."""
+        prepare = cache(prepare)
+        for start in range(0, self.length, self.step):
+            yield start, prepare(min(self.step, self.length - start))
