@@ -4,6 +4,9 @@ PYTHONS ?= python3.11 python3.12 python3.13
 SEEDS ?= cpu 0 3000
 BIN := $(VENV)/bin
 
+# pip is spared compiling every module, so Python must keep those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
 ARM_PYTHON := $(VENV)/arm/usr/bin/emulated

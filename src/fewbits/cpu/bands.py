@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from fewbits.arrays import Buffer, Spec, allocate, contiguous
 from fewbits.calls import Cast
@@ -17,6 +17,7 @@ from fewbits.rounding import for_store
 
 _BAND, _LARGEST_BAND = 1 << 22, 1 << 24  # bytes; on Zen 4, smaller bands are slower
 
+Copier: TypeAlias = Callable[[Buffer], Buffer]
 _Plan = TypeVar("_Plan")
 
 
@@ -30,7 +31,7 @@ def is_transposed(spec: Spec) -> bool:
     return transpose.crosses(_copying(spec))
 
 
-def copier(spec: Spec, target: Target) -> Callable[[Buffer], Buffer]:
+def copier(spec: Spec, target: Target) -> Copier:
     """A function that gives a contiguous copy of such an array."""
     move = transpose.prepare(call := _copying(spec), target)
 
@@ -39,6 +40,11 @@ def copier(spec: Spec, target: Target) -> Callable[[Buffer], Buffer]:
         return result
 
     return copy
+
+
+def copies(inputs: Sequence[Buffer], copiers: Mapping[int, Copier]) -> list[Buffer]:
+    """With a copy in place of each that has a copier."""
+    return [copiers[i](x) if i in copiers else x for i, x in enumerate(inputs)]
 
 
 def as_copied(spec: Spec) -> Spec:

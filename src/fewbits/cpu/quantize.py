@@ -14,7 +14,7 @@ import numpy as np
 from fewbits.arrays import Buffer, as_buffer, contiguous
 from fewbits.calls import NO_GLOBALS, Cast, Quantize, Scales
 from fewbits.cpu import cast, memory, scales, tiers
-from fewbits.cpu.bands import Bands, as_copied, copier
+from fewbits.cpu.bands import Bands, Copier, as_copied, copier
 from fewbits.cpu.decode import Vectors
 from fewbits.cpu.peaks import SHORT_BLOCKS, raise_peaks
 from fewbits.cpu.tiling import tiling_of, whole_blocks
@@ -203,7 +203,7 @@ def _in_bands(call: Quantize, target: Target, bands: Bands) -> Runner:
     (grid_spec, block), codes = call.scales, call.encode.out
     height = block[bands.axis]
 
-    def prepare(count: int) -> tuple[Callable[[Buffer], Buffer], Runner]:
+    def prepare(count: int) -> tuple[Copier, Runner]:
         source, scales = bands.part(call.source, count), bands.part(grid_spec, -(-count // height))
         encode = replace(
             call.encode,

@@ -2,86 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fewbits.arrays import Buffer
 from fewbits.calls import Evaluate
 from fewbits.cpu import tiers
-from fewbits.cpu.bands import Bands, as_copied, copier, is_transposed
-from fewbits.cpu.evaluate import elementwise, reductions
+from fewbits.cpu.bands import Bands, as_copied, copier, copies, is_transposed
+from fewbits.cpu.evaluate import elementwise, reductions, short_rows
 from fewbits.dispatch import Runner
 from fewbits.jit.compiler import Target
-from fewbits.walk import Axis, merged
-
-_SHORT_ROW, _LONG_ROW = 64, 2048  # elements
 
 
 def _with_copies(call: Evaluate, target: Target, copied: Sequence[int]) -> Runner:
     copiers = {i: copier(call.inputs[i], target) for i in copied}
     specs = tuple(as_copied(spec) if i in copiers else spec for i, spec in enumerate(call.inputs))
     run = _direct(replace(call, inputs=specs), target)
-    return lambda inputs, *rest: run(_copies(inputs, copiers), *rest)
-
-
-def _copies(
-    inputs: Sequence[Buffer], copiers: dict[int, Callable[[Buffer], Buffer]]
-) -> list[Buffer]:
-    return [copiers[i](x) if i in copiers else x for i, x in enumerate(inputs)]
-
-
-def _short_rows(call: Evaluate) -> list[Axis] | None:
-    """The axes of many short rows that only a repeated row keeps from being one long one."""
-    if call.reduces or call.graph.numbers("index") or call.work < 1 << 16:
-        return None
-    strides = [spec.broadcast_to(call.shape).strides for spec in call.inputs + call.outputs]
-    axes = merged(call.shape, strides, range(len(call.shape)))
-    if len(axes) != 2 or axes[1].length >= _SHORT_ROW:
-        return None
-    steps = enumerate(zip(axes[0].strides, axes[1].strides, strict=True))
-    fit = (
-        down == along * axes[1].length or (not down and i < len(call.inputs))
-        for i, (down, along) in steps
-    )
-    return axes if all(fit) else None
-
-
-def _in_long_rows(call: Evaluate, target: Target, axes: list[Axis]) -> Runner:
-    """Repeat such rows in memory, and take that many rows of the others at a time."""
-    (rows, downs), (width, alongs) = axes
-    group, specs, count = (
-        min(rows, _LONG_ROW // width & -32),
-        call.inputs + call.outputs,
-        len(call.inputs),
-    )
-    steps, copiers = list(alongs), {}
-    for i, spec in enumerate(call.inputs):
-        if alongs[i] and not downs[i]:
-            copiers[i] = copier(replace(spec, shape=(group, width), strides=(0, alongs[i])), target)
-            steps[i] = spec.dtype.itemsize
-
-    def part(*shape: int) -> Runner:
-        views = tuple(
-            replace(spec, shape=shape, strides=(down * group, step))
-            for spec, down, step in zip(specs, downs, steps, strict=True)
-        )
-        return elementwise.prepare(
-            replace(call, shape=shape, inputs=views[:count], outputs=views[count:]), target
-        )
-
-    whole, rest = divmod(rows, group)
-    parts = [(0, part(whole, group * width))]
-    parts += [(rows - rest, part(1, rest * width))] if rest else []
-
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
-        arrays = [*_copies(inputs, copiers), *outs]
-        lost = False
-        for row, start in parts:
-            moved = [x.moved(row * down) for x, down in zip(arrays, downs, strict=True)]
-            lost |= start(moved[:count], moved[count:], scalars)
-        return lost
-
-    return run
+    return lambda inputs, *rest: run(copies(inputs, copiers), *rest)
 
 
 def _direct(call: Evaluate, target: Target) -> Runner:
@@ -92,8 +29,8 @@ def _direct(call: Evaluate, target: Target) -> Runner:
             return _with_copies(call, target, [i])
     if not any(result.size for result in call.results):
         return lambda *_: False
-    if axes := _short_rows(call):
-        return _in_long_rows(call, target, axes)
+    if axes := short_rows.axes_of(call):
+        return short_rows.prepare(call, target, axes)
     return (reductions.prepare if call.reduces else elementwise.prepare)(call, target)
 
 
