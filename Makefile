@@ -42,7 +42,7 @@ lint: $(VENV)/.with-test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.with-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --write
 
 # These two install nothing: they use the torch, Triton and CuPy that $(PYTHON) has.
 gpu-test:

@@ -67,8 +67,9 @@ def decode(kind):
 
 
 _MEMORY = """
-import re, sys, torch, fewbits as fb
-peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+import sys, torch, fewbits as fb
+from fewbits.cli.machine import memory
+peak = lambda: memory("VmHWM")
 def work(length):
     q, k, v = (torch.ones(1, length, 64, dtype=torch.bfloat16).requires_grad_() for _ in range(3))
     before = peak()

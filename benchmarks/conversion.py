@@ -1,6 +1,5 @@
 """The time and peak memory of converting a checkpoint of several GB. Linux only."""
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -13,8 +12,9 @@ import fewbits as fb
 _SCRIPT = """
 import sys
 from fewbits.cli import main
+from fewbits.cli.machine import memory
 status = main(sys.argv[1:])
-print(open("/proc/self/status").read())
+print(memory("VmHWM"))
 sys.exit(status)
 """
 
@@ -22,7 +22,7 @@ sys.exit(status)
 def _run(folder, command):
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, "-c", _SCRIPT, *command.split()], cwd=folder)
-    peak = 1024 * int(re.search(rb"VmHWM:\s*(\d+)", output)[1])
+    peak = int(output.split()[-1])
     return f"| `fewbits {command}` | {time.perf_counter() - start:.1f} s | {peak / 1e6:.0f} MB |"
 
 

@@ -58,16 +58,15 @@ def _speeds(model):
 
 
 _MEMORY = """
-import re, sys
+import sys
 from benchmarks import models
+from fewbits.cli.machine import memory
 from fewbits.torch.generation import weight_bytes
-def status(key):
-    return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 tiny, name, scheme = sys.argv[1:]
 models.moments(models.load(tiny, scheme), 16, 4)
-framework, model = status("VmRSS"), models.load(name, scheme)
+framework, model = memory("VmRSS"), models.load(name, scheme)
 models.moments(model, 16, 32)
-print(weight_bytes(model), status("VmRSS") - framework, status("VmHWM") - framework)
+print(weight_bytes(model), memory("VmRSS") - framework, memory("VmHWM") - framework)
 """
 
 

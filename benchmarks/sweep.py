@@ -1,6 +1,5 @@
 """Awkward shapes beside torch, in search of cliffs. The table lists the worst of each family."""
 
-import re
 import sys
 import time
 from functools import cache, partial
@@ -10,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import fewbits as fb
+from fewbits.cli.machine import memory
 
 _ROWS = (1, 2, 3, 5, 8, 9, 13, 16, 31, 33, 64, 127, 256, 1021, 4096)
 _SHAPES = [
@@ -180,9 +180,6 @@ def growth_table():
 
 
 def _extra_memory(call):
-    def peak():
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before, result = peak(), call()
-    return max(0, peak() - before - getattr(result, "nbytes", 0))
+    before, result = memory("VmHWM"), call()
+    return max(0, memory("VmHWM") - before - getattr(result, "nbytes", 0))

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fewbits as fb
+import fewbits.torch as fbt
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,7 +32,9 @@ def test_the_first_example_of_the_readme(capsys):
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
     listed = set(re.findall(r"`(\w+)[`(]", text))
-    assert set(fb.__all__) - listed == set()
+    hidden = {"abs", "all", "any", "divmod", "max", "min", "pow", "sum"}
+    listed |= {part for name in re.findall(r"`(fewbits[\w.]+)`", text) for part in name.split(".")}
+    assert {*fb.__all__, *hidden, *fbt.__all__, *fbt.optim.__all__} - listed == set()
 
 
 def test_the_reference_lists_exactly_the_public_attributes(tmp_path):
@@ -39,12 +43,14 @@ def test_the_reference_lists_exactly_the_public_attributes(tmp_path):
     blocked = fb.to_layout(np.ones(2), "ND")
     fb.save(path := tmp_path / "q.safetensors", {"q": q})
     made = fb.pack(q), fb.load(path), fb.explain(fb.dequantize, q)
+    report = fbt.quantize_(torch.nn.Linear(2, 2), "fp8")
+    made += report, report.layers[0]
     for x in (q, q.scheme, q.scheme.element, blocked, blocked.layout, *made):
         row = re.search(rf"^\| `{type(x).__name__}` \|(.*)", text, re.MULTILINE)[1]
         assert set(re.findall(r"\w+", row)) == {name for name in dir(x) if name[0] != "_"}
 
 
-@pytest.mark.parametrize("page", ["training", "layouts", "models", "arrays"])
+@pytest.mark.parametrize("page", ["training", "layouts", "models", "arrays", "api"])
 def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(
@@ -52,3 +58,13 @@ def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
     )
     assert blocks
     exec("\n".join(blocks), {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["models", "checkpoints"])
+def test_the_examples_that_download_a_model(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (block,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+    exec(block, {})
+    (saved,) = tmp_path.iterdir()
+    assert any(isinstance(x, fb.Quantized) for x in fb.load(saved).values())

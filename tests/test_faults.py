@@ -1,5 +1,6 @@
 """Signals, exits, other processes, and hosts that are short of something."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -56,6 +57,26 @@ if __name__ == "__main__":
     assert done.stdout.strip() == str(64 * 512.0**2), done.stderr
 
 
+def test_a_child_forked_during_a_compilation_can_compile(tmp_path):
+    script = """
+    import os, signal, threading, time, numpy as np, fewbits as fb
+    from fewbits.jit import llvm
+    started, compile = threading.Event(), llvm.object_code
+    def slowly(*arguments):
+        llvm.object_code = compile
+        started.set(), time.sleep(1)
+        return compile(*arguments)
+    llvm.object_code = slowly
+    threading.Thread(target=fb.cast, args=(np.ones(3), "e5m2")).start()
+    started.wait()
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(int(fb.cast(np.array(7.0), "e3m4")))
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(script, {"FEWBITS_CACHE_DIR": str(tmp_path)}) == "7"
+
+
 LONG = """
     import os, signal, threading, time, numpy as np, fewbits as fb
     fb.set_num_threads(2)
@@ -70,12 +91,12 @@ def test_the_interpreter_exits_during_work():
         run_python(
             LONG
             + """
-    threading.Thread(target=endless, daemon=True).start()
+    (worker := threading.Thread(target=endless, daemon=True)).start()
     time.sleep(1)
-    print("bye")
+    print(worker.is_alive())
     """
         )
-        == "bye"
+        == "True"
     )
 
 
@@ -137,6 +158,9 @@ def test_a_caller_that_flushes_to_zero_keeps_its_mode_and_our_bits(backend):
         q, p = fb.quantize(tiny, "mxfp8"), tiny.copy()
         fb.sgd_step(p, tiny, lr=0.5)
         arrays = fb.cast(tiny, "bf16"), q.data, q.scale, fb.dequantize(q), fb.add(tiny, tiny), p
+        ones, number, moved = np.ones((2, 2), np.float32), tiny[5], np.zeros((2, 2), np.float32)
+        fb.sgd_step(moved, ones, lr=number)
+        arrays += fb.multiply(ones, number), fb.linear(ones, ones, scale=number), moved
         return [
             x.tobytes()
             for x in (*arrays, fb.round_to(tiny, fb.Format(8, 5)), fb.multiply(tiny, 0.75))
@@ -190,15 +214,34 @@ def test_the_cache_is_bounded_and_private(tmp_path, monkeypatch):
     assert (tmp_path / "theirs.o").exists()
     (tmp_path / f"{keys[0]}.o").chmod(0o666)
     assert cache.read(keys[0]) is None
+    assert cache.read(keys[-1])
+    if os.geteuid():
+        monkeypatch.setattr(os, "geteuid", lambda: -1)
+    else:
+        os.chown(tmp_path / f"{keys[-1]}.o", 1, 1)
+    assert cache.read(keys[-1]) is None
+
+
+def test_a_warm_cache_on_a_read_only_disk_is_used(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setenv("FEWBITS_CACHE_DIR", str(tmp_path))
+    cache.write("old", b"code")
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(cache.tempfile, "mkstemp", refuse)
+    cache.write("new", b"code")
+    assert (cache.read("old"), cache.read("new")) == (b"code", None)
 
 
 def test_a_host_that_forbids_executable_memory_warns_once():
     assert (
         run_python("""
-    import warnings, llvmlite.binding, numpy as np, fewbits as fb
+    import ctypes, warnings, llvmlite.binding as llvm, numpy as np, fewbits as fb
     def forbidden():
         raise PermissionError
-    llvmlite.binding.check_jit_execution, llvmlite.binding.create_mcjit_compiler = forbidden, None
+    if ctypes.CDLL(None).prctl(*map(ctypes.c_long, (65, 1, 0, 0, 0))):  # PR_SET_MDWE, if it exists
+        llvm.check_jit_execution, llvm.create_mcjit_compiler = forbidden, None
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         x = fb.ones((4, 32), "bf16")
@@ -209,8 +252,8 @@ def test_a_host_that_forbids_executable_memory_warns_once():
     )
 
 
-def test_changing_shapes_and_numbers_leak_nothing():
-    """For the million calls that this stands for, set FEWBITS_TEST_CALLS."""
+@pytest.mark.parametrize("calls", [4000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_changing_shapes_and_numbers_leak_nothing(calls):
     grown = run_python(
         f"""
     import harness, numpy as np, fewbits as fb
@@ -220,10 +263,10 @@ def test_changing_shapes_and_numbers_leak_nothing():
         for i in range(first, first + count):
             a = x[: 2 + i % 97, : 2 + i // 97 % 997]
             fb.cast(a, "e4m3fn", rounding="stochastic", seed=i), scaled(a, i / 7)
-            fb.linear(a[:2], a, scale=i / 3), fb.add(a, i)
+            fb.linear(a[:2], a, scale=i / 3, activation=lambda z: z * (i + 0.5)), fb.add(a, i)
     work(0, 4500)
     before, kernels = harness.peak_memory(), len(compiler._addresses)
-    work(4500, {int(os.environ.get("FEWBITS_TEST_CALLS", 12_000)) // 4})
+    work(4500, {calls // 4})
     print(harness.peak_memory() - before, len(compiler._addresses) - kernels)
     """,
         timeout=3000,

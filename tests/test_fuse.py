@@ -149,6 +149,8 @@ def test_a_function_as_an_activation(matmul_backend, rng, dtype):
     )
     assert_same(fb.matmul(x, weight.T, activation=np.abs), abs(z))
     assert_same(fb.matmul(x, weight.T, activation=lambda z: 2), np.full_like(z, 2))
+    for a, b in ((0.5, -3), (-0.25, 7)):
+        assert_same(fb.linear(x, weight, activation=lambda z, a=a, b=b: z * a + b), z * a + b)
 
 
 X = np.ones((2, 3), np.float16)

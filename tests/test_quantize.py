@@ -71,6 +71,16 @@ def test_large_arrays_of_short_or_strided_rows(rng, scheme, monkeypatch):
         assert_same(fb.dequantize(q), dequantized(q))
 
 
+@pytest.mark.parametrize(
+    ("block", "shape"), [((1, None), (2, 64, 40_000)), ((512, 512), (2, 2048, 1024))]
+)
+def test_a_transposed_stack_of_blocks_too_large_for_a_cache(rng, block, shape):
+    x = rng.standard_normal(shape, np.float32).swapaxes(1, 2).copy().swapaxes(1, 2)
+    q, expected = (fb.quantize(each, fb.Scheme("e4m3fn", block)) for each in (x, x.copy()))
+    assert_same(q.scale, expected.scale)
+    assert q.data.tobytes() == expected.data.tobytes()
+
+
 def test_grids_of_a_stack(backend, rng):
     x = rng.standard_normal((2, 130, 260), np.float32)
     grids = [fb.quantize(x, scheme).scale.shape for scheme in SCHEMES]

@@ -13,12 +13,13 @@ import mmap
 import operator
 import sys
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits.caching import cached_property
 from fewbits.formats import BFLOAT16, FLOAT32, UINT8, DType, in_numpy, numpy_dtype, resolve
 from fewbits.gpu_libraries import Site, device_name, is_gpu, site
 

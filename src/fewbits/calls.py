@@ -17,7 +17,7 @@ from fewbits.arrays import Buffer, Number, Shape, Spec, contiguous
 from fewbits.expr import Graph
 from fewbits.formats import FLOAT32, UINT8, Format, holds, working_format
 from fewbits.layout import Placement
-from fewbits.layouts import Bits, Panels
+from fewbits.packing import Bits, Panels
 from fewbits.rounding import GOLDEN, NOISE_BITS, Rounding
 from fewbits.schemes import ScaleRule
 from fewbits.views import View

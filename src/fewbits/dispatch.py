@@ -19,8 +19,8 @@ from fewbits import transfers
 from fewbits.arrays import Spec
 from fewbits.devices import Device, Gpu
 from fewbits.errors import NoKernelError, PerformanceWarning, warn
+from fewbits.float_mode import keeping_subnormals
 from fewbits.jit.compiler import host
-from fewbits.jit.float_mode import keeping_subnormals
 
 REFERENCE, GPU = "reference", "gpu"
 _LARGE = 1 << 20

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from fewbits.caching import cached_property
 from fewbits.formats import E8M0, FLOAT32, FLOAT64, DType, Format, Integer
 
 # "exact" works in any type. The others take only what float32 holds: "single" works in float32 or
@@ -94,6 +94,17 @@ class Graph:
 
     def numbers(self, *kinds: str) -> list[int]:
         return [i for i, step in enumerate(self.steps) if step.kind in kinds]
+
+    @property
+    def constants(self) -> list[int]:
+        return [self.steps[i].detail for i in self.numbers("constant")]
+
+    def without_constants(self) -> Graph:
+        """With scalars in their place, numbered in order, so that one kernel serves any values."""
+        steps = list(self.steps)
+        for position, i in enumerate(self.numbers("constant")):
+            steps[i] = steps[i]._replace(kind="scalar", detail=position)
+        return Graph(tuple(steps), self.outputs)
 
     def needed(self, roots: Iterable[int], known: Collection[int] = ()) -> list[int]:
         """In order, the steps to evaluate for these in one pass, in which reductions are given."""

@@ -298,10 +298,3 @@ def holds(wide: Format, narrow: DType) -> bool:
 def working_format(*dtypes: DType) -> Format:
     """float32 if it holds all of `dtypes`, else float64."""
     return FLOAT32 if all(holds(FLOAT32, dtype) for dtype in dtypes) else FLOAT64
-
-
-def matmul_result(*plain: DType) -> Format:
-    """The result type of a matmul whose unscaled operands have these types."""
-    wide = [dtype for dtype in plain if dtype.bits >= 16]
-    fits = (fmt for fmt in (BFLOAT16, FLOAT16, FLOAT32) if all(holds(fmt, d) for d in wide))
-    return next(fits, FLOAT64)

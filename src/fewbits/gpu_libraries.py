@@ -6,13 +6,14 @@ import importlib
 import re
 import sys
 from abc import ABC, abstractmethod
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewbits import devices
+from fewbits.caching import cached_property
 from fewbits.devices import Gpu
 
 GpuLibrary: TypeAlias = Literal["torch", "cupy"]

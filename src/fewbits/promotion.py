@@ -56,3 +56,10 @@ def of_sum(dtype: DType) -> DType:
     if isinstance(dtype, Integer):
         return INT64 if dtype.signed or dtype == BOOL else UINT64
     return BFLOAT16 if dtype.bits <= 8 else dtype
+
+
+def matmul_result(*plain: DType) -> Format:
+    """The result type of a matmul whose unscaled operands have these types."""
+    wide = [dtype for dtype in plain if dtype.bits >= 16]
+    fits = (fmt for fmt in (BFLOAT16, FLOAT16, FLOAT32) if all(holds(fmt, d) for d in wide))
+    return next(fits, FLOAT64)

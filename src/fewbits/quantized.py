@@ -23,8 +23,9 @@ from fewbits.arrays import (
 )
 from fewbits.calls import Factor, Operand, Scales
 from fewbits.errors import require_version
+from fewbits.float_mode import as_double
 from fewbits.formats import FLOAT32, UINT8, Format, numpy_dtype
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 from fewbits.schemes import Scheme, block_shape, grid_shape, resolve_scheme
 
 _STATE_VERSION = 1
@@ -279,7 +280,7 @@ def checked_global(operation: str, name: str, value: Array | None, like: Spec) -
         raise ValueError(f"{operation}: {name} must be one number.")
     if buffer.spec.device != "cpu":
         return arrays.resident(operation, name, buffer, like)
-    return float(_converted(operation, name, buffer, FLOAT32).numpy().item())
+    return as_double(_converted(operation, name, buffer, FLOAT32).numpy())
 
 
 def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Array:

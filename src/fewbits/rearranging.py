@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 from fewbits.quantized import Quantized, moved, with_arrays
 from fewbits.schemes import Scheme
 

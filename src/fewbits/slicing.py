@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 from fewbits.schemes import WHOLE, Scheme, block_shape
 
 

@@ -147,7 +147,7 @@ def test_new_sizes_and_numbers_compile_nothing():
     def sources(rows, outputs, seed):
         machine.launches = []
         weight = fb.quantize(tensor(outputs, 1024), "nvfp4", rounding="stochastic", seed=seed)
-        fb.linear(tensor(rows, 1024), weight, scale=seed / 3)
+        fb.linear(tensor(rows, 1024), weight, scale=seed / 3, activation=lambda z: z * (seed / 7))
         return [source for source, _, _ in machine.launches]
 
     with simulated.machine_with("sm_90", run=lambda *_: None) as machine:

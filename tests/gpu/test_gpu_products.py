@@ -10,7 +10,7 @@ import fewbits as fb
 from fewbits.cli import check
 from fewbits.cli.samples import product_bound, samples, values_of
 from fewbits.gpu.matmul import panels
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 from fewbits.schemes import SCHEMES, grid_shape
 
 SAMPLES = [sample for sample in samples() if sample.operation == "linear"]

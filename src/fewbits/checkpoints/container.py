@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from fewbits.arrays import Shape
 from fewbits.checkpoints.settings import MAX_JSON_BYTES, Settings, brief
 from fewbits.formats import E2M1
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 
 FP4 = E2M1.name
 DTYPES = {

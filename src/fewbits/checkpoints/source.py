@@ -15,8 +15,8 @@ from fewbits.checkpoints import container, files
 from fewbits.checkpoints.container import FP4, Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.formats import E8M0, FLOAT32, FLOATS, Format
-from fewbits.layouts import Bits
 from fewbits.ops.blocked import Blocked, from_layout
+from fewbits.packing import Bits
 from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme, grid_shape
 

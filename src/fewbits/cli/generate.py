@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fewbits.checkpoints.load import load
 from fewbits.cli import terminal
+from fewbits.cli.machine import memory
 from fewbits.schemes import SCHEMES
 
 
 def _resident() -> str:
-    status = Path("/proc/self/status")
-    found = re.search(r"VmRSS:\s*(\d+)", status.read_text()) if status.exists() else None
-    return f", and {terminal.size(1024 * int(found[1]))} resident in all" if found else ""
+    size = memory("VmRSS")
+    return f", and {terminal.size(size)} resident in all" if size else ""
 
 
 def _write(text: str) -> None:

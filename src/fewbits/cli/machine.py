@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from pathlib import Path
 from typing import get_args
 
@@ -18,6 +19,13 @@ def processor_name() -> str:
         lines = []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return f"{next(names, None) or platform.processor() or platform.machine()} ({host().cpu})"
+
+
+def memory(key: str) -> int | None:
+    """In bytes, on Linux: "VmRSS" for what this process holds, and "VmHWM" for its peak."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{key}:\s*(\d+)", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
 
 
 def gpu_sites() -> list[Site]:

@@ -14,7 +14,7 @@ from fewbits.jit.compiler import Target
 from fewbits.jit.ir import Operand, Value, Variable, shuffle
 from fewbits.lanes.types import F32, U8, U32, uint
 from fewbits.lanes.values import select
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 
 
 def byte_count(count: Value, bits: Operand) -> Value:

@@ -22,7 +22,7 @@ from fewbits.lanes.encode import noise
 from fewbits.lanes.scaling import Conversion, convert
 from fewbits.lanes.types import F32, I64, PTR, U64, code_type
 from fewbits.lanes.values import minimum, select
-from fewbits.layouts import round_up
+from fewbits.packing import round_up
 from fewbits.walk import Walk, walk_of, with_long_rows
 
 _PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3

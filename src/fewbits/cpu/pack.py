@@ -21,7 +21,7 @@ from fewbits.jit.ir import Function
 from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Nested, Record
 from fewbits.lanes.types import I64, PTR, code_type, uint
-from fewbits.layouts import K_STEP, Panels, round_up
+from fewbits.packing import K_STEP, Panels, round_up
 
 _TILE_DEPTH = 1536  # whole runs of 6-bit codes
 

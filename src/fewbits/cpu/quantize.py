@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits.arrays import Buffer, as_buffer, contiguous
+from fewbits.arrays import Buffer, Spec, as_buffer, contiguous
 from fewbits.calls import NO_GLOBALS, Cast, Quantize, Scales
 from fewbits.cpu import cast, memory, scales, tiers
 from fewbits.cpu.bands import Bands, Copier, as_copied, copier
@@ -109,20 +109,20 @@ def choose(
         memory.store(line + i * stride, codes, stride, count - i)
 
 
-def _surveyor(
-    call: Cast, target: Target, grid: Scales, finite_only: bool
-) -> Callable[[Buffer], Buffer]:
-    """A function from the source to the peaks of its blocks."""
-    source, shape, work = call.source, grid.grid.shape, working_format(call.source.dtype)
-    peaks_spec = contiguous(work, shape).broadcast_to(shape)
-    call = replace(call, scales=grid._replace(grid=peaks_spec))
+def _surveyor(call: Cast, target: Target, finite_only: bool) -> Callable[[Buffer], Buffer]:
+    """A function from the source to its blocks' peaks, which are strided as the grid is."""
+    assert call.scales
+    source, (grid, block), work = call.source, call.scales, working_format(call.source.dtype)
+    strides = tuple(stride // grid.dtype.itemsize * work.itemsize for stride in grid.strides)
+    spec = Spec(work, grid.shape, strides).broadcast_to(grid.shape)
+    call = replace(call, scales=Scales(spec, block))
     walk = walk_of(call)
     tiling = tiling_of(walk, source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
     launch = cast.launch(call, walk, tiling, survey(target, work))
     context = _context(target, call, walk.block[-1], finite_only)
 
     def run(buffer: Buffer) -> Buffer:
-        peaks = as_buffer("quantize", np.zeros(shape, numpy_dtype(work)))
+        peaks = as_buffer("quantize", np.zeros(spec.span[1] // work.itemsize, numpy_dtype(work)))
         launch(cast.arguments(buffer, buffer, 0, peaks.address, NO_GLOBALS) + context(0, 0, 0))
         return peaks
 
@@ -146,7 +146,7 @@ def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
     shape, strides = (tuple(t[i] for i in order) for t in (call.source.shape, call.source.strides))
     source = replace(call.source, shape=shape, strides=strides)  # any order will do
     reading = with_long_rows(Cast(source, source, call.encode.rounding, whole))
-    peak_of = _surveyor(reading, target, reading.scales or whole, finite_only=True)
+    peak_of = _surveyor(reading, target, finite_only=True)
 
     def run(source: Buffer) -> float:
         peak = peak_of(source).owner
@@ -171,7 +171,7 @@ def _direct(call: Quantize, target: Target) -> Runner:
     tiling = whole_blocks(walk, size) if chooses else None
     peaks_of = None
     if chooses and tiling is None:
-        peaks_of = _surveyor(call.encode, target, call.scales, element.has_nan)
+        peaks_of = _surveyor(call.encode, target, element.has_nan)
     chooser = choose(target, work, element, call.scales.format, call.rule, call.given)
     fits = not (call.given or call.global_fit) and work == FLOAT32
     task = cast.converter(call.encode, target, walk, fits)

@@ -14,7 +14,7 @@ from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable, concat, interleave, shuffle
 from fewbits.lanes.types import I64, PTR, uint
 from fewbits.lanes.values import select
-from fewbits.layouts import Panels
+from fewbits.packing import Panels
 
 
 class PanelSource(NamedTuple):

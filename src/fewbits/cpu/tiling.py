@@ -12,7 +12,7 @@ from fewbits.jit.ir import Value, Variable
 from fewbits.jit.record import Field, Record
 from fewbits.lanes.types import I64, U64
 from fewbits.lanes.values import minimum
-from fewbits.layouts import round_up
+from fewbits.packing import round_up
 from fewbits.walk import Walk
 
 _TILE = 1 << 16  # elements

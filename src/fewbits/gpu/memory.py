@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fewbits.arrays import Shape, Spec
 from fewbits.gpu.language import Pointer, Program, Tile, interleave
 from fewbits.lanes.types import U8, U32, Type, code_type
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 
 
 def power_of_two_above(n: int) -> int:

@@ -12,7 +12,7 @@ from fewbits.devices import Gpu
 from fewbits.dispatch import Runner
 from fewbits.formats import Integer
 from fewbits.gpu import cast, launch
-from fewbits.layouts import Panels
+from fewbits.packing import Panels
 from fewbits.rounding import for_store
 
 _ROWS = Panels(width=1, group=1, multiple=1)

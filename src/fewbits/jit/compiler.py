@@ -7,9 +7,10 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, wraps
+from functools import cache, wraps
 from typing import Concatenate, ParamSpec
 
+from fewbits.caching import cached_property
 from fewbits.devices import KNOWN_FEATURES, Device
 from fewbits.jit import cache as disk
 from fewbits.jit.ir import Function

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
@@ -92,7 +92,12 @@ class Evaluator(Generic[V]):
         return encode(self.isa, value, dtype, rounding)
 
 
-def activate(isa: Isa[V], graph: Graph, z: V) -> V:
-    """The value of a graph whose one input is `z`, in the same type."""
-    evaluator = Evaluator(isa, graph, z, lambda *_: z.view(uint(z.type.bits)))
-    return evaluator.values([graph.outputs[0].step])[0]
+def activate(isa: Isa[V], graph: Graph, z: V, scalars: Sequence[V]) -> V:
+    """The value of a graph whose one input is `z`, in the same type. `scalars` are their bits."""
+
+    def leaf(_: int, step: Step) -> V:
+        if step.kind == "input":
+            return z.view(uint(z.type.bits))
+        return scalars[int(step.detail)].view(type_of(step.work))
+
+    return Evaluator(isa, graph, z, leaf).values([graph.outputs[0].step])[0]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Literal, TypeAlias
 
+from fewbits.caching import cached_property
 from fewbits.formats import DType, Format
 
 # The fp8 kinds, like bfloat, serve only as an instruction's operands.

@@ -16,14 +16,15 @@ from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
 from fewbits.calls import Attention, Dials, Factor, Operand, Scales
 from fewbits.cpu.attention import kernels as cpu
 from fewbits.dispatch import Operation
+from fewbits.float_mode import as_double
 from fewbits.formats import BOOL, FLOAT32, DType, Format, is_integer, working_format
 from fewbits.gpu import attention as gpu
-from fewbits.layouts import round_up
 from fewbits.ops import gradients, outputs, ufuncs
 from fewbits.ops.evaluate import evaluate
 from fewbits.ops.fuse import Value
 from fewbits.ops.graphs import Recipe
 from fewbits.ops.pack import operand
+from fewbits.packing import round_up
 from fewbits.reference import attention as reference
 
 Causal: TypeAlias = bool | Literal["top_left", "bottom_right"]
@@ -276,7 +277,7 @@ def _with_gradients(inputs: Sequence[Array | None], options: _Options, dials: Di
 def _number(name: str, x: object, low: float, high: float, needs: str) -> float:
     if isinstance(x, bool) or not isinstance(x, int | float | np.generic):
         raise TypeError(f"attention: {name} is {type(x).__name__}, but must be a number.")
-    if not low <= (number := x if isinstance(x, int) else float(x)) <= high:
+    if not low <= (number := x if isinstance(x, int) else as_double(x)) <= high:
         raise ValueError(f"attention: {name} is {x}, but must be {needs}.")
     return float(number)
 

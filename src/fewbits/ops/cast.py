@@ -119,7 +119,7 @@ def round_to(
     rule = rules.for_cast("round_to", record, rounding, saturate)
     if isinstance(x, Traced):
         _require_floats("round_to", x.kind.dtype, record)
-        return x.recorder.round(x, record, rule).to(x.work).typed(x.kind.dtype)
+        return x.recorder.round(x, record, rule).held_in(x.work).typed(x.kind.dtype)
     if gradients.wanted(x):
         again = partial(round_to, format=record, rounding=rounding, saturate=saturate, seed=seed)
         return gradients.straight_through(again, x)

@@ -216,4 +216,4 @@ def activation_graph(operation: str, function: Callable[..., Any], work: Format)
     )
     if several or recorder.swept:
         raise ValueError(f"{operation}: the activation must be elementwise, and have one result.")
-    return pruned(recorder.steps, [Output(values[0].to(work).number, work)])[0]
+    return pruned(recorder.steps, [Output(values[0].held_in(work).number, work)])[0]

@@ -15,12 +15,14 @@ from fewbits.calls import Factor, Matmul, Operand, Scales
 from fewbits.cpu.matmul import kernels as cpu
 from fewbits.dispatch import Operation
 from fewbits.expr import Graph
-from fewbits.formats import DType, Integer, matmul_result, resolve, working_format
+from fewbits.float_mode import as_double
+from fewbits.formats import DType, Integer, resolve, working_format
 from fewbits.gpu.matmul import kernels as gpu
 from fewbits.ops import gradients, matmul_gradients, outputs, ufuncs
 from fewbits.ops.blocked import Blocked
 from fewbits.ops.fuse import activation_graph
 from fewbits.ops.pack import Packed, operand
+from fewbits.promotion import matmul_result
 from fewbits.quantized import Quantized
 from fewbits.reference import matmul as reference
 
@@ -155,7 +157,7 @@ def _number(name: str, scale: Array, like: Spec) -> Number:
         )
     if buffer.spec.device != "cpu":
         return arrays.resident(name, "scale", buffer, like)
-    return float(buffer.numpy().item())
+    return as_double(buffer.numpy())
 
 
 def _detached(x: Operand, out: Buffer) -> Operand:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from fewbits import arrays, rounding, transfers
 from fewbits.arrays import Array, Number, as_buffer
 from fewbits.calls import Rates, Role, Rule, UpdateMode
+from fewbits.float_mode import as_double
 from fewbits.formats import FLOAT32
 from fewbits.ops import step as steps
 
@@ -17,7 +18,7 @@ def _number(name: str, what: str, x: Any, low: float = 0.0, below: float = math.
     if type(x) not in (int, float):
         if x is None or isinstance(x, bool | str) or as_buffer(name, x).spec.size != 1:
             raise TypeError(f"{name}: {what} is {x!r}, but must be one number.")
-        x = transfers.fetch(name, x).item()
+        x = as_double(transfers.fetch(name, x))
     if not (low <= x < below and abs(x) <= FLOAT32.max):
         limits = f", at least {low:g}" * (low > -math.inf)
         limits += f", below {below:g}" * (below < math.inf)

@@ -17,8 +17,8 @@ from fewbits.dispatch import Kernel, Operation
 from fewbits.errors import require_version
 from fewbits.formats import numpy_dtype, resolve
 from fewbits.gpu import pack as gpu
-from fewbits.layouts import Panels
 from fewbits.ops.blocked import Blocked, plain_buffer
+from fewbits.packing import Panels
 from fewbits.quantized import (
     Quantized,
     operand_of,

@@ -14,9 +14,9 @@ from fewbits.cpu import quantize as cpu
 from fewbits.dispatch import Operation
 from fewbits.formats import E8M0, FLOAT32, UINT8, DType, resolve
 from fewbits.gpu import quantize as gpu
-from fewbits.layouts import Bits
 from fewbits.ops import cast, outputs
 from fewbits.ops.pack import Packed, operand, unpacked
+from fewbits.packing import Bits
 from fewbits.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of
 from fewbits.reference import quantize as reference
 from fewbits.rounding import Mode

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -46,15 +46,15 @@ _DECAY = Function("exp", np.exp, exponentials.decay, "single")
 def _floated(x: Traced, work: DType | None = None) -> Traced:
     """As the type that a sum of such floats has."""
     fmt = as_float(x.kind.dtype)
-    return x.to(work or work_of(fmt)).typed(of_sum(fmt))
+    return x.held_in(work or work_of(fmt)).typed(of_sum(fmt))
 
 
 def _summand(x: Traced, asked: DType | None, wide: bool = False) -> Traced:
     dtype = of_sum(x.kind.dtype)
     if isinstance(dtype, Integer):
         dtype = FLOAT64 if isinstance(asked, Format) else dtype
-        return x.to(dtype).typed(dtype)
-    return x.to(FLOAT64 if wide or asked == FLOAT64 else x.work).typed(dtype)
+        return x.held_in(dtype).typed(dtype)
+    return x.held_in(FLOAT64 if wide or asked == FLOAT64 else x.work).typed(dtype)
 
 
 def _total(x: Traced, axis: Axes) -> Traced:
@@ -70,7 +70,7 @@ def _count(x: Traced, axis: Axes, skips: bool) -> Traced:
     """As a weak number, so that it changes no type."""
     count = x.recorder.leaf(Step("count", INT64), Kind(INT64, weak=True))
     if skips:
-        count = _total(u.logical_not(u.isnan(x)).to(INT64), axis)
+        count = _total(u.logical_not(u.isnan(x)).held_in(INT64), axis)
         count.kind = Kind(INT64, weak=True)
     return count
 
@@ -109,7 +109,7 @@ def _largest(x: Traced, axis: Axes, nan: str = "any", least: bool = False) -> Tr
     key = (
         recorder.apply(_TO_KEY, Kind(integer), [x], integer)
         if isinstance(work, Format)
-        else x.to(integer).typed(integer)
+        else x.held_in(integer).typed(integer)
     )
     key = recorder.apply(_INVERT, key.kind, [key]) if least else key
     if isinstance(work, Format) and nan != "any":
@@ -119,7 +119,7 @@ def _largest(x: Traced, axis: Axes, nan: str = "any", least: bool = False) -> Tr
     return (
         recorder.apply(_FROM_KEY, kind, [key], work)
         if isinstance(work, Format)
-        else key.to(work).typed(kind.dtype)
+        else key.held_in(work).typed(kind.dtype)
     )
 
 
@@ -141,7 +141,7 @@ def _position(x: Traced, axis: Axes, skips: bool, least: bool) -> Any:
 
 
 def _any(x: Traced, axis: Axes, negated: bool) -> Any:
-    flags = (u.logical_not(x) if negated else x.to(BOOL)).to(INT32).typed(INT32)
+    flags = (u.logical_not(x) if negated else x.held_in(BOOL)).held_in(INT32).typed(INT32)
     return (u.less_equal if negated else u.greater)(_largest(flags, axis), 0)
 
 
@@ -155,20 +155,22 @@ def _norm(x: Traced, axis: Axes, order: float) -> Any:
         )
     if order == 2:
         return u.sqrt(_total(u.square(size), axis))
-    return _total(size if order else u.not_equal(x, 0).to(FLOAT64).typed(size.kind.dtype), axis)
+    return _total(
+        size if order else u.not_equal(x, 0).held_in(FLOAT64).typed(size.kind.dtype), axis
+    )
 
 
 def _shifted(x: Traced, axis: Axes, nan: str = "any") -> tuple[Traced, Traced, Traced]:
     """The largest value, the exponentials of the others less that, and their sum."""
     peak = _largest(x, axis, nan)
     powers = x.recorder.apply(_DECAY, x.kind, [u.subtract(x, peak)])
-    return peak, powers, _total(powers, axis).to(x.work)
+    return peak, powers, _total(powers, axis).held_in(x.work)
 
 
 def _logsumexp(x: Traced, axis: Axes) -> Any:
     x = _floated(x)
     if 0 in x.recorder.sweep(x, axis):
-        return u.log(_total(x, axis).to(x.work))
+        return u.log(_total(x, axis).held_in(x.work))
     peak, _, total = _shifted(x, axis, "wins")
     return u.where(u.isinf(peak), peak, u.add(peak, u.log(total)))
 
@@ -191,10 +193,10 @@ def _normalized(x: Traced, eps: Traced, *rest: Any) -> Any:
     x = _floated(x, work_of(dtype))
     if centred:
         mean = _mean(x, axis, False, FLOAT64)
-        near = mean.to(x.work)  # the rest of the mean matters where the spread is far smaller
-        x = u.subtract(u.subtract(x, near), u.subtract(mean, near).to(x.work))
+        near = mean.held_in(x.work)  # the rest of the mean matters where the spread is far smaller
+        x = u.subtract(u.subtract(x, near), u.subtract(mean, near).held_in(x.work))
     spread = u.add(_mean(u.square(x), axis, False, None), eps)
-    x = u.multiply(x, u.reciprocal(u.sqrt(spread)).to(x.work))
+    x = u.multiply(x, u.reciprocal(u.sqrt(spread)).held_in(x.work))
     x = u.multiply(x, given.pop(0)) if has_weight else x
     return (u.add(x, given.pop(0)) if has_bias else x).typed(dtype)
 
@@ -209,7 +211,7 @@ def _reduced(*arguments: Any) -> Traced:
     """Trace a reduction, and drop its axes unless they are to be kept."""
     *arguments_, trace, keepdims = arguments
     result: Traced = trace(*arguments_)
-    result = result.to(work_of(result.kind.dtype)) if result.recorder.is_fused else result
+    result = result.held_in(work_of(result.kind.dtype)) if result.recorder.is_fused else result
     return type(result)(result.recorder, result.number, result.kind, result.extent, not keepdims)
 
 
@@ -224,7 +226,35 @@ def _hashable(axis: Axes) -> Any:
     return object()
 
 
-def _published(function: Reduction, name: str, doc: str) -> Reduction:
+class _Reduction(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        axis: Axes = None,
+        *,
+        dtype: object = None,
+        out: Array | None = None,
+        keepdims: bool = False,
+    ) -> Array: ...
+
+
+class _Spread(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        axis: Axes = None,
+        *,
+        dtype: object = None,
+        out: Array | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Array: ...
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Array])
+
+
+def _published(function: _Function, name: str, doc: str) -> _Function:
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}"
     return function
@@ -232,7 +262,7 @@ def _published(function: Reduction, name: str, doc: str) -> Reduction:
 
 def _reduction(
     name: str, doc: str, trace: Callable[..., Any], *options: Hashable, adds: bool = False
-) -> Reduction:
+) -> _Reduction:
     def function(
         x: Array,
         axis: Axes = None,
@@ -248,7 +278,7 @@ def _reduction(
     return _published(function, name, doc)
 
 
-def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Reduction:
+def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> _Spread:
     def function(
         x: Array,
         axis: Axes = None,
@@ -264,7 +294,6 @@ def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> Redu
     return _published(function, name, f"{doc} It divides by the count less `ddof`.")
 
 
-Reduction: TypeAlias = Callable[..., Array]
 _COMMON = """`axis` is None for all, an integer or a tuple. `dtype` is the result's type, and
 narrows no accumulator. Floats of 8 bits or fewer add up to bfloat16, and integers to 64 bits.
 """

@@ -12,6 +12,7 @@ import numpy as np
 
 from fewbits.arrays import Shape, Spec
 from fewbits.expr import Function, Reducer, Step, work_of
+from fewbits.float_mode import as_double
 from fewbits.formats import (
     BOOL,
     FLOAT32,
@@ -52,7 +53,7 @@ def as_scalar(operation: str, x: object) -> tuple[Kind, float] | None:
     """The kind and the value of a Python or NumPy number, or None for anything else."""
     if isinstance(x, np.generic) and not isinstance(x, float):  # np.sqrt(2) is a Python float too
         dtype = resolve(operation, x.dtype)
-        return Kind(dtype), float(x) if isinstance(dtype, Format) else x.astype(np.int64).item()
+        return Kind(dtype), as_double(x) if isinstance(dtype, Format) else x.astype(np.int64).item()
     if not isinstance(x, int | float):
         return None
     if isinstance(x, int) and not INT64.min <= x <= INT64.max:
@@ -85,7 +86,7 @@ class Traced:
         """The same value, which will be stored as `dtype`."""
         return type(self)(self.recorder, self.number, Kind(dtype), self.extent, self.dropped)
 
-    def to(self, work: DType) -> Traced:
+    def held_in(self, work: DType) -> Traced:
         """The same value and type, held in another."""
         return (
             self if work == self.work else self.recorder.record("convert", work, self.kind, [self])
@@ -137,7 +138,7 @@ class Recorder:
         held = self.leaf(
             Step(what, FLOAT64 if isinstance(kind.dtype, Format) else INT64, (), detail), kind
         )
-        return held.to(work_of(kind.dtype))
+        return held.held_in(work_of(kind.dtype))
 
     def array(self, position: int, spec: Spec) -> Traced:
         step = Step("input", work_of(spec.dtype), (), (position, spec.dtype))
@@ -196,7 +197,7 @@ class Recorder:
         else:
             for x in (x for x in operands if x.kind.weak):
                 self._require_fit(x, work)
-        return kind, [x.to(work) for x in operands]
+        return kind, [x.held_in(work) for x in operands]
 
     def apply(
         self, function: Function, kind: Kind, operands: Sequence[Traced], work: DType | None = None
@@ -204,13 +205,13 @@ class Recorder:
         """By default the result is held as the last operand is."""
         work = work or operands[-1].work
         if function.precision != "exact" and kind.weak and not self.keeps_doubles:
-            operands = [x.to(FLOAT32) if x.work == FLOAT64 else x for x in operands]
+            operands = [x.held_in(FLOAT32) if x.work == FLOAT64 else x for x in operands]
         result = self.record("apply", work, kind, operands, function)
-        return result.to(BOOL) if kind.dtype == BOOL else result
+        return result.held_in(BOOL) if kind.dtype == BOOL else result
 
     def round(self, x: Traced, dtype: DType, rounding: Rounding) -> Traced:
         if dtype == BOOL:
-            return x.typed(BOOL).to(BOOL)
+            return x.typed(BOOL).held_in(BOOL)
         if rounding.mode == "stochastic":
             raise ValueError(
                 f"{self.name}: a cast inside a fused function cannot be stochastic. "

@@ -99,7 +99,7 @@ def _widened(x: Traced, asked: DType | None) -> Traced:
     if asked is None or x.kind.weak or isinstance(x.kind.dtype, Format):
         return x
     dtype = promote(x.kind.dtype, asked)
-    return x.to(work_of(dtype)).typed(dtype)
+    return x.held_in(work_of(dtype)).typed(dtype)
 
 
 def _exact(
@@ -148,7 +148,7 @@ def _logical(name: str, arity: int, lower: Callable[..., Any]) -> Ufunc:
     return Ufunc(
         name,
         arity,
-        lambda *xs: xs[0].recorder.apply(function, Kind(BOOL), [x.to(BOOL) for x in xs]),
+        lambda *xs: xs[0].recorder.apply(function, Kind(BOOL), [x.held_in(BOOL) for x in xs]),
     )
 
 
@@ -274,14 +274,14 @@ def _floated(*arguments: Traced) -> list[Traced]:
 
 def _where(condition: Traced, yes: Traced, no: Traced) -> Traced:
     kind, operands = yes.recorder.unified([yes, no], floats=False)
-    return yes.recorder.apply(_WHERE, kind, [condition.to(BOOL), *operands])
+    return yes.recorder.apply(_WHERE, kind, [condition.held_in(BOOL), *operands])
 
 
 def _ldexp(x: Traced, n: Traced) -> Traced:
     if isinstance(n.kind.dtype, Format):
         raise TypeError(f"ldexp: the exponent is {n.kind.dtype}, but must be an integer.")
     (x,) = _floated(x)
-    return x.recorder.apply(_LDEXP, x.kind, [x, n.to(INT64)], x.work)
+    return x.recorder.apply(_LDEXP, x.kind, [x, n.held_in(INT64)], x.work)
 
 
 def _frexp(x: Traced) -> tuple[Traced, Traced]:
@@ -318,7 +318,7 @@ modf = Ufunc("modf", 1, _modf)
 nextafter = Ufunc("nextafter", 2, _nextafter)
 spacing = Ufunc("spacing", 1, _spacing)
 divmod = Ufunc("divmod", 2, lambda a, b: (floor_divide(a, b), remainder(a, b)))
-float_power = Ufunc("float_power", 2, lambda a, b: power(a.typed(FLOAT64).to(FLOAT64), b))
+float_power = Ufunc("float_power", 2, lambda a, b: power(a.typed(FLOAT64).held_in(FLOAT64), b))
 
 
 def _clip(x: Traced, low: Traced, high: Traced) -> Traced:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fewbits.devices import Device
 from fewbits.dispatch import REFERENCE, Call, Kernel
-from fewbits.jit.float_mode import keeping_subnormals
+from fewbits.float_mode import keeping_subnormals
 
 
 def kernel(run: Callable[..., Any]) -> Kernel[Call]:

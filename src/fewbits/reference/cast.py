@@ -8,7 +8,7 @@ from fewbits.arrays import Buffer
 from fewbits.calls import NO_GLOBALS, Cast, Globals, as_bytes
 from fewbits.dispatch import Kernel
 from fewbits.formats import working_format
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 from fewbits.reference import kernel, numbers
 from fewbits.reference.numbers import Values
 

@@ -10,7 +10,7 @@ import numpy as np
 from fewbits.arrays import Buffer, Shape
 from fewbits.calls import Factor, Matmul, Operand
 from fewbits.dispatch import Kernel
-from fewbits.layouts import Bits
+from fewbits.packing import Bits
 from fewbits.reference import kernel, numbers
 from fewbits.reference.evaluate import Run
 from fewbits.reference.numbers import Values

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fewbits.calls import Operand, Pack
 from fewbits.dispatch import Kernel
-from fewbits.layouts import Panels
+from fewbits.packing import Panels
 from fewbits.reference import kernel
 from fewbits.reference.numbers import Values
 

@@ -11,7 +11,7 @@ from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Source, Weight, fp8_format, require_shape, scaled
 from fewbits.layout import LAYOUTS, Placement
-from fewbits.layouts import Bits, round_up
+from fewbits.packing import Bits, round_up
 from fewbits.schemes import SCHEMES, Scheme, grid_shape
 
 NAME = "ComfyUI"

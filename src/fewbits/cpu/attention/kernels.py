@@ -17,7 +17,7 @@ from fewbits.dispatch import Runner
 from fewbits.formats import FLOAT32
 from fewbits.jit.compiler import Routine, Target
 from fewbits.jit.pool import Launch
-from fewbits.layouts import round_up
+from fewbits.packing import round_up
 
 _ADDRESSES = struct.Struct(f"={len(ARRAYS) - 2}Q")
 

@@ -72,8 +72,9 @@ class Side(Record):
 
 
 class Plan(Record):
-    """Followed by the tiling."""
+    """Followed by the activation's constants, and then the tiling."""
 
+    constants = Field()  # bytes
     a = Nested(Side)
     b = Nested(Side)
     bias = Nested(Strides)
@@ -217,7 +218,8 @@ def matmul(f: Function, target: Target) -> None:
     address, plan_address, index, scratch = f.parameters(PTR, PTR, I64, PTR)
     given, plan = Arguments(address), Plan(plan_address)
     bases = [given.a, given.a_grid, given.b, given.b_grid, given.bias, given.out]
-    row0, height, n, columns, (a, a_grid, b, b_grid, bias, out) = locate(plan.end, index, bases)
+    tiling = plan.end + plan.constants
+    row0, height, n, columns, (a, a_grid, b, b_grid, bias, out) = locate(tiling, index, bases)
     pitches, lost = plan.pitches, f.variable(0)
     with f.loop(0, plan.k, plan.depth) as k:
         depth = minimum(plan.depth, plan.k - k)
@@ -243,5 +245,5 @@ def matmul(f: Function, target: Target) -> None:
                     for word in (base + (m * strides.row + n * strides.column), strides.address)
                 ]
                 block = (totals, pitches.totals, rows, columns, given.scale)
-                lost.value |= plan.epilogue.call(*block, *corners)
+                lost.value |= plan.epilogue.call(*block, *corners, plan.end)
     f.exit(lost.value)

@@ -11,7 +11,7 @@ from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function
 from fewbits.lanes.encode import encode
 from fewbits.lanes.evaluate import activate
-from fewbits.lanes.types import F64, I64, PTR, code_type, float_type
+from fewbits.lanes.types import F64, I64, PTR, U64, code_type, float_type
 from fewbits.rounding import for_store
 
 _ROWS_AHEAD = 4
@@ -27,13 +27,15 @@ def epilogue(
     out_dtype: DType,
 ) -> None:
     """Finish `rows` by `columns` outputs, and say whether a NaN was lost."""
-    totals, pitch, rows, columns, scale, bias, bias_at, out, out_at = f.parameters(
-        PTR, I64, I64, I64, F64, PTR, PTR, PTR, PTR
+    totals, pitch, rows, columns, scale, bias, bias_at, out, out_at, numbers = f.parameters(
+        PTR, I64, I64, I64, F64, *[PTR] * 5
     )
     real, lanes = float_type(work), target.vector_bits // 16
     bias_strides, out_strides = Strides(bias_at), Strides(out_at)
     bias_step, out_step, factor = bias_strides.column, out_strides.column, scale.to(real)
     lost, ahead = f.variable(0), _ROWS_AHEAD * out_strides.row
+    wanted = len(activation.numbers("scalar")) if activation else 0
+    scalars = [(numbers + 8 * i).load(U64).splat(lanes) for i in range(wanted)]
     with f.loop(0, rows) as r:
         bias_row, out_row = bias + r * bias_strides.row, out + r * out_strides.row
         with f.loop(0, columns, lanes) as j:
@@ -44,7 +46,7 @@ def epilogue(
                 codes = memory.load(bias_row + j * bias_step, type, bias_step, count)
                 z += decode(target, codes, bias_dtype, work)
             if activation:
-                z = activate(Vectors(target), activation, z)
+                z = activate(Vectors(target), activation, z, scalars)
             memory.note_nan(lost, count, z, out_dtype)
             codes = encode(Vectors(target), z, out_dtype, for_store(out_dtype))
             memory.store(out_row + j * out_step, codes, out_step, count)

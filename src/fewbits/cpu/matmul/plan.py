@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+
 from fewbits.arrays import Shape
 from fewbits.calls import NO_GLOBALS, Factor, Matmul
 from fewbits.cpu import scales
@@ -22,7 +24,7 @@ from fewbits.cpu.tiling import Tiling
 from fewbits.formats import FLOAT32, FLOAT64
 from fewbits.jit.compiler import Routine, Target
 from fewbits.jit.pool import Launch
-from fewbits.layouts import Panels, round_up
+from fewbits.packing import Panels, round_up
 from fewbits.schemes import WHOLE
 
 _NO_GRID = scales.grid_of((0, 0), (WHOLE, WHOLE))
@@ -181,10 +183,12 @@ class _Planner:
         finish = (
             call.accumulator,
             call.bias.dtype if call.bias else None,
-            call.activation,
+            call.activation and call.activation.without_constants(),
             call.out.dtype,
         )
-        return driver.Plan.pack(
+        constants = call.activation.constants if call.activation else []
+        record = driver.Plan.pack(
+            constants=8 * len(constants),
             a=self.side(True, stage, a_pitch, a_scales),
             b=self.side(False, widen, b_pitch, b_scales),
             bias=strides_of(call.bias.strides if call.bias else (0, 0)),
@@ -218,6 +222,7 @@ class _Planner:
             spread=self.take(4 * max(columns, strategy.depth)),
             block_scales=self.take(grid_size),
         )
+        return record + struct.pack(f"={len(constants)}Q", *constants)
 
 
 def launch(call: Matmul, target: Target) -> Launch:

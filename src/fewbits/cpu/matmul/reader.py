@@ -15,7 +15,7 @@ from fewbits.jit.compiler import Target
 from fewbits.jit.ir import Value
 from fewbits.lanes.decode import fits_half, through_half
 from fewbits.lanes.types import U16, U32, Type, code_type, float_type, uint
-from fewbits.layouts import K_STEP, Bits, Panels
+from fewbits.packing import K_STEP, Bits, Panels
 
 
 def in_words(weight: Factor) -> bool:

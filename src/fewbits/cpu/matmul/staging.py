@@ -12,7 +12,7 @@ from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Variable, reduce
 from fewbits.lanes.types import F32, I32, I64, PTR, U8, code_type, uint
 from fewbits.lanes.values import maximum, minimum, select
-from fewbits.layouts import Panels
+from fewbits.packing import Panels
 
 # Staged rows are padded with zeros to a multiple of the inner loops' steps, which divide this.
 ROW_STEP = 64

@@ -21,8 +21,8 @@ from fewbits.devices import AMD
 from fewbits.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from fewbits.jit.compiler import Target
 from fewbits.jit.pool import threads_for
-from fewbits.layouts import Bits, round_up
 from fewbits.orientation import is_ready
+from fewbits.packing import Bits, round_up
 from fewbits.schemes import WHOLE
 
 # Scales whose blocks along K are a multiple of this apply to sums. Finer ones apply to operands.

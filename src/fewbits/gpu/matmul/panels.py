@@ -26,7 +26,7 @@ from fewbits.gpu.matmul.product import Arguments, Product, Side, runner
 from fewbits.gpu.memory import Span, Window, strided, tiled
 from fewbits.lanes.types import F16, F32, I32
 from fewbits.lanes.values import maximum, minimum, select
-from fewbits.layouts import round_up
+from fewbits.packing import round_up
 
 _PANEL_VALUES = 1 << 23
 _PANEL_ROWS = 2048
@@ -187,4 +187,4 @@ def prepare(product: Product, gpu: Gpu) -> Runner:
                 )
                 finish(arguments)
 
-    return runner(start)
+    return runner(product, start)

@@ -19,7 +19,7 @@ from fewbits.gpu.scales import Blocks, spread
 from fewbits.lanes.decode import decode
 from fewbits.lanes.encode import encode
 from fewbits.lanes.evaluate import activate
-from fewbits.lanes.types import U32, Type, float_type
+from fewbits.lanes.types import U32, U64, Type, float_type
 from fewbits.rounding import for_store
 
 Arguments = dict[str, float]
@@ -135,6 +135,12 @@ class Product(NamedTuple):
         grids = (factor.scales.grid for factor in (a, b) if factor.scales)
         return extent_of(a.codes, b.codes, self.call.bias, self.call.out, *grids)
 
+    @property
+    def constants(self) -> dict[str, int]:
+        """The activation's, as arguments."""
+        found = self.call.activation.constants if self.call.activation else []
+        return {f"constant{i}": bits for i, bits in enumerate(found)}
+
     def finish(self, window: Window, sums: Tile) -> None:
         """Apply the remaining scales, the bias and the activation, narrow once, and store."""
         f, call, work = sums.f, self.call, self.call.accumulator
@@ -148,14 +154,18 @@ class Product(NamedTuple):
         if call.bias:
             z += decode(isa, strided(f, "bias", call.bias).load(window), call.bias.dtype, work)
         if call.activation:
-            z = activate(isa, call.activation, z).broadcast(window.shape)
+            scalars = [f.argument(name, U64) for name in self.constants]
+            z = activate(isa, call.activation.without_constants(), z, scalars)
+            z = z.broadcast(window.shape)
         codes = encode(isa, z, call.out.dtype, for_store(call.out.dtype))
         strided(f, "out", call.out).store(window, codes)
 
 
-def runner(start: Callable[[Arguments], None]) -> Runner:
+def runner(product: Product, start: Callable[[Arguments], None]) -> Runner:
+    constants = product.constants
+
     def run(a: Operand, b: Operand, bias: Buffer | None, out: Buffer, scale: Number) -> bool:
-        arguments = numbers(scale=scale)
+        arguments = numbers(scale=scale) | constants
         arguments.update(a=a.codes.address, b=b.codes.address, out=out.address)
         if bias:
             arguments["bias"] = bias.address

@@ -110,4 +110,4 @@ def prepare(product: Product, gpu: Gpu) -> Runner:
         product.finish(
             place._replace(columns=row), total.value.reduce("sum", 1).with_axis(1) * deficit
         )
-    return runner(Launch(f, product.call.home))
+    return runner(product, Launch(f, product.call.home))

@@ -169,4 +169,4 @@ def prepare(tiling: Tiling, gpu: Gpu) -> Runner:
     f = Program("tiles", gpu, product.extent, tiling.warps, tiling.stages)
     window = _window(f, tiling)
     product.finish(window, sums_of(tiling, window))
-    return runner(Launch(f, product.call.home))
+    return runner(product, Launch(f, product.call.home))

@@ -6,6 +6,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _DEFAULT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and musl
 
@@ -22,3 +23,11 @@ def keeping_subnormals() -> Iterator[None]:
         yield
     finally:
         libm.fesetenv(saved)
+
+
+def as_double(x: Any) -> float:
+    """A Python or NumPy number, or a NumPy array of one."""
+    if type(x) in (int, float):
+        return float(x)
+    with keeping_subnormals():
+        return float(x.item() if hasattr(x, "item") else x)
