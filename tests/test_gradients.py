@@ -73,7 +73,8 @@ def test_the_input_of_a_frozen_weight(scheme, prepare, rng):
     q = fb.quantize(rng.standard_normal((70, 48)), scheme)
     dense = torch.from_numpy(fb.dequantize(q, "float64"))
     assert_gradients(lambda x: fb.linear(x, prepare(q)), lambda x: x @ dense.T, [leaf(2, 3, 48)])
-    assert not any(x is not None for x in fb.linear(leaf(48), prepare(q)).grad_fn.saved_tensors)
+    result = fb.linear(leaf(48), prepare(q))
+    assert not any(x is not None for x in result.grad_fn.saved_tensors)
 
 
 @pytest.mark.parametrize(
