@@ -81,7 +81,11 @@ def reorder(
         with f.when(lane_stride.eq(size)):
             tiled_rows.value, tiled_lanes.value, whole = rows & -group, lanes, lanes & -width
             _interleave_rows(
-                block._replace(tile_lanes=width), tiled_rows.value, (0, whole), row_stride
+                block._replace(tile_lanes=width),
+                tiled_rows.value,
+                (0, whole),
+                row_stride,
+                whole=True,
             )
             _interleave_rows(block, tiled_rows.value, (whole, lanes), row_stride)
         if block.tile_lanes >= units:
@@ -105,16 +109,19 @@ def _offset(
 
 
 def _interleave_rows(
-    block: _Block, rows: Value, lanes: tuple[Value | int, Value], row_stride: Value
+    block: _Block,
+    rows: Value,
+    lanes: tuple[Value | int, Value],
+    row_stride: Value,
+    whole: bool = False,
 ) -> None:
     """For a source whose lanes are contiguous."""
     f, type = rows.f, uint(8 * block.size)[block.tile_lanes]
     with f.loop(0, rows, block.group) as row, f.loop(*lanes, block.tile_lanes) as lane:
         corner = block.source(row, lane)
-        vectors = [
-            memory.load(corner + i * row_stride, type, block.size, lanes[1] - lane)
-            for i in range(block.group)
-        ]
+        count = f.value(type.lanes, I64) if whole else lanes[1] - lane
+        starts = (corner + i * row_stride for i in range(block.group))
+        vectors = [memory.load(start, type, block.size, count) for start in starts]
         for i in range(block.group):
             (corner + (i + 8) * row_stride).prefetch()
         while len(vectors) > 1:
