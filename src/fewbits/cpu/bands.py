@@ -21,19 +21,21 @@ Copier: TypeAlias = Callable[[Buffer], Buffer]
 _Plan = TypeVar("_Plan")
 
 
-def _copying(spec: Spec) -> Cast:
+def copying(spec: Spec, room: Spec | None = None) -> Cast:
+    """Bit for bit, and by default into contiguous memory."""
     bits = Integer.as_wide_as(spec.dtype)
-    return Cast(replace(spec, dtype=bits), contiguous(bits, spec.shape), for_store(bits))
+    out = replace(room, dtype=bits) if room else contiguous(bits, spec.shape)
+    return Cast(replace(spec, dtype=bits), out, for_store(bits))
 
 
 def is_transposed(spec: Spec) -> bool:
     """And large enough to be worth compiling for."""
-    return transpose.crosses(_copying(spec))
+    return transpose.crosses(copying(spec))
 
 
 def copier(spec: Spec, target: Target) -> Copier:
     """A function that gives a contiguous copy of such an array."""
-    move = transpose.prepare(call := _copying(spec), target)
+    move = transpose.prepare(call := copying(spec), target)
 
     def copy(source: Buffer) -> Buffer:
         move(source, result := allocate(call.out), 0)

@@ -21,6 +21,7 @@ from fewbits.jit.ir import Function, Value, Variable, concat, shuffle
 from fewbits.jit.pool import Launch
 from fewbits.lanes.scaling import Conversion, convert
 from fewbits.lanes.types import I64, PTR, code_type
+from fewbits.lanes.values import select
 from fewbits.walk import Axis, merged
 
 _LINE = 64
@@ -127,8 +128,11 @@ def transpose(f: Function, target: Target, patch: _Patch) -> None:
             tile.origins[1] + (i * out_row + j * out_column),
         )
         places = [source + k * load_step for k in range(size // loaded)]
+        below = patch.rows * source_row + (tile.column - j) * source_column
+        is_last = j + patch.columns >= tile.column + tile.columns
+        to_next = select(is_last, below, patch.columns * source_column)
         for at in places:
-            (at + patch.columns * source_column).prefetch()
+            (at + to_next).prefetch()
         vectors = _transposed(
             _recut([at.load(code_type(how.source)[loaded]) for at in places], lanes), patch
         )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from fewbits.arrays import Buffer
 from fewbits.calls import Evaluate
-from fewbits.cpu import tiers
-from fewbits.cpu.bands import Bands, as_copied, copier, copies, is_transposed
+from fewbits.cpu import tiers, transpose
+from fewbits.cpu.bands import Bands, as_copied, copier, copies, copying, is_transposed
 from fewbits.cpu.evaluate import elementwise, reductions, short_rows
 from fewbits.dispatch import Runner
 from fewbits.jit.compiler import Target
@@ -59,6 +60,25 @@ def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -
     return run
 
 
+def _in_the_result(
+    call: Evaluate, target: Target, i: int, otherwise: Callable[[], Runner]
+) -> Runner:
+    """Transpose one input into the room of the only result, and work there. Bands are slower."""
+    (out,), spec = call.outputs, call.inputs[i]
+    move = transpose.prepare(copying(spec, out), target)
+    there = replace(spec, strides=out.broadcast_to(out.shape).strides)
+    specs = (*call.inputs[:i], there, *call.inputs[i + 1 :])
+    in_place = _direct(replace(call, inputs=specs), target)
+
+    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> object:
+        if any(x.overlaps(outs[0]) for x in inputs):
+            return otherwise()(inputs, outs, scalars)
+        move(inputs[i], outs[0], 0)
+        return in_place((*inputs[:i], outs[0], *inputs[i + 1 :]), outs, scalars)
+
+    return run
+
+
 def _prepare(call: Evaluate, target: Target) -> Runner:
     """Where the result runs across an input, transposing that is quicker than gathering it."""
     whole = [spec for spec in call.outputs if spec.shape == call.shape]
@@ -70,7 +90,14 @@ def _prepare(call: Evaluate, target: Target) -> Runner:
     ]
     kept = {axis: 1 for axis in range(len(call.shape)) if axis not in call.axes}
     bands = Bands.of(call.inputs[copied[0]], kept) if copied else None
-    return _in_bands(call, target, bands, copied) if bands else _direct(call, target)
+
+    def general() -> Runner:
+        return _in_bands(call, target, bands, copied) if bands else _direct(call, target)
+
+    (out, *others), sizes = call.outputs, [call.inputs[i].dtype.itemsize for i in copied]
+    if sizes == [out.dtype.itemsize] and not (others or call.graph.outputs[0].closing):
+        return _in_the_result(call, target, copied[0], cache(general))
+    return general()
 
 
 def _summarize(call: Evaluate, target: Target) -> str:

@@ -31,6 +31,7 @@ SCALED_SEGMENT = 128
 # The most rows for which each loop is the fastest, measured on Zen 3 and on Ice Lake, where
 # decoding takes the same ports as multiplying.
 _DOT_ROWS = 8
+_SUB_BYTE_DOT_ROWS = 2  # on Zen 4
 _NARROW_ROWS_AMD = 32
 _NARROW_ROWS = 12
 
@@ -131,9 +132,10 @@ def _best_loop(call: Matmul, target: Target) -> InnerLoop:
     loops = inner_loops(call, target)
     width = panel_width(target)
     narrow_rows = _NARROW_ROWS_AMD if AMD in target.features else _NARROW_ROWS
+    dot_rows = _SUB_BYTE_DOT_ROWS if call.b.sub_byte else _DOT_ROWS
     suits = {
         # Few outputs would leave most of a panel's lanes empty, and a short K a dot product's.
-        "dots": (m <= _DOT_ROWS or 2 * n < width) and k >= width,
+        "dots": (m <= dot_rows or 2 * n < width) and k >= width,
         "narrow": m <= narrow_rows and (2 * n > width or m < 4),
     }
     kind = loops[0].kind if suits.get(loops[0].kind) else "wide"
