@@ -12,9 +12,7 @@ from itertools import pairwise, product
 from typing import NamedTuple, TypeAlias
 
 from fewbits.arrays import ALIGNMENT, Spec
-from fewbits.calls import Cast, Relayout, Stored
-from fewbits.formats import Integer
-from fewbits.rounding import for_store
+from fewbits.calls import Cast, Relayout, Stored, copying
 from fewbits.views import View
 
 # For one axis, from its lowest digit up: the digit's unit, and its stride.
@@ -92,16 +90,12 @@ def _part(spec: Spec, steps: Sequence[Steps], pieces: Sequence[_Piece]) -> tuple
 
 
 def _boxes(call: Relayout, source: Sequence[Steps], first: int) -> Iterator[Box]:
-    out, specs, rounding = steps_of(call.out), (call.source.spec, call.out.spec), call.rounding
-    if specs[0].dtype == specs[1].dtype:  # even a NaN keeps its bits
-        bits = Integer.as_wide_as(specs[0].dtype)
-        specs, rounding = (
-            (replace(specs[0], dtype=bits), replace(specs[1], dtype=bits)),
-            for_store(bits),
-        )
+    out, specs = steps_of(call.out), (call.source.spec, call.out.spec)
     for pieces in product(*map(_pieces, call.view.shape, map(_units, source, out))):
         (read, start), (written, at) = map(_part, specs, (source, out), (pieces, pieces))
-        yield Box(Cast(read, written, rounding), first + start, at)
+        converts = read.dtype != written.dtype
+        cast = Cast(read, written, call.rounding) if converts else copying(read, written)
+        yield Box(cast, first + start, at)
 
 
 def strided_boxes(call: Relayout) -> list[Box]:

@@ -15,10 +15,10 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from fewbits.arrays import Buffer, Number, Shape, Spec, contiguous
 from fewbits.expr import Graph
-from fewbits.formats import FLOAT32, UINT8, Format, holds, working_format
+from fewbits.formats import FLOAT32, UINT8, Format, Integer, holds, working_format
 from fewbits.layout import Placement
 from fewbits.packing import Bits, Panels
-from fewbits.rounding import GOLDEN, NOISE_BITS, Rounding
+from fewbits.rounding import GOLDEN, NOISE_BITS, Rounding, for_store
 from fewbits.schemes import ScaleRule
 from fewbits.views import View
 
@@ -88,6 +88,13 @@ class Cast(_OnSource):
     @property
     def sub_byte_out(self) -> bool:
         return self.divide and self.out.dtype.bits < 8
+
+
+def copying(spec: Spec, room: Spec | None = None) -> Cast:
+    """Bit for bit, a NaN's included, and by default into contiguous NumPy memory."""
+    bits = Integer.as_wide_as(spec.dtype)
+    out = replace(room, dtype=bits) if room else contiguous(bits, spec.shape)
+    return Cast(replace(spec, dtype=bits), out, for_store(bits))
 
 
 @dataclass(frozen=True)

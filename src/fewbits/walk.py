@@ -11,6 +11,7 @@ from fewbits.calls import Cast, Evaluate, Scales
 from fewbits.formats import UINT8
 from fewbits.schemes import WHOLE
 
+LARGE = 1 << 16  # elements, from which a better order is worth compiling kernels for
 _SHORT = 8  # an axis with fewer elements is not worth running along
 _LONG = 512  # a row whose own overhead no longer counts
 
@@ -80,7 +81,7 @@ def walk_of(call: Cast) -> Walk:
 
 def with_long_rows(call: Cast) -> Cast:
     """Many short rows of a scaled cast as fewer, longer ones, while blocks and strides allow."""
-    if call.scales is None or len(call.source.shape) < 2 or call.work < 1 << 16:
+    if call.scales is None or len(call.source.shape) < 2 or call.work < LARGE:
         return call
     (*outer, rows, columns), (grid, (*blocks, height, width)) = call.source.shape, call.scales
     width, shape = min(width, columns), (*outer, rows * columns)

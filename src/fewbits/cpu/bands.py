@@ -9,23 +9,14 @@ from functools import cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from fewbits.arrays import Buffer, Spec, allocate, contiguous
-from fewbits.calls import Cast
+from fewbits.calls import copying
 from fewbits.cpu import transpose
-from fewbits.formats import Integer
 from fewbits.jit.compiler import Target
-from fewbits.rounding import for_store
 
 _BAND, _LARGEST_BAND = 1 << 22, 1 << 24  # bytes; on Zen 4, smaller bands are slower
 
 Copier: TypeAlias = Callable[[Buffer], Buffer]
 _Plan = TypeVar("_Plan")
-
-
-def copying(spec: Spec, room: Spec | None = None) -> Cast:
-    """Bit for bit, and by default into contiguous memory."""
-    bits = Integer.as_wide_as(spec.dtype)
-    out = replace(room, dtype=bits) if room else contiguous(bits, spec.shape)
-    return Cast(replace(spec, dtype=bits), out, for_store(bits))
 
 
 def is_transposed(spec: Spec) -> bool:

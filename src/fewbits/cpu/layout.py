@@ -20,7 +20,7 @@ from fewbits.lanes.types import I64, U64, code_type
 from fewbits.lanes.values import minimum
 from fewbits.layout import ND, Placement
 from fewbits.views import View
-from fewbits.walk import walk_of
+from fewbits.walk import LARGE, walk_of
 
 _GATHERED = 16  # lanes
 
@@ -69,7 +69,7 @@ def _gathering(box: boxes.Box, axes: list[list[tuple[int, int]]], target: Target
 
 def _takes_most(call: Relayout) -> bool:
     """Whether a view is large, and sees enough of its storage for all of that to be unblocked."""
-    return call.work >= max(1 << 16, call.source.spec.size // 2)
+    return call.work >= max(LARGE, call.source.spec.size // 2)
 
 
 def _by_way_of_rows(call: Relayout, target: Target) -> Runner:

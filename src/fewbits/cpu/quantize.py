@@ -27,7 +27,7 @@ from fewbits.lanes.scaling import fitted, power_of_two
 from fewbits.lanes.types import F64, I64, PTR, U8, code_type, float_type, sint
 from fewbits.lanes.values import select
 from fewbits.schemes import WHOLE, ScaleRule
-from fewbits.walk import merged, walk_of, with_long_rows
+from fewbits.walk import LARGE, merged, walk_of, with_long_rows
 
 _SHORT_RUN = 256  # elements
 
@@ -191,7 +191,7 @@ def _direct(call: Quantize, target: Target) -> Runner:
 def _bands(call: Quantize) -> Bands | None:
     """For a large source that would be gathered, or read in short runs. Noise goes by position."""
     source, block = call.source, call.scales.block
-    if source.size < 1 << 16 or call.encode.rounding.mode == "stochastic":
+    if source.size < LARGE or call.encode.rounding.mode == "stochastic":
         return None
     *outer, last = merged(source.shape, [source.strides], range(len(block)))
     if last.strides == (source.dtype.itemsize,) and (not outer or last.length > _SHORT_RUN):

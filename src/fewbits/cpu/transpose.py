@@ -22,7 +22,7 @@ from fewbits.jit.pool import Launch
 from fewbits.lanes.scaling import Conversion, convert
 from fewbits.lanes.types import I64, PTR, code_type
 from fewbits.lanes.values import select
-from fewbits.walk import Axis, merged
+from fewbits.walk import LARGE, Axis, merged
 
 _LINE = 64
 _TILE_WIDTH, _TILE_SIZE = 2048, 1 << 18  # bytes of the result, measured on Zen 5
@@ -225,7 +225,7 @@ def all_of(parts: list[Move]) -> Runner:
 
 def crosses(call: Cast) -> bool:
     """Whether the cast kernel would gather its source, and enough to be worth compiling for."""
-    if call.work < 1 << 16 or call.scales or call.rounding.mode == "stochastic":
+    if call.work < LARGE or call.scales or call.rounding.mode == "stochastic":
         return False
     found = _plan_patch(call)
     return found is not None and found[0].run == 1

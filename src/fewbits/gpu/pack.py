@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from fewbits import arrays
 from fewbits.arrays import Array, Buffer, Spec
-from fewbits.calls import Cast, Operand, Pack
+from fewbits.calls import Operand, Pack, copying
 from fewbits.devices import Gpu
 from fewbits.dispatch import Runner
-from fewbits.formats import Integer
 from fewbits.gpu import cast, launch
 from fewbits.packing import Panels
-from fewbits.rounding import for_store
 
 _ROWS = Panels(width=1, group=1, multiple=1)
 
 
 def _copier(source: Spec, shape: tuple[int, ...], gpu: Gpu) -> Callable[[Buffer], Array]:
     """A function that gives a contiguous copy, of that shape."""
-    bits = Integer.as_wide_as(source.dtype)
-    dense = arrays.contiguous(bits, source.shape, source.library, source.device)
-    copy = cast.prepare(Cast(replace(source, dtype=bits), dense, for_store(bits)), gpu)
+    dense = arrays.contiguous(source.dtype, source.shape, source.library, source.device)
+    copy = cast.prepare(copying(source, dense), gpu)
     result = arrays.storable(arrays.contiguous(source.dtype, shape, source.library, source.device))
 
     def run(buffer: Buffer) -> Array:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import cache
 
 from fewbits.arrays import Buffer
-from fewbits.calls import Evaluate
+from fewbits.calls import Evaluate, copying
 from fewbits.cpu import tiers, transpose
-from fewbits.cpu.bands import Bands, as_copied, copier, copies, copying, is_transposed
+from fewbits.cpu.bands import Bands, as_copied, copier, copies, is_transposed
 from fewbits.cpu.evaluate import elementwise, reductions, short_rows
 from fewbits.dispatch import Runner
 from fewbits.jit.compiler import Target
+from fewbits.walk import LARGE
 
 
 def _with_copies(call: Evaluate, target: Target, copied: Sequence[int]) -> Runner:
@@ -26,7 +27,7 @@ def _direct(call: Evaluate, target: Target) -> Runner:
     """A small strided input that is read again and again is gathered just once."""
     for i, spec in enumerate(call.inputs):
         is_sparse = spec.span[1] - spec.span[0] > spec.size * spec.dtype.itemsize
-        if is_sparse and call.work >= max(16 * spec.size, 1 << 16):
+        if is_sparse and call.work >= max(16 * spec.size, LARGE):
             return _with_copies(call, target, [i])
     if not any(result.size for result in call.results):
         return lambda *_: False

@@ -11,14 +11,14 @@ from fewbits.cpu.bands import copier, copies
 from fewbits.cpu.evaluate import elementwise
 from fewbits.dispatch import Runner
 from fewbits.jit.compiler import Target
-from fewbits.walk import Axis, merged
+from fewbits.walk import LARGE, Axis, merged
 
 _SHORT_ROW, _LONG_ROW = 64, 2048  # elements
 
 
 def axes_of(call: Evaluate) -> list[Axis] | None:
     """The axes of many short rows that only a repeated row keeps from being one long one."""
-    if call.reduces or call.graph.numbers("index") or call.work < 1 << 16:
+    if call.reduces or call.graph.numbers("index") or call.work < LARGE:
         return None
     strides = [spec.broadcast_to(call.shape).strides for spec in call.inputs + call.outputs]
     axes = merged(call.shape, strides, range(len(call.shape)))
