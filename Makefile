@@ -21,7 +21,7 @@ test: lint $(OLDEST_TRITON)
 	$(BIN)/pytest -n auto --maxprocesses 8 -m "not slow"
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest -n auto --maxprocesses 8 tests/gpu -m every_triton
 
-test-all: test
+test-all: test $(VENV)/.with-test-all
 	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
 
 # Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.

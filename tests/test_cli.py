@@ -1,4 +1,6 @@
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,3 +94,25 @@ def test_bad_input_is_one_line(run, model):
     assert "two.safetensors" in run("compare", model, status=1)
     (model / "one.safetensors").unlink()
     assert "missing" in run("compare", model, status=1)
+
+
+def test_the_advice_does_not_follow_the_clock(run, model, monkeypatch):
+    advised = set()
+    for seed in range(4):
+        moments = iter(np.random.default_rng(seed).uniform(0.03, 0.3, 999).cumsum())
+        monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=moments.__next__))
+        advised.add(tuple(re.findall(r"use ([\w-]+):", run("compare", model, "--batch", 1))))
+    assert advised == {("fp8", "nvfp4")}
+
+
+@pytest.mark.parametrize(
+    "command", ["", "generate", "compare", "info", "check", "inspect", "quantize"]
+)
+def test_a_flag_is_shown_with_no_value(run, command):
+    assert re.search(r"--help +Show", run(*command.split(), "--help"))
+
+
+def test_a_missing_configuration_is_called_missing(run, tmp_path):
+    codes = np.ones((2, 2), "float8_e4m3fn")
+    save_file({"a.weight": codes, "a.weight_scale": np.ones(1)}, tmp_path / "model.safetensors")
+    assert "no config.json lies beside it" in run("inspect", tmp_path, status=1)

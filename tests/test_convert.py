@@ -1,6 +1,7 @@
 """The commands on checkpoints, and what transformers makes of their results."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -52,7 +53,9 @@ def quantized_names(folder):
     return {name for name, value in fb.load(folder).items() if isinstance(value, fb.Quantized)}
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
+)
 def test_transformers_and_compressed_tensors_read_the_result(run, llama, tmp_path, scheme):
     narrow, dense = tmp_path / "narrow", tmp_path / "dense"
     run("quantize", llama, narrow, "--scheme", scheme)
@@ -102,12 +105,18 @@ def test_a_tied_head_of_another_name(run, tmp_path):
 def test_a_mixture_of_experts(run, tmp_path):
     config = transformers.MixtralConfig(**SMALL, num_key_value_heads=2, num_local_experts=2)
     transformers.MixtralForCausalLM(config).save_pretrained(source := tmp_path / "wide")
-    run("quantize", source, tmp_path / "a", "--scheme", "fp8", "--include", "layers")
+    options = "--scheme", "fp8", "--include", "layers"
+    run("quantize", source, tmp_path / "a", *options)
+    assert "vLLM will refuse the model: it takes FP8 experts only with FP8 activations" in run.error
+    run("quantize", source, tmp_path / "a", *options, "--activations", "fp8")
     assert not run.error
     assert not any(name.endswith("gate.weight") for name in quantized_names(tmp_path / "a"))
     assert distance(logits(tmp_path / "a"), logits(source)) < 0.1
-    run("quantize", source, tmp_path / "b", "--scheme", "nvfp4")
-    assert "drops the global scale" in run.error
+    for scheme in ("nvfp4", "mxfp8"):
+        run("quantize", source, tmp_path / "b", "--scheme", scheme)
+        assert "transformers alone will refuse" in run.error
+        with pytest.raises(ValueError, match=f"misreads the scales of {scheme} experts"):
+            logits(tmp_path / "b")
 
 
 def test_a_destination_keeps_its_configuration_if_the_source_has_none(run, tmp_path):
@@ -127,10 +136,11 @@ def test_the_report_and_the_companions(run, llama, tmp_path):
     assert_same(q.data, fb.quantize(original, "mxfp4").data)
     expected = {"config.json", "generation_config.json", "tokenizer.json", "model.safetensors"}
     assert {path.name for path in tmp_path.iterdir()} == {*expected, "1_Pooling"}
-    text = run("quantize", llama, tmp_path, "--scheme", "mxfp6", "--scale-rule", "floor")
-    assert DOWN in text
+    text = run("quantize", llama, tmp_path, "--scheme", "MXFP6", "--scale-rule", "Floor")
+    assert re.search(r"model.layers.\*.mlp.down_proj.weight +128x256 +2 ", text)
+    assert text.count("_proj") == 7
+    assert run("quantize", llama, tmp_path, "--scheme", "fp8", "--all").count("_proj") == 14
     assert (tmp_path / "1_Pooling" / "config.json").read_text() == "{}"
-    assert "only fewbits can read 14" in run.error
 
 
 def test_layers_that_vllm_joins_share_a_global_scale(run, llama, tmp_path):

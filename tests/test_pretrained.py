@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import sys
 
 import pytest
@@ -15,7 +16,9 @@ from safetensors.torch import load_file, save_file
 import fewbits as fb
 import fewbits.torch as fbt
 
-pytestmark = pytest.mark.filterwarnings("ignore:save_pretrained. (only fewbits|transformers 5)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:save_pretrained. (only fewbits|transformers 5|vLLM)"
+)
 
 SMALL = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GATED = SMALL | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
@@ -189,12 +192,49 @@ def test_an_unused_scale_and_an_empty_choice_are_errors(tmp_path):
         fbt.from_pretrained(tmp_path, "fp8")
 
 
+def save_tokenizer(folder, **options):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options).save_pretrained(folder)
+
+
+def test_the_command_on_files_as_people_save_them(tmp_path, run):
+    dense("llama").save_pretrained(tmp_path)
+    save_tokenizer(tmp_path, chat_template="w7 {{ messages[0].content }}")
+    command = "generate", tmp_path, "w5", "--max-tokens", 3
+    wanted, files = run(*command), [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]
+    for file in files:
+        file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    assert (run(*command), "2 tokens in" in run.error) == (wanted, True)
+    for file in files[:-1]:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-9])
+        assert f"{file} is not valid JSON" in run(*command, status=1)
+        file.write_bytes(whole)
+    (tmp_path / "config.json").unlink()
+    assert "has no config.json" in run(*command, status=1)
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "a/b"}')
+    assert "is an adapter for 'a/b'" in run(*command, status=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme"), [("llama", "fp8"), ("gpt2", "nvfp4"), ("mixtral", "nvfp4")]
+)
+def test_one_name_is_one_model_or_the_command_says_what_differs(kind, scheme, tmp_path, run):
+    dense(kind).save_pretrained(wide := tmp_path / "wide")
+    save_tokenizer(wide)
+    run("quantize", wide, narrow := tmp_path / "narrow", "--scheme", scheme)
+    run("generate", narrow, "w5", "--max-tokens", 1)
+    assert re.search(r"(embed_tokens|wte|lm_head).weight, of .* stayed dense.*--scheme", run.error)
+    run("generate", narrow, "w5", "--max-tokens", 1, "--scheme", scheme.upper())
+    assert not re.search(r"stayed dense|Scheme\(", run.error)
+    assert torch.equal(*(logits(fbt.from_pretrained(x, scheme)) for x in (wide, narrow)))
+
+
 def test_the_command(tmp_path, run, monkeypatch):
     dense("llama").save_pretrained(tmp_path)
     assert "no tokenizer" in run("generate", tmp_path, "w5", status=1)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
     text = run("generate", tmp_path, "w5 w9", "--scheme", "nvfp4", "--max-tokens", 6)
     wanted = fbt.from_pretrained(tmp_path, "nvfp4").generate(IDS[:1, :2], max_new_tokens=6)[0, 2:]
     assert text.split() == [f"w{i}" for i in wanted]

@@ -85,12 +85,17 @@ def test_any_library_and_packed_weights(tmp_path, rng):
 
 
 def test_what_has_no_public_form_cannot_be_taken_for_a_weight(tmp_path):
-    x = np.ones((4, 32))
-    tensors = {"a.weight": fb.quantize(x, "mxfp6"), "embed_tokens.weight": fb.quantize(x, "fp8")}
+    x, model = np.ones((4, 32)), torch.nn.Module()
+    model.a, model.embed_tokens = torch.nn.Linear(32, 4), torch.nn.Embedding(4, 32)
+    tensors = {
+        "a.weight": fb.quantize(x, fb.Scheme("e3m2", (1, 32), "e8m0")),
+        "embed_tokens.weight": fb.quantize(x, "fp8"),
+    }
     fb.save(tmp_path, tensors, config={"quantization_config": {"quant_method": "fp8"}, "n": 1})
+    with pytest.raises(RuntimeError, match=r"(?s)mismatch for a.weight.*for embed_tokens.weight"):
+        model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
     with safe_open(tmp_path / "model.safetensors", "pt") as file:
-        assert not set(file.keys()) & set(tensors)
-        assert json.loads(file.metadata()["fewbits"])["version"] == 1
+        assert json.loads(file.metadata()["fewbits"])["version"] == 3
     assert fb.load(tmp_path).config == {"n": 1}
 
 
@@ -129,7 +134,7 @@ def test_files_of_format_version_1():
 
 def test_a_newer_format_is_refused(tmp_path):
     fb.save(file := tmp_path / "x.safetensors", {})
-    file.write_bytes(file.read_bytes().replace(b'version\\":1', b'version\\":3'))
+    file.write_bytes(file.read_bytes().replace(b'version\\":1', b'version\\":4'))
     with pytest.raises(ValueError, match="Upgrade fewbits"):
         fb.load(file)
 

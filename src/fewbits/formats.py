@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeAlias, TypeGuard, get_args
@@ -250,17 +251,27 @@ _BY_NAME: dict[str, DType] = {
 }
 
 
+def _not_a_dtype(name: str) -> str:
+    if scheme := re.fullmatch(r"(?:mx|nv)?fp([468])(?:-tensor|-block)?", name.lower()):
+        formats = {"8": "'e4m3fn' or 'e5m2'", "6": "'e2m3' or 'e3m2'", "4": "'e2m1'"}[scheme[1]]
+        return (
+            f"{name!r} is not a dtype. Schemes, such as 'fp8' and 'mxfp4', have scales as well as "
+            f"codes, and are for quantize. For plain values of {scheme[1]} bits, use {formats}."
+        )
+    return (
+        f"unknown dtype {name!r}. Use one of {', '.join(FLOATS)}, a short name such as 'bf16' or "
+        "'e4m3fn', or an integer type such as 'int8'."
+    )
+
+
 def resolve(operation: str, dtype: object) -> DType:
     """The record for a name, a NumPy, ml_dtypes, JAX or torch dtype, or a record."""
     if isinstance(dtype, Format | Integer):
         return dtype
     if isinstance(dtype, str):
-        if dtype not in _BY_NAME:
-            raise ValueError(
-                f"{operation}: unknown dtype {dtype!r}. Use one of {', '.join(FLOATS)}, "
-                "a short name such as 'bf16' or 'e4m3fn', or an integer type such as 'int8'."
-            )
-        return _BY_NAME[dtype]
+        if dtype.lower() not in _BY_NAME:
+            raise ValueError(f"{operation}: {_not_a_dtype(dtype)}")
+        return _BY_NAME[dtype.lower()]
     name = None
     if type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -125,6 +125,12 @@ class Quantized:
     def __repr__(self) -> str:
         return f"Quantized(shape={self._shape}, scheme={self._scheme.name!r})"
 
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "a Quantized is not a plain array. Call dequantize for its values, or take its .data "
+            "and .scale."
+        )
+
     def to(self, device: object) -> Quantized:
         """The same codes and scales on another device, or this one itself if it is there.
 
@@ -206,6 +212,15 @@ def _shown(number: Number | None) -> Array | None:
     if isinstance(number, Resident):
         return number.owner.reshape(())
     return None if number is None else np.float32(number)
+
+
+def global_factor(q: Quantized) -> float | None:
+    """`global_scale / global_divisor`, or None if it has neither."""
+    if all(number is None for number in q._globals):
+        return None
+    factor, divisor = (np.float32(1 if x is None else float(x)) for x in q._globals)
+    with np.errstate(all="ignore"):
+        return float(factor / divisor)
 
 
 def assembled(

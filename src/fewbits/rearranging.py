@@ -1,4 +1,4 @@
-"""Transposing and stacking `Quantized` matrices in host memory. No value changes."""
+"""Transposing, concatenating and stacking `Quantized` matrices in host memory. No value changes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fewbits.packing import Bits
 from fewbits.quantized import Quantized, moved, with_arrays
-from fewbits.schemes import Scheme
+from fewbits.schemes import block_shape, turned
 
 
 def transposed(q: Quantized) -> Quantized:
@@ -16,8 +16,22 @@ def transposed(q: Quantized) -> Quantized:
     q, old = moved(q, "numpy", "cpu"), q.scheme
     bits, codes = Bits(old.element.bits), q.data.view(np.uint8)
     data = codes.T.copy() if bits.bits == 8 else bits.pack(bits.unpack(codes, q.shape[1]).T)
-    scheme = Scheme(old.element, old.block and old.block[::-1], old.scale)
-    return with_arrays(q, data, q.scale.T.copy(), scheme, q.shape[::-1])
+    return with_arrays(q, data, q.scale.T.copy(), turned(old), q.shape[::-1])
+
+
+def concatenated(matrices: Sequence[Quantized]) -> Quantized | None:
+    """One below the other. None if they differ in a factor, or a block would straddle two."""
+    first, *_ = matrices = [moved(q, "numpy", "cpu") for q in matrices]
+    if len(matrices) == 1:
+        return first
+    height = block_shape(first.scheme, 2)[0]
+    shared = {(q.scheme, q.global_scale, q.global_divisor) for q in matrices}
+    if len(shared) > 1 or any(q.shape[0] % height for q in matrices[:-1]):
+        return None
+    data, scales = (
+        np.concatenate(x) for x in zip(*((q.data, q.scale) for q in matrices), strict=True)
+    )
+    return with_arrays(first, data, scales, shape=(len(data), first.shape[1]))
 
 
 def stacked(matrices: Sequence[Quantized]) -> Quantized | None:

@@ -88,12 +88,27 @@ SCHEMES = {
 def resolve_scheme(operation: str, scheme: object) -> Scheme:
     if isinstance(scheme, Scheme):
         return scheme
-    if isinstance(scheme, str) and scheme in SCHEMES:
-        return SCHEMES[scheme]
+    if isinstance(scheme, str) and scheme.lower() in SCHEMES:
+        return SCHEMES[scheme.lower()]
     error = ValueError if isinstance(scheme, str) else TypeError
     raise error(
         f"{operation}: unknown scheme {scheme!r}. Use one of {', '.join(SCHEMES)}, or a Scheme."
     )
+
+
+def in_words(scheme: Scheme) -> str:
+    """The scheme's name or, if it has none, a description such as "e3m4 scaled by row"."""
+    if scheme in SCHEMES.values():
+        return scheme.name
+    extents = "x".join(str(size or "all") for size in scheme.block or ())
+    known = {"": "as a whole", "1xall": "by row", "allx1": "by column"}
+    element = scheme.element.name.partition("_")[2]
+    return f"{element} scaled {known.get(extents, f'in blocks of {extents}')}"
+
+
+def turned(scheme: Scheme) -> Scheme:
+    """The scheme of a transposed matrix."""
+    return Scheme(scheme.element, scheme.block and scheme.block[::-1], scheme.scale)
 
 
 def block_shape(scheme: Scheme, rank: int) -> tuple[int, ...]:
@@ -127,7 +142,7 @@ def resolve_rule(operation: str, scheme: Scheme, rule: object) -> ScaleRule | No
     if rule is None:  # the least error, as `python -m benchmarks rules` measures it
         return "even" if scheme.element.bits < 8 else "rceil"
     for known in SCALE_RULES:
-        if isinstance(rule, str) and rule == known:
+        if isinstance(rule, str) and rule.lower() == known:
             return known
     raise ValueError(
         f"{operation}: unknown scale_rule {rule!r}. Use one of {', '.join(SCALE_RULES)}."

@@ -5,9 +5,17 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Staging(NamedTuple):
+    """A folder to fill, and the destination's files that are to go even if none replaces them."""
+
+    folder: Path
+    stale: set[Path]
 
 
 @contextmanager
@@ -26,8 +34,11 @@ def _workspace(destination: Path) -> Iterator[Path]:
         raise type(error)(f"cannot write {destination}: {error.strerror}.") from None
     try:
         yield workspace
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)
+    except BaseException:
+        if not any((workspace / "old").glob("*")):  # else it has files that could not be put back
+            shutil.rmtree(workspace, ignore_errors=True)
+        raise
+    shutil.rmtree(workspace, ignore_errors=True)
 
 
 def _flush(file: Path) -> None:
@@ -37,10 +48,13 @@ def _flush(file: Path) -> None:
 
 @contextmanager
 def new_file(destination: Path) -> Iterator[Path]:
-    """A path to write, which then takes the destination's place in one rename."""
+    """A path to write, which then replaces the destination, or what it links to, in one rename."""
+    destination = Path(os.path.realpath(destination))
     if destination.is_dir():
         raise IsADirectoryError(f"cannot write the file {destination}, because it is a folder.")
-    with _workspace(destination.absolute()) as workspace:
+    if destination.is_symlink():
+        raise OSError(f"cannot write the file {destination}, because it is a link to itself.")
+    with _workspace(destination) as workspace:
         yield (staged := workspace / "new")
         _flush(staged)
         if destination.exists():
@@ -50,32 +64,39 @@ def new_file(destination: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def new_folder(destination: Path, stale: Sequence[str]) -> Iterator[Path]:
+def new_folder(destination: Path) -> Iterator[Staging]:
     """A folder to fill. A new destination appears in one rename.
 
-    In an existing one, the files that are rewritten or that match `stale` give way, and all others
-    stay. That takes several renames, which are undone if one fails.
+    In an existing one, the files that are rewritten or stale give way, and all others stay. That
+    takes several renames, which are undone if one fails. The weights leave first and arrive last,
+    so that a process which is killed in between leaves nothing that loads.
     """
-    destination = Path(os.path.realpath(destination))
-    if os.path.lexists(destination) and not destination.is_dir():
-        raise NotADirectoryError(f"cannot write the folder {destination}, because it is a file.")
-    with _workspace(destination) as workspace:
-        new, old = workspace / "new", workspace / "old"
+    real = Path(os.path.realpath(destination))
+    if os.path.lexists(real) and not real.is_dir():
+        raise NotADirectoryError(f"cannot write the folder {real}, because it is a file.")
+    with _workspace(real) as workspace:
+        new, old, stale = workspace / "new", workspace / "old", set[Path]()
         new.mkdir()
-        yield new
+        yield Staging(new, stale)
         for file in filter(Path.is_file, new.rglob("*")):
             _flush(file)
-        if not destination.exists():
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            new.rename(destination)
+        if not real.exists():
+            real.parent.mkdir(parents=True, exist_ok=True)
+            new.rename(real)
             return
         old.mkdir()
-        arriving = list(_merged(new, destination))
-        leaving = {target for _, target in arriving if os.path.lexists(target)}
-        leaving |= {path for pattern in stale for path in destination.glob(pattern)}
+        arriving = sorted(_merged(new, destination), key=lambda move: _is_weights(move[0]))
+        leaving = stale | {target for _, target in arriving if os.path.lexists(target)}
         if folders := [path for path in leaving if path.is_dir()]:
             raise IsADirectoryError(f"cannot replace {folders[0]}, because it is a folder.")
-        _rename_all([(path, old / str(i)) for i, path in enumerate(sorted(leaving))] + arriving)
+        in_order = sorted(leaving, key=lambda path: (not _is_weights(path), path))
+        _rename_all(
+            [(path, old / f"{i}-{path.name}") for i, path in enumerate(in_order)] + arriving
+        )
+
+
+def _is_weights(path: Path) -> bool:
+    return ".safetensors" in path.name
 
 
 def _merged(new: Path, existing: Path) -> Iterator[tuple[Path, Path]]:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fewbits import rearranging
 from fewbits.arrays import Shape
-from fewbits.checkpoints import accuracy, files, models, placement, save
+from fewbits.checkpoints import accuracy, files, global_scales, llama4, models, save
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.selection import Selection
 from fewbits.checkpoints.source import Value, Weight
 from fewbits.formats import Format
-from fewbits.ops import ufuncs
-from fewbits.ops.fuse import fuse
+from fewbits.ops.cast import cast
 from fewbits.ops.quantize import dequantize, quantize
 from fewbits.quantized import Quantized, blank
-from fewbits.schemes import ScaleRule, Scheme, has_global_scale
+from fewbits.schemes import ScaleRule, Scheme, has_global_scale, turned
 
 Progress: TypeAlias = Callable[[int], None]  # is told of the source's bytes as they are done
 
@@ -35,34 +36,74 @@ class Layer(NamedTuple):
     error: float | None = None  # relative RMS
 
 
-@fuse
-def _finite_peak(x: Any) -> Any:
-    return ufuncs.where(ufuncs.isfinite(x), abs(x), 0).max() if all(x.shape) else 0.0
-
-
 def _zeros(shape: Shape, dtype: Any) -> Any:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
-def _refuse_overlap(found: files.Files, destination: Path) -> None:
+def _refuse_overlap(source: str, found: files.Files, destination: Path) -> None:
     targets = [Path(os.path.realpath(shard)) for shard in found.shards]
-    if not save.is_file(destination):
+    if not files.has_suffix(destination):
         targets = [found.folder, *(target.parent for target in targets)]
     if destination.exists() and any(map(destination.samefile, targets)):
         raise ValueError(f"{destination} holds the source. Choose another destination.")
+    file = Path(os.path.realpath(destination))
+    is_beside = files.has_suffix(file) and file.parent == found.folder.resolve()
+    is_folder = not os.path.isfile(os.path.expanduser(source))
+    if is_beside and is_folder and files.would_be_read(file, found.folder):
+        raise ValueError(
+            f"{found.folder} holds the source, and {destination.name} would be taken for its "
+            "weights. Choose another destination."
+        )
+
+
+def _as_layers(stack: Weight) -> Iterator[Weight]:
+    """Llama 4's dense experts, as the weights of linear layers."""
+
+    def read(part: llama4.Part) -> Any:
+        dense: Any = stack.read()
+        return dense[part.expert, :, part.outputs].T
+
+    for part in llama4.parts(stack.name, stack.shape):
+        shape = part.outputs.stop - part.outputs.start, stack.shape[1]
+        share = stack.parts[0]._replace(shape=shape)  # of the stack's bytes
+        yield Weight(part.name, shape, stack.kind, (share,), partial(read, part))
+
+
+def _as_stack(name: str, experts: Sequence[Sequence[Weight]], dtype: str) -> Weight:
+    """The layers of Llama 4's experts, as a dense stack in `dtype`."""
+
+    def values(layer: Weight) -> Any:
+        value = layer.read_plain()
+        return dequantize(value, dtype) if isinstance(value, Quantized) else cast(value, dtype)
+
+    def read() -> Any:
+        return np.stack([np.concatenate(list(map(values, expert))).T for expert in experts])
+
+    first, parts = experts[0], tuple(p for expert in experts for w in expert for p in w.parts)
+    shape = len(experts), first[0].shape[1], sum(layer.shape[0] for layer in first)
+    return Weight(name, shape, dtype, parts, read)
 
 
 class Conversion:
-    """Call `quantize` or `dequantize`, and then read `caveats`."""
+    """Call `quantize` or `dequantize`, and then read `warnings`."""
 
-    def __init__(self, source: str, destination: Path) -> None:
-        self._destination = Path(os.path.expanduser(destination))
-        self._files = files.locate(source, with_companions=not save.is_file(destination))
-        _refuse_overlap(self._files, self._destination)
+    def __init__(self, source: str, destination: Path, activations: str | None = None) -> None:
+        self._destination, self._activations = Path(os.path.expanduser(destination)), activations
+        is_file = files.has_suffix(destination)
+        self._files = files.locate(source, () if is_file else files.COMPANIONS)
+        _refuse_overlap(source, self._files, self._destination)
         checkpoint = Checkpoint(self._files)
-        self._config = checkpoint.config or save.existing_config(self._destination)
+        self._is_model = checkpoint.config is not None
+        config = checkpoint.config or save.existing_config(self._destination)
+        self._config = config and models.unquantized(config)
         self.weights = {weight.name: weight for weight in weights_of(checkpoint)}
-        self.caveats: list[str] = []
+        self.warnings: list[str] = []
+
+    def split_experts(self) -> None:
+        """Before quantizing, give each of Llama 4's experts its own tensors."""
+        for name, weight in list(self.weights.items()) if llama4.applies(self._config) else ():
+            if llama4.is_stack(name) and isinstance(weight.kind, str) and len(weight.shape) == 3:
+                self.weights |= {layer.name: layer for layer in _as_layers(self.weights.pop(name))}
 
     def _turned(self, weight: Weight, dense: Any) -> Any:
         """From transformers' orientation to the one with inputs along the last axis, or back."""
@@ -73,37 +114,45 @@ class Conversion:
         value = weight.read_plain()
         return dequantize(value) if isinstance(value, Quantized) else self._turned(weight, value)
 
-    def _global_scales(self, chosen: list[Weight], scheme: Scheme) -> dict[str, float]:
-        """For each set of joined layers, the largest that any of them needs."""
-        largest: dict[str, float] = {}
-        for weight in chosen:
-            peak, key = _finite_peak(self._dense(weight)), models.joined_with(weight.name)
-            q = quantize(peak.reshape(1), scheme)
-            if q.global_scale and (q.data & 0x77).any():  # fp4 zeros, of either sign, need nothing
-                largest[key] = max(float(q.global_scale), largest.get(key, 0))
-            weight.forget()
-        return {w.name: largest.get(models.joined_with(w.name), 1.0) for w in chosen}
+    def _global_scales(self, chosen: Sequence[str], scheme: Scheme) -> dict[str, float]:
+        """Joined layers share one. So do a block's experts, as they do in a model's stack."""
+
+        def each_dense(names: Sequence[str]) -> Iterator[Any]:
+            for weight in map(self.weights.__getitem__, names):
+                yield self._dense(weight)
+                weight.forget()
+
+        alike: dict[str, list[str]] = {}
+        for name in chosen:
+            alike.setdefault(models.EXPERT.sub("*", name), []).append(name)
+        sets = [[name for key in keys for name in alike.pop(key)] for keys in models.joined(alike)]
+        scales: dict[str, float] = {}
+        for names in [*sets, *alike.values()]:
+            scales |= dict.fromkeys(names, global_scales.shared(each_dense(names), scheme))
+        return scales
 
     def quantize(
         self, selection: Selection, rule: ScaleRule | None, progress: Progress
     ) -> list[Layer]:
         scheme = selection.scheme
         kept = selection.reasons_to_keep(self.weights.values(), self._config)
-        chosen = [weight for name, weight in self.weights.items() if name not in kept]
+        chosen = [name for name in self.weights if name not in kept]
         factors = self._global_scales(chosen, scheme) if has_global_scale(scheme) else {}
         errors = {}
 
         def outline(weight: Weight) -> Value:
-            shape = weight.shape
+            shape, is_conv1d = weight.shape, models.is_conv1d(weight.name, self._config)
             if not isinstance(weight.kind, Scheme):
                 shape = self._turned(weight, _zeros(shape, np.uint8)).shape
-            return blank(shape, scheme, factors.get(weight.name))
+            return blank(shape, turned(scheme) if is_conv1d else scheme, factors.get(weight.name))
 
         def convert(weight: Weight) -> Value:
-            dense = self._dense(weight)
+            """Blocks run along the inputs, which a Conv1D has first."""
+            dense, is_conv1d = self._dense(weight), models.is_conv1d(weight.name, self._config)
+            dense = dense.T if is_conv1d else dense
             q = quantize(dense, scheme, scale_rule=rule, global_scale=factors.get(weight.name))
             errors[weight.name] = accuracy.relative(accuracy.squares(q, dense))
-            return q
+            return rearranging.transposed(q) if is_conv1d else q
 
         layers = self._run(kept, outline, convert, self._config, progress)
         return [layer._replace(error=errors.get(layer.name)) for layer in layers]
@@ -121,10 +170,17 @@ class Conversion:
 
         def convert(weight: Weight) -> Any:
             q = weight.read()
-            assert isinstance(q, Quantized)
-            return self._turned(weight, dequantize(q, wide))
+            return self._turned(weight, dequantize(q, wide)) if isinstance(q, Quantized) else q
 
-        plain = (name for name, w in self.weights.items() if not isinstance(w.kind, Scheme))
+        stacks = llama4.stacks(self.weights) if llama4.applies(config) else {}
+        for name, experts in stacks.items():
+            layers = [list(map(self.weights.pop, names)) for names in experts]
+            self.weights[name] = _as_stack(name, layers, wide)
+        plain = (
+            name
+            for name, weight in self.weights.items()
+            if not isinstance(weight.kind, Scheme) and name not in stacks
+        )
         return self._run(dict.fromkeys(plain, "not quantized"), outline, convert, config, progress)
 
     def _run(
@@ -148,12 +204,14 @@ class Conversion:
             progress(weights[name].nbytes)
             return value
 
-        placed = placement.place(((name, read(name, outline)) for name in weights), config)
-        save.write(self._destination, placed, produce, config, self._files.companions())
-        self.caveats = placement.caveats(config, placed)
+        outlines = ((name, read(name, outline)) for name in weights)
+        contents = save.contents_for(self._destination, outlines, config, self._activations)
+        companions = files.companions(self._files.folder) if self._is_model else None
+        save.write(self._destination, contents, produce, companions)
+        self.warnings = contents.warnings
         return [
             Layer(
                 item.name, item.shape, weights[item.name].nbytes, item.nbytes, kept.get(item.name)
             )
-            for item in placed
+            for item in contents.placed
         ]

@@ -8,22 +8,27 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from fewbits.checkpoints import hub
 from fewbits.checkpoints.settings import Settings, brief
 
 SUFFIX = ".safetensors"
 SINGLE = f"model{SUFFIX}"
 INDEX = f"{SINGLE}.index.json"
 CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG = "config.json", "hf_quant_config.json", "params.json"
+GENERATION_CONFIG, ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
+WEIGHTS_KEY = "transformers_weights"  # of a configuration: the file that transformers is to load
+
+# What a tokenizer may be made of, and all that a converted model needs beside its weights.
+TOKENIZER = (
+    *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "tokenizer*"),
+    "additional_chat_templates/*",
+)
+COMPANIONS = (*TOKENIZER, "*.py", "LICENSE*", "NOTICE*", "[0-9]_*/*")
 
 _ANY_INDEX = f"*{SUFFIX}.index.json"
 _SHARD = re.compile(rf"(.*)-(\d{{5}})-of-(\d{{5}})\{SUFFIX}")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-# What a converted model needs beside its weights: tokenizer, templates, code and licence.
-_COMPANIONS = (
-    *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "*.py"),
-    *("tokenizer*", "LICENSE*", "NOTICE*", "additional_chat_templates/*", "[0-9]_*/*"),
-)
 
 
 class Files(NamedTuple):
@@ -31,34 +36,41 @@ class Files(NamedTuple):
     shards: dict[Path, list[str]]  # with the tensors that an index expects in each
     is_partial: bool = False  # one shard of several
 
-    def companions(self) -> dict[Path, Path]:
-        """The files to carry over, by their place in the folder, if it is a model's."""
-        if not (self.folder / CONFIG).is_file():
-            return {}
-        found = sorted({path for pattern in _COMPANIONS for path in self.folder.glob(pattern)})
-        stale = {
-            self.folder / CONFIG,
-            self.folder / MODELOPT_CONFIG,
-            *self.folder.glob("*.index.json"),
-        }
-        return {p.relative_to(self.folder): p for p in found if p.is_file() and p not in stale}
+
+def has_suffix(path: Path) -> bool:
+    """Whether the path names a safetensors file, in any letter case."""
+    return path.suffix.lower() == SUFFIX
 
 
-def locate(source: str | os.PathLike[str], with_companions: bool = False) -> Files:
-    """A file, an index, a folder or a model on the hub. A local path wins over a hub name."""
+def companions(folder: Path, patterns: Sequence[str] = COMPANIONS) -> dict[Path, Path]:
+    """The files that go with a model's weights wherever those go, by their place in its folder."""
+    if not (folder / CONFIG).is_file():
+        return {}
+    found = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    of_weights = {folder / name for name in (CONFIG, MODELOPT_CONFIG, ADAPTER_CONFIG)}
+    of_weights.update(folder.glob("*.index.json"))
+    return {p.relative_to(folder): p for p in found if p.is_file() and p not in of_weights}
+
+
+def locate(source: str | os.PathLike[str], extras: Sequence[str] = ()) -> Files:
+    """A file, an index, a folder or a model on the hub. A local path wins over a hub name.
+
+    Args:
+        extras: patterns of other files to download along with the weights and configuration.
+    """
     path = Path(os.path.expanduser(source))
     if path.is_file():
-        if path.match(_ANY_INDEX):
+        if path.name.lower().endswith(_ANY_INDEX[1:]):
             return Files(path.parent, _indexed(path))
         return Files(path.parent, {path: []}, is_partial=bool(_SHARD.fullmatch(path.name)))
     if not path.is_dir():
         is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source)
-        if not is_name or path.suffix in (SUFFIX, ".json", *_PICKLES):
+        if not is_name or path.suffix.lower() in (SUFFIX, ".json", *_PICKLES):
             raise FileNotFoundError(
                 f"{source} does not exist. Give a safetensors file, a folder, or a hub name such "
                 "as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        path = _download(str(source), _COMPANIONS if with_companions else ())
+        path = _download(str(source), extras)
     if (path / SINGLE).is_file():
         return Files(path, {path / SINGLE: []})
     if index := _index_in(path):
@@ -66,12 +78,18 @@ def locate(source: str | os.PathLike[str], with_companions: bool = False) -> Fil
     return Files(path, {file: [] for file in _unindexed(source, path)})
 
 
+def would_be_read(file: Path, folder: Path) -> bool:
+    """Whether a new file in this folder would become its weights, or some of them."""
+    has_own = (folder / SINGLE).is_file() or _index_in(folder)
+    return file.name.lower() == SINGLE or not has_own
+
+
 def _index_in(folder: Path) -> Path | None:
     return min(folder.glob(_ANY_INDEX), key=lambda path: (path.name != INDEX, path), default=None)
 
 
 def _unindexed(source: object, folder: Path) -> list[Path]:
-    files = sorted(file for file in folder.glob(f"*{SUFFIX}") if not file.name.startswith("."))
+    files = sorted(file for file in folder.iterdir() if has_suffix(file) and file.name[0] != ".")
     if not files:
         if pickles := sorted(file.name for file in folder.iterdir() if file.suffix in _PICKLES):
             raise ValueError(
@@ -88,7 +106,8 @@ def _unindexed(source: object, folder: Path) -> list[Path]:
     return files
 
 
-def _shard_names(index: Path) -> dict[str, list[str]]:
+def shard_names(index: Path) -> dict[str, list[str]]:
+    """The files that an index names, each with its tensors."""
     weight_map, shards = Settings.read(index).section("weight_map"), dict[str, list[str]]()
     if not weight_map:
         raise ValueError(f"{index} has no weight_map from tensors to files.")
@@ -104,7 +123,7 @@ def _shard_names(index: Path) -> dict[str, list[str]]:
 
 
 def _indexed(index: Path) -> dict[Path, list[str]]:
-    shards = {index.parent / name: tensors for name, tensors in sorted(_shard_names(index).items())}
+    shards = {index.parent / name: tensors for name, tensors in sorted(shard_names(index).items())}
     for file, tensors in shards.items():
         if not os.path.isfile(file):
             raise FileNotFoundError(
@@ -116,23 +135,13 @@ def _indexed(index: Path) -> dict[Path, list[str]]:
 
 def _download(name: str, extras: Sequence[str]) -> Path:
     """Fetch one copy of the weights, even where a repository has several."""
-    from huggingface_hub import snapshot_download
-
-    def fetch(patterns: Sequence[str], nested: bool = False) -> Path:
-        try:
-            skipped = None if nested else "*/*"
-            folder = snapshot_download(name, allow_patterns=[*patterns], ignore_patterns=skipped)
-        except Exception as error:  # which HTTP library raises depends on the hub client's version
-            cause = str(error).strip().partition("\n")[0]
-            raise OSError(
-                f"{name} is not a local path, and the hub did not supply it: {cause}"
-            ) from error
-        return Path(folder)
-
-    folder = fetch([SINGLE, _ANY_INDEX, CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, *extras])
-    if nested := [pattern for pattern in extras if "/" in pattern]:
-        fetch([CONFIG, *nested], nested=True)  # the client complains if nothing matches
-    if (folder / SINGLE).is_file():
-        return folder
-    index = _index_in(folder)
-    return fetch(list(_shard_names(index)), nested=True) if index else fetch([f"*{SUFFIX}"])
+    settings = (CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, ADAPTER_CONFIG)
+    snapshot = hub.Snapshot(name, [SINGLE, _ANY_INDEX, *settings], CONFIG)
+    if not (snapshot.folder / SINGLE).is_file():
+        index = _index_in(snapshot.folder)
+        snapshot.fetch(list(shard_names(index)) if index else [f"*{SUFFIX}"])
+    if extras and (snapshot.folder / CONFIG).is_file():
+        for is_nested in (False, True):
+            # The client complains if nothing matches, which the configuration prevents.
+            snapshot.fetch([CONFIG, *(x for x in extras if ("/" in x) == is_nested)])
+    return snapshot.folder

@@ -66,9 +66,10 @@ def refuse(source: Source, convention: str | None, known: Sequence[str], trusted
     codes = [t for t in tensors if _is_codes(t, suspect or t.name.removesuffix(".weight") in stems)]
     if convention is None and (codes or (quantized and not trusted)):
         method = f"quant_method {brief(source.method)}" if source.method else "no quant_method"
+        said = f"config.json has {method}" if source.config else "no config.json lies beside it"
         raise ValueError(
             f"{[*codes, *scales, source.folder][0]} is quantized in an unknown convention: "
-            f"config.json has {method}. Those known are {', '.join(known)}."
+            f"{said}. Those known are {', '.join(known)}."
         )
     if codes:
         raise ValueError(f"{codes[0]} holds codes, but has no scale that {convention} knows.")

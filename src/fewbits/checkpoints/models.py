@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
+
+from fewbits.checkpoints.files import WEIGHTS_KEY
 
 Config: TypeAlias = Mapping[str, Any] | None
 
@@ -18,14 +20,33 @@ _HEADS = (
     *("language_model.lm_head", "output", "head"),
 )
 _ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight$")
-# Layers that vLLM joins into one matrix, which can have only one global scale.
-_JOINED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv"),
-    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "qkv_a"),
-}
+EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")  # its number
+# Sibling layers that vLLM 0.36 joins into one matrix, in the order of their rows there.
+_JOINED = [
+    layers.split()
+    for layers in (
+        "q_proj k_proj v_proj index_q_proj index_k_proj b_proj f_a_proj g_a_proj g_proj gate_proj"
+        " o_gate_proj output_gate_proj",
+        "gate_proj up_proj dense_h_to_4h",
+        "q_a_proj kv_a_proj_with_mqa g_proj",
+        "query key value",
+        "query_net key_net value_net",
+        "q k v",
+        "wq wk wv weights_proj",
+        "wq_a wkv wgate",
+        "wq_du wk_dv wv_dv wr_du",
+        "key_proj value_proj",
+        "key_value_projection key_gate_projection",
+        "in_proj_qkv in_proj_z",
+        "in_proj_b in_proj_a",
+        "input_mix_weight_down block_inject_weight",
+        "w1 w3",
+        "fc1 fc3",
+    )
+]
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", WEIGHTS_KEY)
 
 
 def delicate_part(name: str, shape: tuple[int, ...], config: Config) -> str | None:
@@ -47,15 +68,36 @@ def is_linear(name: str, shape: tuple[int, ...], config: Config) -> bool:
     return part == "output head" or not (conv1d or part == "embedding")
 
 
-def tied_heads(modules: Collection[str]) -> Collection[str]:
-    """Linear layers that a model may have although its file does not, since they are tied."""
-    return _HEADS[:1] if "model.embed_tokens" in modules else _HEADS
+def is_conv1d(name: str, config: Config) -> bool:
+    """Whether the tensor is the weight of GPT-2's linear layer, which is (inputs, outputs)."""
+    return (config or {}).get("model_type") in _CONV1D_MODELS and bool(_CONV1D.search(name))
 
 
-def joined_with(name: str) -> str:
-    """A key that is the same for matrices that must share their global scale."""
-    *path, layer, parameter = ["", *name.split(".")]
-    return ".".join([*path, f"<{_JOINED[layer]}>", parameter]) if layer in _JOINED else name
+def other_layers(modules: Collection[str], quantized: Collection[str]) -> set[str]:
+    """Names for all of a model's linear layers but the quantized ones, as any loader knows them.
+
+    A tied head is a layer although the file has no tensor for it, and transformers gives routers
+    other names than the file does.
+    """
+    heads = _HEADS[:1] if "model.embed_tokens" in modules else _HEADS
+    routers = {module for module in modules if _ROUTER.search(f"{module}.weight")}
+    renamed = [r"re:.*\.(gate|router)$"] if routers and routers.isdisjoint(quantized) else []
+    return {*modules, *heads, *renamed} - set(quantized)
+
+
+def joined(names: Iterable[str]) -> list[list[str]]:
+    """Among these weights, the sets of two or more that vLLM joins into one matrix."""
+    siblings: dict[str, dict[str, str]] = {}
+    for name in names:
+        if name.endswith(".weight"):
+            parent, _, layer = name.removesuffix(".weight").rpartition(".")
+            siblings.setdefault(parent, {})[layer] = name
+    found = []
+    for children in siblings.values():
+        for layers in _JOINED:
+            if len(present := [layer for layer in layers if layer in children]) > 1:
+                found.append([children.pop(layer) for layer in present])
+    return found
 
 
 def is_gpt_oss_experts(name: str, shape: tuple[int, ...], config: Config) -> bool:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewbits import arrays, transfers
 from fewbits.arrays import Array
-from fewbits.checkpoints import atomic, container, files, placement
-from fewbits.checkpoints.conventions import own
+from fewbits.checkpoints import atomic, container, files, folders
+from fewbits.checkpoints.contents import Contents
 from fewbits.checkpoints.load import Checkpoint
 from fewbits.checkpoints.models import Config
 from fewbits.checkpoints.placement import Placed
@@ -27,7 +27,6 @@ from fewbits.ops.pack import Packed, unpacked
 from fewbits.quantized import Quantized, moved
 
 SHARD_BYTES = 5_000_000_000
-_STALE = (files.SINGLE, f"model-*-of-*{files.SUFFIX}", files.INDEX, files.MODELOPT_CONFIG)
 
 
 def _shards(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
@@ -42,53 +41,81 @@ def _shards(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
     return {f"model-{i:05}-of-{len(shards):05}{files.SUFFIX}": s for i, s in enumerate(shards, 1)}
 
 
-def is_file(path: Path) -> bool:
-    return path.suffix == files.SUFFIX
-
-
 def existing_config(path: Path) -> Config:
     """That of the folder which is about to be written."""
-    return None if is_file(path) else Settings.read(path / files.CONFIG).raw or None
+    return None if files.has_suffix(path) else Settings.read(path / files.CONFIG).raw or None
+
+
+def contents_for(
+    path: Path, outlines: Iterable[tuple[str, Value]], config: Config, activations: str | None
+) -> Contents:
+    """What to write there.
+
+    A file holds no configuration. Read with that of the dense model, codes in a public convention
+    would pass for values, so a file takes our own convention if that is the one at hand.
+    """
+    if not files.has_suffix(path):
+        return Contents(outlines, config, activations=activations)
+    if activations:
+        raise ValueError("activations are declared in a folder's config.json. Save to a folder.")
+    if path.name.lower() == files.SINGLE and (path.parent / files.INDEX).exists():
+        raise FileExistsError(
+            f"{path} would hide the shards beside it. To replace that model, save to its folder."
+        )
+    at_hand = config or {}
+    with suppress(ValueError):  # what is not even JSON configures no model
+        at_hand = at_hand or Settings.read(path.parent / files.CONFIG).raw
+    is_model = "model_type" in at_hand or "_class_name" in at_hand  # transformers', or diffusers'
+    return Contents(outlines, config, is_public=not is_model or "quantization_config" in at_hand)
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def write(
     path: Path,
-    placed: Sequence[Placed],
+    contents: Contents,
     produce: Callable[[str], Value],
-    config: Config,
     companions: Mapping[Path, Path] | None = None,
 ) -> None:
-    """`produce` is called once for each name, in order, after the last value has been dropped."""
+    """Write a file or a folder.
 
-    def tensors(items: Sequence[Placed]) -> Iterator[tuple[str, NDArray[Any]]]:
-        for item in items:
-            yield from placement.parts_of(item.name, produce(item.name), config)[1].values()
+    Args:
+        produce: is called once for each name, in order, after the last value has been dropped.
+        companions: all the other files of a whole model, by their place in its folder.
+    """
 
-    def write_file(file: Path, items: Sequence[Placed]) -> None:
-        outlines = {name: outline for item in items for name, outline in item.outlines.items()}
-        metadata = own.metadata_of({item.name: item.entry for item in items if item.entry})
-        container.write(file, outlines, metadata, tensors(items))
+    def write_file(file: Path, items: Sequence[Placed], notes: Mapping[str, str]) -> None:
+        outlines = {name: x for item in items for name, x in contents.outlines(item).items()}
+        tensors = (contents.tensors(item, produce(item.name)) for item in items)
+        metadata = {**contents.metadata(items), **notes}
+        container.write(file, outlines, metadata, chain.from_iterable(tensors))
 
-    if is_file(path):
+    if files.has_suffix(path):
         with atomic.new_file(path) as staged:
-            write_file(staged, placed)
+            write_file(staged, contents.placed, {})
         return
-    shards, settings = _shards(placed), placement.configured(config, placed)
-    with atomic.new_folder(path, _STALE) as folder:
-        if settings or (path / files.CONFIG).exists():
-            (folder / files.CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    shards = _shards(contents.placed)
+    with atomic.new_folder(path) as (folder, stale):
+        if contents.config or (path / files.CONFIG).exists():
+            write_json(folder / files.CONFIG, contents.config)
         for relative, original in (companions or {}).items():
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(original, folder / relative)
+        stale |= folders.outgoing(path, folder, is_whole=companions is not None)
+        notes = folders.record_of(companions or {})
         for name, items in shards.items():
-            write_file(folder / name, items)
+            write_file(folder / name, items, notes)
         if len(shards) > 1:
-            where = {t: name for name in shards for item in shards[name] for t in item.outlines}
-            index = {
-                "metadata": {"total_size": sum(p.nbytes for p in placed)},
-                "weight_map": where,
+            where = {
+                tensor: name
+                for name, items in shards.items()
+                for item in items
+                for tensor in contents.outlines(item)
             }
-            (folder / files.INDEX).write_text(json.dumps(index, indent=2) + "\n")
+            total = {"total_size": sum(item.nbytes for item in contents.placed)}
+            write_json(folder / files.INDEX, {"metadata": total, "weight_map": where})
 
 
 def _value(name: object, x: Array) -> Value:
@@ -106,13 +133,17 @@ def _value(name: object, x: Array) -> Value:
 
 
 def save(
-    path: str | os.PathLike[str], tensors: Mapping[str, Array], *, config: Config = None
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Array],
+    *,
+    config: Config = None,
+    activations: str | None = None,
 ) -> None:
     """Write arrays, `Quantized`, `Packed` and `Blocked` so that `load` gives back the same bits.
 
     A failure leaves an existing destination as it was. Quantized `*.weight` matrices take the
-    compressed-tensors convention, where it has their scheme. The rest are described in the header,
-    with a warning if that leaves a model which other libraries cannot read.
+    compressed-tensors convention, where it has their scheme. The rest are described in the header.
+    Other libraries read the same model or raise an error, and a warning here says if they will.
 
     Args:
         path: a file if it ends in ".safetensors". Otherwise a folder, which gets shards of 5 GB and
@@ -120,6 +151,11 @@ def save(
         tensors: a mapping from names to values of any library, device and strides.
         config: the model's configuration, to which its `quantization_config` is added. By default,
             that of a `Checkpoint`, or else the one that is already in the folder.
+        activations: "fp8" declares dynamic FP8 activations in the configuration, which vLLM needs
+            for FP8 experts. No tensor changes, and fewbits itself leaves activations as they are.
+
+    Raises:
+        FileExistsError: a file of your own would be replaced, or another model's would be left.
 
     >>> save("tiny", {"up.weight": fb.quantize(np.ones((2, 16)), "nvfp4"), "bias": np.ones(2)})
     >>> fb.load("tiny")
@@ -138,7 +174,8 @@ def save(
     if config is None and isinstance(tensors, Checkpoint):
         config = tensors.config
     config = existing_config(destination) if config is None else config
-    placed = placement.place(((name, _value(name, tensors[name])) for name in tensors), config)
-    write(destination, placed, lambda name: _value(name, tensors[name]), config)
-    for caveat in placement.caveats(config, placed):
-        warn(f"save: {caveat}", UserWarning)
+    outlines = ((name, _value(name, tensors[name])) for name in tensors)
+    contents = contents_for(destination, outlines, config, activations)
+    write(destination, contents, lambda name: _value(name, tensors[name]))
+    for warning in contents.warnings:
+        warn(f"save: {warning}", UserWarning)

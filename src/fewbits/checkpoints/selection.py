@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fewbits.checkpoints import models
 from fewbits.checkpoints.conventions import compressed_tensors
 from fewbits.checkpoints.source import Weight
-from fewbits.schemes import Scheme
+from fewbits.schemes import Scheme, turned
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -31,7 +31,7 @@ class Selection(NamedTuple):
         """For each tensor that is to stay as it is."""
         has_layers = any(weight.name.endswith(".weight") for weight in weights)
         reasons = {weight.name: self._reason(weight, config, has_layers) for weight in weights}
-        if all(reasons.values()) and not any(weight.kind == self.scheme for weight in weights):
+        if all(reasons.values()) and f"already {self.scheme}" not in reasons.values():
             raise ValueError("no tensor is left to quantize. See `fewbits inspect`, and --include.")
         return {name: reason for name, reason in reasons.items() if reason}
 
@@ -39,7 +39,8 @@ class Selection(NamedTuple):
         name, shape = weight.name, weight.shape
         if len(shape) < 2 or not all(shape) or not weight.is_float:
             return "not a float matrix"
-        if weight.kind == self.scheme:
+        is_conv1d = models.is_conv1d(name, config)
+        if weight.kind == (turned(self.scheme) if is_conv1d else self.scheme):
             return f"already {self.scheme}"
         if any(matches(name, pattern) for pattern in self.exclude):
             return "excluded"
@@ -50,5 +51,6 @@ class Selection(NamedTuple):
             return None if any(_singles_out(name, p) for p in self.include) else delicate
         if len(shape) > 2 or (has_layers and not name.endswith(".weight")):
             return "not a linear layer"
-        ragged = config and shape[-1] % (compressed_tensors.group_size(self.scheme) or 1)
+        group = compressed_tensors.group_size(self.scheme)
+        ragged = config and group and not is_conv1d and shape[-1] % group
         return delicate or ("ragged blocks" if ragged else None)

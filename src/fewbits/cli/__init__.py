@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -16,10 +17,11 @@ from fewbits.cli.convert import dequantize, quantize
 from fewbits.cli.generate import generate
 from fewbits.cli.info import info
 from fewbits.cli.inspect import inspect
-from fewbits.cli.terminal import printable
+from fewbits.cli.terminal import printable, warn
 from fewbits.errors import NoKernelError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+# Typer's rich help shows every flag as if it took a value.
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (generate, compare, info, check.check, inspect, quantize, dequantize):
     app.command()(_command)
 
@@ -42,6 +44,7 @@ def run() -> None:
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    warnings.showwarning = lambda message, *_: warn(message)
     sys.exit(main())
 
 

@@ -11,8 +11,7 @@ import typer
 from fewbits.cli import measure, plot, terminal
 from fewbits.cli.machine import describe_machine
 from fewbits.cli.options import AsJson
-
-_SMALL_ERROR = 0.05  # between that of 8- and 6-bit formats, and that of 4-bit ones
+from fewbits.schemes import SCHEMES
 
 
 def _run(source: str | None, batches: list[int]) -> dict[str, Any]:
@@ -31,31 +30,34 @@ def _run(source: str | None, batches: list[int]) -> dict[str, Any]:
     return {**context, **comparison.report()}
 
 
-def _pick(formats: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first of the formats that are about as fast as the fastest, and then as accurate."""
-    fastest = max(entry["speed"][0]["speedup"] for entry in formats)
-    quick = [entry for entry in formats if entry["speed"][0]["speedup"] >= 0.85 * fastest]
-    least = min(entry["output_error"] for entry in quick)
-    return next((entry for entry in quick if entry["output_error"] <= 1.05 * least), quick[0])
+def _most_accurate(formats: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first of those whose error is within 5% of the least."""
+    least = min(entry["weight_error"] for entry in formats)
+    return next(entry for entry in formats if entry["weight_error"] <= 1.05 * least)
 
 
-def _verdict(formats: list[dict[str, Any]]) -> list[str]:
-    """The best of the formats that lose little, and then the best of all."""
+def _advice(formats: list[dict[str, Any]]) -> list[str]:
+    """The most accurate of the narrow formats, and of the narrowest.
+
+    Formats of one size differ in speed by about as much as two runs do. So the choice rests on size
+    and error, which are the same in every run, and the speed is only quoted.
+    """
+    baseline, *narrow = formats
 
     def gain(entry: dict[str, Any]) -> str:
+        speed = entry["speed"][0]
         return (
-            f"{entry['speed'][0]['speedup']:.1f}x the speed of {measure.BASELINE} in "
-            f"{entry['bytes'] / formats[0]['bytes']:.0%} of the memory."
+            f"{entry['name']}: {entry['bytes'] / baseline['bytes']:.0%} of the memory of "
+            f"{measure.BASELINE}, and {speed['speedup']:.1f}x its speed for a batch of "
+            f"{speed['rows']} on this machine."
         )
 
-    close = _pick([formats[0], *(e for e in formats[1:] if e["output_error"] < _SMALL_ERROR)])
-    start, best = f"For a batch of {close['speed'][0]['rows']} on this machine, use", _pick(formats)
-    lines = [f"{start} {close['name']}: {gain(close)}"]
-    if close is formats[0]:
-        lines = [f"{start} {close['name']} unless memory is short: nothing as accurate is faster."]
-    if best["output_error"] >= _SMALL_ERROR:
-        lines.append(f"If {best['output_error']:.0%} error will do, {best['name']}: {gain(best)}")
-    return lines
+    bits = {entry["name"]: SCHEMES[entry["name"]].element.bits for entry in narrow}
+    small = _most_accurate([x for x in narrow if bits[x["name"]] == min(bits.values())])
+    return [
+        f"For the least error in a narrow format, use {gain(_most_accurate(narrow))}",
+        f"If {small['output_error']:.0%} error will do, use {gain(small)}",
+    ]
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -89,7 +91,7 @@ def _show(report: dict[str, Any]) -> None:
         f"{report['machine']}; kernel {kernels}",
         table,
         *notes,
-        *_verdict(formats),
+        *_advice(formats),
     )
 
 

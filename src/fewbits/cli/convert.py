@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ import typer
 from fewbits.checkpoints.convert import Conversion, Layer
 from fewbits.checkpoints.selection import Selection, matches
 from fewbits.cli import terminal
-from fewbits.cli.options import AsJson, Destination, Source
+from fewbits.cli.options import AsJson, Destination, Every, Source
 from fewbits.formats import Format, resolve
 from fewbits.schemes import SCALE_RULES, SCHEMES, resolve_rule, resolve_scheme
 
@@ -38,26 +37,26 @@ def _summary(layers: list[Layer], destination: Path, verb: str) -> str:
     )
 
 
-def _show(layers: list[Layer], destination: Path) -> None:
-    table = terminal.table("tensor", "shape", "before", "after", "error", numeric_from=2)
-    for layer in layers:
-        if layer.error is not None:
-            sizes = terminal.size(layer.bytes_before), terminal.size(layer.bytes_after)
-            error = "not finite" if math.isnan(layer.error) else f"{layer.error:.2%}"
-            table.add_row(
-                terminal.printable(layer.name), terminal.shape(layer.shape), *sizes, error
-            )
+def _show(layers: list[Layer], destination: Path, every: bool) -> None:
+    headings = "tensor", "shape", "count", "before", "after", "worst error"
+    table = terminal.table(*headings, numeric_from=2)
+    converted = [layer for layer in layers if layer.error is not None]
+    for name, alike in terminal.grouped(converted, lambda x: (x.name, x.shape), every):
+        sizes = sum(x.bytes_before for x in alike), sum(x.bytes_after for x in alike)
+        errors = [x.error or 0.0 for x in alike]
+        worst = "not finite" if any(map(math.isnan, errors)) else f"{max(errors):.2%}"
+        shape = terminal.shape(alike[0].shape)
+        table.add_row(name, shape, str(len(alike)), *map(terminal.size, sizes), worst)
     kept = Counter(layer.kept for layer in layers if layer.kept)
+    has_head = kept.keys() & {"embedding", "output head"}
     terminal.show(
         table,
         "Errors are relative RMS.",
-        f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}.",
+        f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}."
+        + " Other libraries want the head dense; `generate --scheme` packs it too."
+        * bool(has_head),
         _summary(layers, destination, "Quantized"),
     )
-
-
-def _warn(message: str) -> None:
-    print(f"fewbits: warning: {terminal.printable(message)}", file=sys.stderr)
 
 
 def _as_data(layer: Layer) -> dict[str, object]:
@@ -84,26 +83,37 @@ def quantize(
     scale_rule: Annotated[
         str | None, typer.Option(help=f"For MX schemes: {', '.join(SCALE_RULES)}.")
     ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(
+            metavar="fp8",
+            help="Declare dynamic FP8 activations in config.json, as vLLM needs for FP8 experts.",
+        ),
+    ] = None,
+    every: Every = False,
     as_json: AsJson = False,
 ) -> None:
     """Quantize a checkpoint, one tensor at a time, and report each layer's error."""
     record = resolve_scheme("quantize", scheme)
-    rule, conversion = resolve_rule("quantize", record, scale_rule), Conversion(source, destination)
+    rule = resolve_rule("quantize", record, scale_rule)
+    conversion = Conversion(source, destination, activations)
+    conversion.split_experts()
     selection = Selection(record, include or [], exclude or [])
     for pattern in (*selection.include, *selection.exclude):
         unused = not any(matches(name, pattern) for name in conversion.weights)
         if unused and pattern in selection.include:
             raise ValueError(f"--include {pattern!r} matches no tensor. See `fewbits inspect`.")
         if unused:  # such as a head that is tied, and so absent
-            _warn(f"--exclude {pattern!r} matches no tensor.")
+            terminal.warn(f"--exclude {pattern!r} matches no tensor.")
     with _progress(conversion, "quantizing") as progress:
         layers = conversion.quantize(selection, rule, progress)
     if as_json:
-        print(json.dumps({"scheme": scheme, "tensors": list(map(_as_data, layers))}, indent=2))
+        report = {"scheme": record.name, "tensors": list(map(_as_data, layers))}
+        print(json.dumps(report, indent=2))
     else:
-        _show(layers, destination)
-    for caveat in conversion.caveats:
-        _warn(caveat)
+        _show(layers, destination, every)
+    for warning in conversion.warnings:
+        terminal.warn(warning)
 
 
 def dequantize(

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fewbits.checkpoints.load import load
+from fewbits.checkpoints import files
+from fewbits.checkpoints.load import Checkpoint
 from fewbits.cli import terminal
 from fewbits.cli.machine import memory
 from fewbits.schemes import SCHEMES
@@ -38,16 +39,22 @@ def generate(
 ) -> None:
     """Run a language model with packed weights, and print its speed and memory."""
     try:
-        from fewbits.torch import from_pretrained, generation
+        from fewbits.torch import generation, pretrained, settings
+        from fewbits.torch.converting import Recipe
+        from fewbits.torch.survey import Choice
     except ImportError:
         raise ImportError(
             'generate: it needs torch and transformers. Run pip install "fewbits[torch]".'
         ) from None
     generation.quieten()
-    scheme = scheme or (None if load(model).convention else "fp8")
-    network = from_pretrained(model, scheme, exclude=exclude or ())
+    recipe = Recipe.of("generate", "fp8" if scheme is None else scheme, None, None)
+    choice, found = Choice.of("generate", None, exclude or ()), files.locate(model, files.TOKENIZER)
+    settings.architecture(model, found.folder, None)  # a folder may be no model at all
+    tokenizer = settings.tokenizer(model, found.folder)
+    is_as_stored = scheme is None and Checkpoint(found).convention is not None
+    network = pretrained.load(model, found, None if is_as_stored else recipe, choice, None, None)
     length, (first, *later) = generation.generate(
-        network, prompt, max_tokens, temperature, raw, _write
+        network, tokenizer, prompt, max_tokens, temperature, raw, _write
     )
     # The second token still waits for kernels to be compiled.
     speed = (
@@ -64,3 +71,11 @@ def generate(
     weights = terminal.size(generation.weight_bytes(network))
     schemes = " and ".join(generation.schemes(network))
     typer.echo(f"{weights} of weights{f' in {schemes}' * bool(schemes)}{_resident()}.", err=True)
+    if dense := generation.left_dense(network, choice):
+        others = f" and {len(dense) - 1} more" * (len(dense) > 1)
+        typer.echo(
+            f"{terminal.printable(max(dense, key=dense.__getitem__))}{others}, of "
+            f"{terminal.size(sum(dense.values()))}, stayed dense as in the checkpoint. With "
+            "--scheme, all that can be packed is, as for a dense model.",
+            err=True,
+        )

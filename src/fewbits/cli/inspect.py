@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import json
 import math
-import re
-from typing import Annotated, Any
-
-import typer
+from collections.abc import Callable
+from typing import Any
 
 from fewbits.checkpoints import files
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.cli import terminal
-from fewbits.cli.options import AsJson, Source
+from fewbits.cli.options import AsJson, Every, Source
+from fewbits.schemes import Scheme, in_words
 
 
-def _gather(source: str) -> dict[str, Any]:
+def _gather(source: str, name_of: Callable[[Scheme], str]) -> dict[str, Any]:
     found = files.locate(source)
     checkpoint = Checkpoint(found)
     tensors: list[dict[str, Any]] = [
-        {"name": w.name, "shape": w.shape, "format": str(w.kind), "bytes": w.nbytes}
-        | ({"layout": w.layout} if w.layout else {})
+        {
+            "name": w.name,
+            "shape": w.shape,
+            "format": name_of(w.kind) if isinstance(w.kind, Scheme) else w.kind,
+            "bytes": w.nbytes,
+            **({"layout": w.layout} if w.layout else {}),
+        }
         for w in weights_of(checkpoint)
     ]
     formats: dict[str, dict[str, int]] = {}
@@ -39,18 +43,18 @@ def _gather(source: str) -> dict[str, Any]:
     }
 
 
+def _columns(tensor: dict[str, Any]) -> tuple[str, str]:
+    kind = " in ".join(filter(None, (tensor["format"], tensor.get("layout"))))
+    return terminal.shape(tensor["shape"]), terminal.printable(kind)
+
+
 def _show(report: dict[str, Any], every: bool) -> None:
-    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
-    for tensor in report["tensors"]:
-        name = tensor["name"] if every else re.sub(r"(?<=\.)\d+(?=\.)", "*", tensor["name"])
-        kind = terminal.printable(
-            " in ".join(filter(None, (tensor["format"], tensor.get("layout"))))
-        )
-        groups.setdefault((name, terminal.shape(tensor["shape"]), kind), []).append(tensor)
     tensors = terminal.table("tensor", "shape", "format", "count", "size", numeric_from=3)
-    for (name, *rest), alike in groups.items():
-        name = terminal.printable(name if len(alike) > 1 else alike[0]["name"])
-        tensors.add_row(name, *rest, str(len(alike)), terminal.size(sum(t["bytes"] for t in alike)))
+    for name, alike in terminal.grouped(
+        report["tensors"], lambda t: (t["name"], _columns(t)), every
+    ):
+        size = terminal.size(sum(t["bytes"] for t in alike))
+        tensors.add_row(name, *_columns(alike[0]), str(len(alike)), size)
     formats = terminal.table("format", "tensors", "values", "size", "bits each", numeric_from=1)
     for name, totals in report["formats"].items():
         count, values, size = totals.values()
@@ -67,13 +71,11 @@ def _show(report: dict[str, Any], every: bool) -> None:
 
 def inspect(
     source: Source,
-    every: Annotated[
-        bool, typer.Option("--all", help="List each numbered layer by itself.")
-    ] = False,
+    every: Every = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a checkpoint's tensors, formats, sizes and convention, from its headers alone."""
-    report = _gather(source)
+    report = _gather(source, str if as_json else in_words)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -136,7 +136,7 @@ class Comparison:
                 for x, weight in {weight.shape: (x, weight) for x, weight in work}.values():
                     fb.linear(x, weight)
             passes, start = 0, time.perf_counter()
-            while time.perf_counter() - start < 0.03:
+            while not passes or time.perf_counter() - start < 0.03:
                 for x, weight in work:
                     fb.linear(x, weight)
                 passes += 1

@@ -14,3 +14,6 @@ Source: TypeAlias = Annotated[
 Destination: TypeAlias = Annotated[
     Path, typer.Argument(help="A folder, or a file that ends in .safetensors.", show_default=False)
 ]
+Every: TypeAlias = Annotated[
+    bool, typer.Option("--all", help="List each numbered layer by itself.")
+]

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
+
+_Row = TypeVar("_Row")
 
 
 def printable(text: str) -> str:
@@ -47,6 +52,28 @@ def show(*items: str | Table) -> None:
         else:
             console.width = console.width if console.is_terminal else 160
             console.print(item)
+
+
+def warn(message: object) -> None:
+    print(f"fewbits: warning: {printable(str(message))}", file=sys.stderr)
+
+
+def grouped(
+    rows: Iterable[_Row], describe: Callable[[_Row], tuple[str, Hashable]], every: bool
+) -> Iterator[tuple[str, list[_Row]]]:
+    """The rows whose descriptions differ only in a layer's number, under a name such as `h.*.up`.
+
+    Args:
+        describe: gives a row's name, and whatever else must be equal.
+        every: whether each row is to stand alone.
+    """
+    groups: dict[tuple[str, Hashable], list[_Row]] = {}
+    for row in rows:
+        name, rest = describe(row)
+        pattern = name if every else re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+        groups.setdefault((pattern, rest), []).append(row)
+    for (pattern, _), alike in groups.items():
+        yield printable(pattern if len(alike) > 1 else describe(alike[0])[0]), alike
 
 
 def progress() -> Progress:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -109,6 +109,9 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, {self.scheme or self._operand.factor.codes.dtype})"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a Packed is not a plain array. Call dequantize for its values.")
 
     def __getitem__(self, rows: Any) -> Array:
         """Rows, by an integer, a slice or a list of integers, as a `Quantized` or an array."""

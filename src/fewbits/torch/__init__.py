@@ -14,6 +14,7 @@ if importlib.util.find_spec("torch") is None:
 
 import torch
 
+from fewbits.checkpoints import files as _files
 from fewbits.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
 from fewbits.torch.converting import Recipe as _Recipe
@@ -79,6 +80,7 @@ def from_pretrained(
     from fewbits.torch import pretrained
 
     try:
-        return pretrained.load(name, recipe, choice, dtype, model_class)
+        found = _files.locate(name, [_files.GENERATION_CONFIG])
+        return pretrained.load(name, found, recipe, choice, dtype, model_class)
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fewbits.checkpoints import accuracy
+from fewbits.checkpoints import accuracy, global_scales, models
 from fewbits.ops.control import explain
 from fewbits.ops.quantize import quantize
-from fewbits.schemes import ScaleRule, Scheme, resolve_rule, resolve_scheme
-from fewbits.torch.layers import install
-from fewbits.torch.report import LayerReport, Report
-from fewbits.torch.survey import Choice, Use, uses_of
-from fewbits.torch.weight import PackedWeight, pieces, project, repack, standing_for
+from fewbits.schemes import ScaleRule, Scheme, has_global_scale, resolve_rule, resolve_scheme
+from fewbits.torch.products import project
+from fewbits.torch.report import TIED, LayerReport, Report
+from fewbits.torch.survey import Choice, Use, install_all, uses_of
+from fewbits.torch.weight import PackedWeight, pieces, repack, standing_for
 
-# A head's errors go straight into the logits, so it gets the 8-bit format with the most mantissa.
-# Powers of two round a column that is nearly constant alike in every row, and softmax ignores that.
-_TIED = Scheme("e3m4", (1, None), "e8m0")
+
+def _values(weight: Tensor) -> Tensor:
+    return weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
 
 
 class Recipe(NamedTuple):
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 
     def scheme_of(self, uses: Sequence[Use]) -> Scheme:
         is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
-        return (self.tied or _TIED) if is_both else self.scheme
+        return (self.tied or TIED) if is_both else self.scheme
 
     def already(self, weight: Tensor, uses: Sequence[Use]) -> str | None:
         """Why there is nothing to do. A table in the model's own scheme would gain nothing."""
@@ -47,14 +47,22 @@ class Recipe(NamedTuple):
             return f"it is already {pieces(weight)[0].scheme}"
         return None
 
+    def joined(self, weights: Iterable[Sequence[Use]]) -> list[list[str]]:
+        """The names of each set of these weights that must share a global scale."""
+        names = (uses[0].name for uses in weights if self.scheme_of(uses) == self.scheme)
+        return models.joined(names) if has_global_scale(self.scheme) else []
+
+    def shared_scale(self, weights: Iterable[Tensor]) -> float:
+        return global_scales.shared(map(_values, weights), self.scheme)
+
     def apply(
-        self, weight: Tensor, uses: Sequence[Use], measure: bool = False
+        self, weight: Tensor, uses: Sequence[Use], global_scale: float | None, measure: bool = False
     ) -> tuple[PackedWeight, float | None]:
         """Packed, with its inputs along the blocks. Also its error, if that is to be measured."""
         scheme, is_flipped = self.scheme_of(uses), uses[0].is_flipped
-        dense = weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
-        dense = dense.mT if is_flipped else dense
-        q = quantize(dense, scheme, scale_rule=self.rule if scheme == self.scheme else None)
+        dense = _values(weight).mT if is_flipped else _values(weight)
+        rule = self.rule if scheme == self.scheme else None
+        q = quantize(dense, scheme, scale_rule=rule, global_scale=global_scale)
         repack(result := standing_for(q, is_flipped, weight.dtype))
         return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
 
@@ -70,15 +78,16 @@ def nothing_to_do(operation: str, reasons: Sequence[str | None]) -> ValueError:
     return ValueError(f"{operation}: no layer can be converted ({listed}).")
 
 
-def _convert(uses: list[Use], recipe: Recipe, skipped: str | None) -> LayerReport:
+def _convert(
+    uses: list[Use], recipe: Recipe, skipped: str | None, global_scale: float | None
+) -> LayerReport:
     first, error, kernel = uses[0], None, None
     shape, before = tuple(first.weight.shape), first.weight.nbytes
     if not skipped:
-        weight, error = recipe.apply(first.weight, uses, measure=True)
+        weight, error = recipe.apply(first.weight, uses, global_scale, measure=True)
         row = torch.empty(pieces(weight)[0].shape[1], dtype=weight.dtype, device=weight.device)
         kernel = explain(project, row, weight._matrices[0]).kernel
-        for use in uses:
-            install(use.module, use.attribute, weight)
+        install_all(uses, weight)
     tied = tuple(use.name for use in uses[1:])
     after, scheme = first.weight.nbytes, None if skipped else recipe.scheme_of(uses).name
     return LayerReport(first.name, shape, before, after, error, kernel, skipped, tied, scheme)
@@ -97,7 +106,8 @@ def quantize_(
 
     It converts `nn.Linear`, transformers' `Conv1D` and stacked experts, and the output head along
     with any embedding that is tied to it. Activations keep their dtype. The weights are frozen, but
-    gradients reach the inputs and biases.
+    gradients reach the inputs and biases. Layers that vLLM joins, such as q, k and v, share any
+    global scale.
 
     Args:
         scheme, scale_rule: as for `fewbits.quantize`.
@@ -123,13 +133,15 @@ def quantize_(
     ]
     if all(reasons):
         raise nothing_to_do("quantize_", reasons)
+    pairs = list(zip(weights, reasons, strict=True))
+    chosen, scales = {uses[0].name: uses for uses, why in pairs if not why}, dict[str, float]()
+    for names in recipe.joined(chosen.values()):
+        scales |= dict.fromkeys(names, recipe.shared_scale(chosen[x][0].weight for x in names))
     try:
-        layers = tuple(
-            _convert(uses, recipe, why) for uses, why in zip(weights, reasons, strict=True)
-        )
+        layers = tuple(_convert(uses, recipe, why, scales.get(uses[0].name)) for uses, why in pairs)
     finally:
         if "transformers" in sys.modules:
-            from fewbits.torch.extensions import adopt
+            from fewbits.torch.model import adopt
 
             adopt(model)
     trim_memory()

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fewbits.errors import warn
 from fewbits.ops.attention import attention
 from fewbits.torch import saving
-from fewbits.torch.weight import autocast
+from fewbits.torch.products import autocast
 
 NAME = "fewbits"
+_Contents: TypeAlias = tuple[dict[str, Tensor] | None, dict[str, str]]
 
 
 def _attention(
@@ -86,8 +88,28 @@ class Loading(Config):
         return {"quant_method": NAME}
 
 
+def _of_an_old_pickle(model: Any) -> _Contents:
+    """A model that was pickled without `PackedModel` is saved by transformers' own method.
+
+    That renames whatever it is given, which must not happen a second time.
+    """
+    own = vars(model)
+    own["_weight_conversions"] = own.setdefault(
+        "_fewbits_conversions", own.get("_weight_conversions")
+    )
+    saved = saving.prepare(model)
+    own["_weight_conversions"] = []
+    vars(model.config).pop("quantization_config", None)
+    if described := saved.settings.get("quantization_config"):
+        model.config.quantization_config = Config(**described)
+    for warning in saved.warnings:
+        warn(f"save_pretrained: {warning}", UserWarning)
+    return saved.tensors, saved.metadata
+
+
 class Quantizer(HfQuantizer):
     _conversions: dict[str, Callable[[Tensor], Tensor]]
+    _given: _Contents | None = None
 
     def validate_environment(self, *_: Any, **__: Any) -> None:
         if not isinstance(self.quantization_config, Loading):
@@ -105,12 +127,17 @@ class Quantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _Converting(self._conversions)
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        tensors, metadata, described = saving.checkpoint_of(model)
-        vars(model.config).pop("quantization_config", None)
-        if described:
-            model.config.quantization_config = Config(**described)
-        return tensors, metadata
+    @contextmanager
+    def giving(self, tensors: dict[str, Tensor] | None, metadata: dict[str, str]) -> Iterator[None]:
+        """Within the block, transformers saves these."""
+        self._given = tensors, metadata
+        try:
+            yield
+        finally:
+            self._given = None
+
+    def get_state_dict_and_metadata(self, model: Any) -> _Contents:
+        return self._given or _of_an_old_pickle(model)
 
     def is_serializable(self) -> bool:
         return True
@@ -122,35 +149,6 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def adopt(model: nn.Module) -> None:
-    """Set up each transformers model within for the packed weights that it now has."""
-    if not isinstance(model, PreTrainedModel):
-        for child in model.children():
-            adopt(child)
-        return
-    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
-        copies: dict[int, Any] = {}  # its configuration is about to change, and may be shared
-        copy.deepcopy(model.config, copies)
-        for module in model.modules():
-            if id(config := vars(module).get("config")) in copies:
-                vars(module)["config"] = copies[id(config)]
-    if any(hasattr(module, "is_transposed") for module in model.modules()):
-        model.set_experts_implementation("eager")  # which indexes one expert at a time
-    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    if all(
-        x.config._attn_implementation == "sdpa" and x._supports_attention_backend for x in parts
-    ):
-        model.set_attn_implementation(NAME)
-    for part in parts:  # `tie_weights` looks among the parameters, and packed ties need no renewing
-        own = {name for name, _ in part.named_parameters(remove_duplicate=False)}
-        ties = getattr(part, "all_tied_weights_keys", {})
-        if not ties.keys() <= own:
-            part._tied_weights_keys = {name: ties[name] for name in ties.keys() & own}
-        vars(part).update(hf_quantizer=Quantizer(Config()), is_quantized=False)
-    vars(model).pop("quantization_method", None)
-    vars(model.config).pop("quantization_config", None)
 
 
 register_quantization_config(NAME)(Config)

@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from fewbits.ops.attention import Causal, attention
-from fewbits.torch.weight import autocast
+from fewbits.torch.products import autocast
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

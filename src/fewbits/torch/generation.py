@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from fewbits.torch.survey import uses_of
-from fewbits.torch.weight import PackedWeight, pieces
+from fewbits.schemes import in_words
+from fewbits.torch.report import TIED
+from fewbits.torch.survey import Choice, packed_uses, uses_of
+from fewbits.torch.weight import PackedWeight, scheme_of
 
 
 class Timing(NamedTuple):
@@ -43,26 +45,26 @@ def weight_bytes(model: Any) -> int:
 
 
 def schemes(model: Any) -> list[str]:
-    """Of the packed weights, the commonest first."""
-    weights = (uses[0].weight for uses in uses_of(model))
+    """Of the packed weights, in words, the commonest first."""
     found = Counter(
-        str(p.scheme) for w in weights if isinstance(w, PackedWeight) for p in pieces(w)
+        in_words(scheme_of(weight)) + " (the tied table)" * (scheme_of(weight) == TIED)
+        for weight, _ in packed_uses(model)
     )
     return [name for name, _ in found.most_common()]
 
 
-def _tokenizer(name: str) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
-        tokenizer = None
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"generate: {name} has no tokenizer. Save one there, beside the model.")
-    return tokenizer
+def left_dense(model: Any, choice: Choice) -> dict[str, int]:
+    """The size of each dense weight that would have been packed, had a scheme been asked for."""
+    return {
+        uses[0].name: uses[0].weight.nbytes
+        for uses in uses_of(model)
+        if not (isinstance(uses[0].weight, PackedWeight) or choice.reason_to_keep(uses))
+    }
 
 
 def generate(
     model: Any,
+    tokenizer: Any,
     prompt: str,
     tokens: int,
     temperature: float,
@@ -71,7 +73,6 @@ def generate(
 ) -> Timing:
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise ValueError(f"generate: {type(model).__name__} does not go from text to text.")
-    tokenizer = _tokenizer(model.name_or_path)
     if tokenizer.chat_template and not raw:
         messages = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(

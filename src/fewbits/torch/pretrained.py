@@ -9,52 +9,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
-from fewbits.checkpoints import files, models
+from fewbits.checkpoints import files, llama4, models
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Weight
 from fewbits.ops.interop import to_torch
-from fewbits.quantized import Quantized
+from fewbits.quantized import Quantized, blank
 from fewbits.schemes import Scheme
-from fewbits.torch import extensions
+from fewbits.torch import extensions, settings
 from fewbits.torch.converting import Recipe, nothing_to_do, trim_memory
-from fewbits.torch.layers import install
-from fewbits.torch.survey import Choice, Use, uses_of
-from fewbits.torch.weight import PackedWeight, oriented, repack, standing_for
+from fewbits.torch.model import adopt
+from fewbits.torch.survey import Choice, Use, install_all, packed_uses, uses_of
+from fewbits.torch.weight import PackedWeight, oriented, overwrite, repack, standing_for
 
 
-def _architecture(name: object, settings: models.Config, model_class: Any) -> tuple[Any, Any]:
-    """The class and its configuration. Only transformers' own code is ever run."""
-    kind = (settings or {}).get("model_type")
-    if not settings or not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{name} has the model_type {kind!r}, which transformers {transformers.__version__} "
-            "does not know. If you trust its own code, load it yourself and call quantize_."
-        )
-    try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(models.unquantized(settings))
-    except Exception as error:  # its validators raise classes of their own
-        raise ValueError(
-            f"the config.json of {name} is not valid: {' '.join(str(error).split())}"
-        ) from None
-    named = getattr(transformers, str((config.architectures or [""])[0]), None)
-    is_fit = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-    found: Any = model_class or (named if is_fit else transformers.AutoModelForCausalLM)
-    if hasattr(found, "_model_mapping"):  # an Auto class
-        if type(config) not in found._model_mapping:
-            raise ValueError(f"{found.__name__} has no {kind} model. Pass model_class=.")
-        found = found._model_mapping[type(config)]
-    return found, config
-
-
-def _tensor(weight: Weight, settings: models.Config, dtype: torch.dtype) -> Tensor:
+def _tensor(weight: Weight, config: models.Config, dtype: torch.dtype) -> Tensor:
     value = weight.read_plain()
     if not isinstance(value, Quantized):
         plain: Tensor = to_torch(np.require(value, requirements="A"))
@@ -63,13 +38,31 @@ def _tensor(weight: Weight, settings: models.Config, dtype: torch.dtype) -> Tens
         raise ValueError(
             f"tensor {brief(weight.name)} is quantized, but is not a matrix or a stack."
         )
-    return standing_for(value, models.is_gpt_oss_experts(weight.name, value.shape, settings), dtype)
+    return standing_for(value, models.is_gpt_oss_experts(weight.name, value.shape, config), dtype)
+
+
+def _state_dict(weights: list[Weight], config: models.Config, dtype: torch.dtype) -> dict[str, Any]:
+    """As the dense model's checkpoint would be."""
+    state = {weight.name: _tensor(weight, config, dtype) for weight in weights}
+    for name, experts in llama4.stacks(state).items() if llama4.applies(config) else ():
+        state[name] = torch.stack([torch.cat(list(map(state.pop, parts))) for parts in experts]).mT
+    return state
+
+
+class _Arrival(NamedTuple):
+    """A weight that waits for those with which it will share a global scale."""
+
+    dense: Tensor
+    uses: list[Use]
+    packed: PackedWeight  # which the model has been given, and which is blank until then
 
 
 class _Loader:
     def __init__(self, weights: list[Weight], recipe: Recipe | None, choice: Choice) -> None:
         self._recipe, self._choice = recipe, choice
         self.faults: list[str] = []  # raised within transformers, they would become long reports
+        self._joined: dict[str, tuple[str, ...]] = {}
+        self._waiting: dict[tuple[str, ...], list[_Arrival]] = {}
         self._files = list(
             {part.memory: weight for weight in weights for part in weight.parts}.values()
         )
@@ -83,6 +76,9 @@ class _Loader:
         reasons = {name: self._choice.reason_to_keep(uses) for name, uses in groups.items()}
         if self._recipe and all(reasons.values()):
             raise nothing_to_do("from_pretrained", list(reasons.values()))
+        chosen = (uses for name, uses in groups.items() if not reasons[name])
+        for names in self._recipe.joined(chosen) if self._recipe else ():
+            self._joined |= dict.fromkeys(names, tuple(names))
         return {
             use.name: partial(
                 self._convert, uses, use.weight.shape, None if reasons[name] else self._recipe
@@ -100,7 +96,8 @@ class _Loader:
             )
             return torch.empty(shape, dtype=x.dtype)
         if recipe and not recipe.already(x, uses):
-            x = recipe.apply(x, uses)[0]
+            is_joined = uses[0].name in self._joined
+            x = self._with_others(recipe, x, uses) if is_joined else recipe.apply(x, uses, None)[0]
         elif isinstance(x, PackedWeight):
             turned = (
                 None if any(use.obstacle() for use in uses) else oriented(x, uses[0].is_flipped)
@@ -114,6 +111,23 @@ class _Loader:
         self.forget()
         return x
 
+    def _with_others(self, recipe: Recipe, x: Tensor, uses: list[Use]) -> PackedWeight:
+        """A packed weight that gets its values once all those that it is joined to have come."""
+        names, is_flipped = self._joined[uses[0].name], uses[0].is_flipped
+        shape = tuple((x.mT if is_flipped else x).shape)
+        packed = standing_for(blank(shape, recipe.scheme), is_flipped, x.dtype)
+        arrivals = self._waiting.setdefault(names, [])
+        arrivals.append(_Arrival(x, uses, packed))
+        if {arrival.uses[0].name for arrival in arrivals} == set(names):
+            self._fill(recipe, self._waiting.pop(names))
+        return packed
+
+    @staticmethod
+    def _fill(recipe: Recipe, arrivals: list[_Arrival]) -> None:
+        scale = recipe.shared_scale(arrival.dense for arrival in arrivals)
+        for dense, uses, packed in arrivals:
+            overwrite(packed, recipe.apply(dense, uses, scale)[0])
+
     def forget(self) -> None:
         for weight in self._files:
             weight.forget()
@@ -121,46 +135,41 @@ class _Loader:
 
     def finish(self, model: nn.Module) -> None:
         """Afterwards nothing refers to the files."""
-        for uses in uses_of(model):
-            if isinstance(weight := uses[0].weight, PackedWeight):
-                for use in uses:
-                    install(use.module, use.attribute, weight)
+        while self._recipe and self._waiting:  # for one that was in the scheme already
+            self._fill(self._recipe, self._waiting.popitem()[1])
+        for weight, uses in packed_uses(model):
+            install_all(uses, weight)
         for x in (*(p for p in model.parameters() if p.ndim < 2), *model.buffers()):
             x.data = x.data.clone()
-        extensions.adopt(model)
+        adopt(model)
         self.forget()
 
 
 def load(
     name: str | os.PathLike[str],
+    found: files.Files,
     recipe: Recipe | None,
     choice: Choice,
     dtype: torch.dtype | None,
     model_class: Any,
 ) -> Any:
-    found = files.locate(name, with_companions=True)
+    kind, config = settings.architecture(name, found.folder, model_class)
     checkpoint = Checkpoint(found)
     if recipe is None and checkpoint.convention is None:
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "fp8".')
-    kind, config = _architecture(name, checkpoint.config, model_class)
     weights = weights_of(checkpoint)
     wide = (
         w.kind for w in weights if w.kind in ("bfloat16", "float16", "float32") and len(w.shape) < 3
     )
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
-    loader, has_settings = (
-        _Loader(weights, recipe, choice),
-        (found.folder / "generation_config.json").is_file(),
-    )
+    loader = _Loader(weights, recipe, choice)
     model, outcome = kind.from_pretrained(
         None,
         config=config,
-        state_dict={w.name: _tensor(w, checkpoint.config, dtype) for w in weights},
+        state_dict=_state_dict(weights, checkpoint.config, dtype),
         dtype=dtype,
         quantization_config=extensions.Loading(loader.plan),
-        generation_config=transformers.GenerationConfig.from_pretrained(found.folder)
-        if has_settings
-        else None,
+        generation_config=settings.generation_config(found.folder),
         use_kernels=False,  # which would fetch code from the hub
         ignore_mismatched_sizes=True,
         output_loading_info=True,

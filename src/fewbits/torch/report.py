@@ -5,6 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from fewbits.schemes import Scheme, in_words
+
+# A head's errors go straight into the logits, so it gets the 8-bit format with the most mantissa.
+# Powers of two round a column that is nearly constant alike in every row, and softmax ignores that.
+TIED = Scheme("e3m4", (1, None), "e8m0")
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -60,7 +66,8 @@ class Report:
         converted = len(self.layers) - len(self.skipped)
         total = f"{self.bytes_before / 1e6:.1f} MB became {self.bytes_after / 1e6:.1f} MB"
         others = {x.scheme for x in self.layers if x.scheme and x.scheme != self.scheme}
-        now = " or, if tied, ".join([self.scheme, *others])
+        names = (in_words(TIED) if x == TIED.name else x for x in (self.scheme, *others))
+        now = " or, if tied, ".join(names)
         return "\n".join(
             [*lines, f"{converted} of {len(self.layers)} weights are now {now}: {total}."]
         )

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from fewbits import rearranging, transfers
-from fewbits.checkpoints import models, placement
-from fewbits.checkpoints.conventions import own
+from fewbits.checkpoints import llama4, models, placement, readers
+from fewbits.checkpoints.contents import Contents
+from fewbits.checkpoints.conventions import compressed_tensors
 from fewbits.checkpoints.source import Value
 from fewbits.errors import warn
 from fewbits.ops.interop import to_torch
-from fewbits.quantized import moved
 from fewbits.torch.layers import dense_state_dict
-from fewbits.torch.weight import PackedWeight, oriented, pieces, portable
+from fewbits.torch.weight import PackedWeight, oriented, portable, scheme_of
+
+
+class Saved(NamedTuple):
+    """What is to be written."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]  # of every file's header
+    settings: dict[str, Any]  # those of the configuration that must change
+    warnings: list[str]
 
 
 def _under_published_names(model: Any) -> dict[str, Tensor]:
-    """With each tied weight once. Experts, for one, are stored apart."""
+    """The state dict as transformers stores it: with each tied weight once, and experts apart."""
     state, repeats = dense_state_dict(model), model.all_tied_weights_keys
 
     def identity(x: Tensor) -> int:
@@ -29,44 +38,56 @@ def _under_published_names(model: Any) -> dict[str, Tensor]:
     for name, source in repeats.items():
         if name in state and source in state and identity(state[name]) == identity(state[source]):
             del state[name]
-    # transformers renames whatever it is given, which must not happen a second time.
-    known = vars(model).setdefault(
-        "_fewbits_conversions", getattr(model, "_weight_conversions", None)
-    )
-    try:
-        model._weight_conversions = known
-        renamed: dict[str, Tensor] = revert_weight_conversion(model, state)
-    finally:
-        model._weight_conversions = []
+    renamed: dict[str, Tensor] = revert_weight_conversion(model, state)
     return renamed
+
+
+def _with_llama4_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """If the model will be in the compressed-tensors convention, its experts are linear layers."""
+    packed = (x for x in state.values() if isinstance(x, PackedWeight))
+    if any(compressed_tensors.group_size(scheme_of(x)) for x in packed):
+        for name in filter(llama4.is_stack, list(state)):
+            stack = state.pop(name)
+            for part in llama4.parts(name, tuple(stack.shape)):
+                state[part.name] = stack[part.expert].mT[part.outputs]
+    return state
+
+
+def _dense(x: Tensor) -> Value:
+    values = x.dequantize() if isinstance(x, PackedWeight) else x.detach()
+    return transfers.fetch("save_pretrained", values)
 
 
 def _value(name: str, x: Tensor, config: models.Config) -> Value:
     if isinstance(x, PackedWeight):
         weight = oriented(x, models.is_gpt_oss_experts(name, tuple(x.shape), config))
-        if weight is not None and len(pieces(weight)) == len(weight._matrices):
-            matrices = list(map(portable, pieces(weight)))
-            q = rearranging.stacked(matrices) if x._is_stack else moved(matrices[0], "numpy", "cpu")
-            if q is not None:
-                return q
+        matrices = weight._matrices if weight is not None else []
+        joined = (rearranging.concatenated(list(map(portable, matrix))) for matrix in matrices)
+        whole = [q for q in joined if q is not None]
+        is_joined = whole and len(whole) == len(matrices)
+        if is_joined and (q := rearranging.stacked(whole) if x._is_stack else whole[0]):
+            return q
         warn(f"save_pretrained: {name} is made of unlike parts, so it is saved dense.", UserWarning)
-        x = x.dequantize()
-    return transfers.fetch("save_pretrained", x.detach())
+    return _dense(x)
 
 
-def checkpoint_of(model: Any) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Any]]:
-    """The tensors, the header's metadata, and the configuration's `quantization_config`."""
-    config = models.unquantized(model.config.to_dict())
-    values = {name: _value(name, x, config) for name, x in _under_published_names(model).items()}
-    placed = placement.place(values.items(), config)
-    for caveat in placement.caveats(config, placed):
-        warn(f"save_pretrained: {caveat}", UserWarning)
-    parts = (
-        part
-        for name, x in values.items()
-        for part in placement.parts_of(name, x, config)[1].values()
+def prepare(model: Any, is_portable: bool = False, activations: str | None = None) -> Saved:
+    """With `is_portable`, the weights that only we could read are given dense."""
+    config, state = models.unquantized(model.config.to_dict()), _under_published_names(model)
+    state = _with_llama4_layers(state) if llama4.applies(config) else state
+    values = {name: _value(name, x, config) for name, x in state.items()}
+    if is_portable:
+        private = readers.only_ours(placement.place(values.items(), config, is_public=True))
+        values |= {item.name: _dense(state[item.name]) for item in private}
+    contents = Contents(values.items(), config, activations=activations)
+    tensors = {
+        name: to_torch(np.require(array, requirements=["C", "W"]))
+        for item in contents.placed
+        for name, array in contents.tensors(item, values[item.name])
+    }
+    settings = {key: x for key, x in contents.config.items() if x != config.get(key)}
+    advice = " With portable=True such weights are saved dense." * bool(
+        readers.only_ours(contents.placed)
     )
-    tensors = {name: to_torch(np.require(array, requirements=["C", "W"])) for name, array in parts}
-    metadata = own.metadata_of({item.name: item.entry for item in placed if item.entry})
-    ours = {"quant_method": own.NAME} if any(item.scheme for item in placed) else {}
-    return tensors, metadata, placement.configured(config, placed).get("quantization_config", ours)
+    warnings = [warning + advice for warning in contents.warnings]
+    return Saved(tensors, contents.metadata(contents.placed), settings, warnings)

@@ -11,10 +11,15 @@ from torch import Tensor, nn
 from fewbits.checkpoints import models
 from fewbits.checkpoints.selection import matches
 from fewbits.errors import warn
-from fewbits.torch.layers import is_conv1d, packed_weights
+from fewbits.torch.layers import install, is_conv1d, packed_weights
 from fewbits.torch.weight import PackedWeight
 
 _EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def _is_llama4_experts(module: nn.Module) -> bool:
+    """They multiply by their stacks with `bmm`, and lack the marks of other models' experts."""
+    return any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 
 class Use(NamedTuple):
@@ -36,12 +41,14 @@ class Use(NamedTuple):
     @property
     def is_flipped(self) -> bool:
         """Whether the inputs run down the weight's columns."""
-        return is_conv1d(self.module) or bool(getattr(self.module, "is_transposed", False))
+        is_llama4 = _is_llama4_experts(self.module)
+        return is_conv1d(self.module) or bool(getattr(self.module, "is_transposed", is_llama4))
 
     def obstacle(self) -> str | None:
         """Why it could not hold a packed weight."""
         module, weight = self.module, self.weight
-        if self.attribute in _EXPERTS and hasattr(module, "is_transposed") and weight.ndim == 3:
+        is_experts = hasattr(module, "is_transposed") or _is_llama4_experts(module)
+        if is_experts and self.attribute in _EXPERTS and weight.ndim == 3:
             return None
         is_layer = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
         if not is_layer or (self.attribute, weight.ndim) != ("weight", 2):
@@ -63,6 +70,17 @@ def uses_of(model: nn.Module) -> list[list[Use]]:
                 key = id(weight._matrices if isinstance(weight, PackedWeight) else weight)
                 found.setdefault(key, []).append(Use(path, module, name))
     return list(found.values())
+
+
+def packed_uses(model: nn.Module) -> list[tuple[PackedWeight, list[Use]]]:
+    """Each packed weight once, with its uses."""
+    found = ((uses[0].weight, uses) for uses in uses_of(model))
+    return [(weight, uses) for weight, uses in found if isinstance(weight, PackedWeight)]
+
+
+def install_all(uses: Sequence[Use], weight: PackedWeight) -> None:
+    for use in uses:
+        install(use.module, use.attribute, weight)
 
 
 class Choice(NamedTuple):

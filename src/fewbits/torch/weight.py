@@ -8,64 +8,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fewbits import rearranging
 from fewbits.errors import PerformanceWarning, warn
 from fewbits.ops.interop import to_torch
-from fewbits.ops.matmul import linear, matmul
 from fewbits.ops.pack import Packed, operand, pack, unpacked
 from fewbits.ops.quantize import dequantize, quantize
-from fewbits.quantized import Quantized
-
-Piece: TypeAlias = Quantized | Packed
-# A matrix is one piece, or several below each other where a file held them apart.
-Matrix: TypeAlias = tuple[Piece, ...]
+from fewbits.quantized import Quantized, global_factor
+from fewbits.schemes import Scheme, has_global_scale
+from fewbits.torch import operators
+from fewbits.torch.products import Matrix, Piece, autocast, combine, look_up, project
 
 
 def portable(piece: Piece) -> Quantized:
     q: Quantized = unpacked(piece) if isinstance(piece, Packed) else piece
     return q
-
-
-def autocast(x: Tensor) -> Tensor:
-    place = "cpu" if x.is_cpu else x.device.type
-    if torch.is_autocast_enabled(place) and x.is_floating_point() and x.itemsize in (2, 4):
-        return x.to(torch.get_autocast_dtype(place))
-    return x
-
-
-def project(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    """`x @ matrix.T + bias`."""
-    if len(matrix) == 1:
-        result: Tensor = linear(x, matrix[0], bias)
-        return result
-    biases = (
-        [None] * len(matrix) if bias is None else torch.split(bias, [p.shape[0] for p in matrix])
-    )
-    return torch.cat([linear(x, *pair) for pair in zip(matrix, biases, strict=True)], -1)
-
-
-def combine(x: Tensor, matrix: Matrix) -> Tensor:
-    """`x @ matrix`."""
-    if len(matrix) == 1:
-        result: Tensor = matmul(x, matrix[0])
-        return result
-    pairs = zip(torch.split(x, [piece.shape[0] for piece in matrix], -1), matrix, strict=True)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return torch.stack([matmul(*pair, out_dtype=wide) for pair in pairs]).sum(0).to(x.dtype)
-
-
-def look_up(indices: Tensor, table: Piece, dtype: torch.dtype) -> Tensor:
-    rows, (count, width) = indices.reshape(-1).cpu().numpy(), table.shape
-    if rows.dtype.kind != "i" or (rows.size and not 0 <= rows.min() <= rows.max() < count):
-        raise IndexError(f"embedding: the indices must be integers from 0 to {count - 1}.")
-    values: Tensor = to_torch(dequantize(table[rows], dtype))
-    return values.reshape(*indices.shape, width)
 
 
 class PackedWeight(Tensor):
@@ -134,10 +95,14 @@ class PackedWeight(Tensor):
                 raise _frozen(function)
         message = f"{function} has no kernel for a packed weight, and gets a dense copy each time."
         warn(f"{message} Leave that layer out of quantize_.", PerformanceWarning)
-        args, kwargs = tree_map_only(
-            cls, lambda x: x.dequantize().contiguous(), (args, kwargs or {})
-        )
-        return function(*args, **kwargs)
+        return function(*_dense(args), **{key: _dense(x) for key, x in (kwargs or {}).items()})
+
+
+def _dense(argument: Any) -> Any:
+    """An operator's argument, with dense copies for packed weights."""
+    if type(argument) in (list, tuple):
+        return list(map(_dense, argument))
+    return argument.dequantize().contiguous() if isinstance(argument, PackedWeight) else argument
 
 
 def _frozen(what: object) -> TypeError:
@@ -149,6 +114,13 @@ def _frozen(what: object) -> TypeError:
 
 def pieces(weight: PackedWeight) -> list[Piece]:
     return [piece for matrix in weight._matrices for piece in matrix]
+
+
+def scheme_of(weight: PackedWeight) -> Scheme:
+    """That of its first piece."""
+    scheme = pieces(weight)[0].scheme
+    assert scheme is not None
+    return scheme
 
 
 def standing_for(q: Quantized, is_flipped: bool, dtype: torch.dtype) -> PackedWeight:
@@ -185,11 +157,19 @@ def repack(w: PackedWeight, device: torch.device | None = None) -> None:
     ]
 
 
-def requantized(like: PackedWeight, dense: Tensor) -> PackedWeight:
-    """Other values, in the same scheme, and not yet packed."""
+def requantized(like: PackedWeight, dense: Tensor, keeps_scale: bool = False) -> PackedWeight:
+    """Other values, in the same scheme, and not yet packed. It may keep the global scale too."""
     dense = dense.dequantize() if isinstance(dense, PackedWeight) else dense.detach()
-    q = quantize(dense.mT if like._is_flipped else dense, pieces(like)[0].scheme or "")
+    old = pieces(like)[0][:0]
+    factor = global_factor(old) if keeps_scale and has_global_scale(scheme_of(like)) else None
+    q = quantize(dense.mT if like._is_flipped else dense, scheme_of(like), global_scale=factor)
     return standing_for(q, like._is_flipped, like.dtype)
+
+
+def overwrite(w: PackedWeight, new: PackedWeight) -> None:
+    """Give `w`, and all that is tied to it, the values of `new`."""
+    repack(new, w.device)
+    operators.overwrite(w._matrices, new._matrices)
 
 
 def _assign(w: PackedWeight, values: Tensor) -> None:
@@ -201,8 +181,7 @@ def _assign(w: PackedWeight, values: Tensor) -> None:
             "a packed weight was assigned to, so it is quantized again. Small changes are lost.",
             UserWarning,
         )
-        repack(new := requantized(w, values), w.device)
-        w._matrices[:] = new._matrices
+        overwrite(w, requantized(w, values))
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
@@ -232,6 +211,19 @@ def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
     return result.mT if result is not None and other.ndim > 1 else result
 
 
+def _bmm(input: Tensor, mat2: Any, **options: Any) -> Tensor | None:
+    """A batch of rows for each of a stack of experts."""
+    is_stack = isinstance(mat2, PackedWeight) and mat2._is_stack
+    if (
+        options
+        or not is_stack
+        or isinstance(input, PackedWeight)
+        or input.shape[:-2] != (len(mat2),)
+    ):
+        return None
+    return torch.stack([rows @ mat2[i] for i, rows in enumerate(input)])
+
+
 def _embedding(
     input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
 ) -> Tensor | None:
@@ -242,6 +234,11 @@ def _embedding(
 def _index(w: Any, key: Any) -> PackedWeight | None:
     if not isinstance(w, PackedWeight) or key is ...:
         return w if key is ... else None
+    if isinstance(key, slice) and not w._is_stack and not w._is_flipped:
+        start, stop, step = key.indices(len(w))
+        return (
+            changed(w, [_rows(w._matrices[0], start, stop)]) if step == 1 and start < stop else None
+        )
     is_number = type(key) is int or (isinstance(key, Tensor) and not key.ndim and key.itemsize > 1)
     return changed(w, [w._matrices[key]], is_stack=False) if is_number and w._is_stack else None
 
@@ -315,6 +312,7 @@ _NARROW: dict[str, Callable[..., Any]] = {
     "clone": lambda w, **_: changed(w, list(w._matrices)),
     "squeeze": lambda w, dim=None: w[0] if w._is_stack and (dim, len(w)) == (0, 1) else None,
     "linear": _linear,
+    "bmm": _bmm,
     "embedding": _embedding,
     "__getitem__": _index,
     "equal": _equal,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,11 +11,12 @@ import numpy as np
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Parts, Source, Weight, fp8_format, is_fp8, scaled
-from fewbits.formats import E2M1, E4M3FN, E8M0, FLOAT32
+from fewbits.formats import E4M3FN, E8M0, FLOAT32
 from fewbits.quantized import Quantized
 from fewbits.schemes import SCHEMES, Scheme
 
 NAME = "compressed-tensors"
+_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 
 def applies(source: Source) -> bool:
@@ -51,8 +51,10 @@ def _group_of(config: Settings, codes: Stored, module: str) -> Settings:
 
 def _scheme(settings: Settings, codes: Stored, scale: Stored) -> Scheme:
     kind, bits = settings.get("type", "int"), settings.get("num_bits", 8)
-    if kind != "float" or bits not in (4, 8):
-        raise ValueError(f"{codes} is {bits}-bit {brief(kind)}, but only FP8 and FP4 are read.")
+    if kind != "float" or bits not in (4, 6, 8):
+        raise ValueError(
+            f"{codes} is {bits}-bit {brief(kind)}, but only FP8, FP6 and FP4 are read."
+        )
     block: tuple[int, int | None] | None
     match settings.get("strategy", "group" if settings.raw.get("group_size") else "tensor"):
         case "tensor":
@@ -66,7 +68,7 @@ def _scheme(settings: Settings, codes: Stored, scale: Stored) -> Scheme:
         case _:
             raise settings.refuse("strategy", "tensor, channel, group, tensor_group or a block")
     scales = {"uint8": E8M0, E8M0.name: E8M0, E4M3FN.name: E4M3FN}.get(scale.dtype, FLOAT32)
-    return Scheme(E2M1 if bits == 4 else fp8_format(codes), block, scales)
+    return Scheme({4: "e2m1", 6: "e2m3"}.get(bits) or fp8_format(codes), block, scales)
 
 
 def _weight(source: Source, module: str, codes: Stored) -> Weight:
@@ -96,9 +98,9 @@ def weights(source: Source) -> Iterator[Weight]:
 
 def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
     """The format, and the arguments of the weights, if the convention has the scheme."""
-    if scheme in (SCHEMES["mxfp8"], SCHEMES["mxfp4"]):
-        name = "mxfp8-quantized" if scheme.element.bits == 8 else "mxfp4-pack-quantized"
-        return name, {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    if scheme in (SCHEMES["mxfp8"], SCHEMES["mxfp6"], SCHEMES["mxfp4"]):
+        packing = "" if scheme.element.bits == 8 else "pack-"
+        return f"{scheme}-{packing}quantized", _MX
     if scheme == SCHEMES["nvfp4"]:
         scales = {"scale_dtype": "torch.float8_e4m3fn"}
         return "nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16, **scales}
@@ -128,7 +130,7 @@ def parts_of(name: str, q: Quantized) -> Parts | None:
         return None
     scale = q.scale.view(np.uint8) if q.scheme.scale == E8M0 else q.scale
     parts = {
-        "data": (f"{name}_packed" if q.scheme.element == E2M1 else name, q.data),
+        "data": (f"{name}_packed" if q.scheme.element.bits < 8 else name, q.data),
         "scale": (f"{name}_scale", scale if q.scheme.block else scale.reshape(1)),
     }
     factors = [factor for factor in (q.global_scale, q.global_divisor) if factor is not None]
@@ -145,26 +147,61 @@ def reciprocal(global_scale: np.float32 | None) -> np.float32:
         return np.float32(1) / np.float32(1 if global_scale is None else global_scale)
 
 
-def configuration(schemes: Mapping[str, Scheme], ignored: Iterable[str]) -> dict[str, Any]:
-    """For these modules. The commonest scheme targets every Linear, and the others go by name."""
-    groups = {}
-    for i, (scheme, _) in enumerate(Counter(schemes.values()).most_common()):
-        described = _describe(scheme)
-        assert described is not None
-        common = {"num_bits": scheme.element.bits, "type": "float", "symmetric": True}
-        groups[f"group_{i}"] = {
-            "format": described[0],
-            "targets": [name for name in schemes if schemes[name] == scheme] if i else ["Linear"],
-            "weights": {**common, "dynamic": False, **described[1]},
-            "input_activations": None,
-            "output_activations": None,
-        }
-    formats = {str(group["format"]) for group in groups.values()}
+def _fp8_activations(scheme: Scheme) -> dict[str, Any]:
+    """Their arguments, with scales that are computed as the model runs, in blocks that suit."""
+    common = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
+    if scheme == SCHEMES["nvfp4"]:
+        raise ValueError("vLLM runs no nvfp4 weight with fp8 activations. Leave activations out.")
+    if scheme.scale == E8M0:
+        return common | _MX
+    match scheme.block:
+        case None:
+            return common | {"strategy": "tensor"}
+        case (_, int(size)):
+            return common | {"strategy": "group", "group_size": size}
+    return common | {"strategy": "token"}
+
+
+def _group(scheme: Scheme, targets: list[str], has_activations: bool) -> dict[str, Any]:
+    described = _describe(scheme)
+    assert described is not None
+    name, arguments = described
+    common = {"num_bits": scheme.element.bits, "type": "float", "symmetric": True, "dynamic": False}
+    return {
+        "format": name.replace("naive", "float") if has_activations else name,
+        "targets": targets,
+        "weights": common | arguments,
+        "input_activations": _fp8_activations(scheme) if has_activations else None,
+        "output_activations": None,
+    }
+
+
+def configuration(
+    schemes: Mapping[str, Scheme], ignored: Iterable[str], has_activations: bool
+) -> dict[str, Any]:
+    """The `quantization_config` for modules in these schemes.
+
+    By default transformers finds the quantized layers by name, after renaming them, and expands
+    them on the first call of the outermost module. Either step can go wrong. Told to `dequantize`,
+    it expands each tensor that has a scale as it is loaded, but then takes all for one scheme. So a
+    model of one scheme says that, and a model of several names each layer, as a model with a head
+    and one without both know it.
+    """
+    targets: dict[Scheme, list[str]] = {}
+    for module, scheme in schemes.items():
+        targets.setdefault(scheme, []).extend(sorted({module, module.removeprefix("model.")}))
+    is_uniform = len(targets) == 1
+    groups = [
+        _group(scheme, ["Linear"] if is_uniform else names, has_activations)
+        for scheme, names in targets.items()
+    ]
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": NAME,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": groups,
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
         "ignore": sorted(ignored),
         "kv_cache_scheme": None,
+        "dequantize": is_uniform,
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from fewbits.quantized import Quantized
 from fewbits.schemes import Scheme
 
 NAME = "fewbits"
-VERSION = 2  # which added layouts. A file that has none is written as version 1.
+# Version 2 added layouts, and 3 guards. A file with neither is written as version 1.
+VERSION = 3
 _FACTORS = ("global_scale", "global_divisor")
 
 
@@ -32,6 +33,9 @@ def weights(source: Source) -> Iterator[Weight]:
     for text in dict.fromkeys(each[NAME] for each in source.metadata if NAME in each):
         header = Settings.parse(text, f"the {NAME} metadata")
         require_version("the file", header.size("version", 0), VERSION)
+        for name in header.names("guards"):
+            if name in source.tensors and not source.tensors[name].nbytes:
+                del source.tensors[name]
         for name, value in header.section("tensors").raw.items():
             entry = Settings(value, f"the metadata of tensor {brief(name)}")
             kind = (
@@ -124,7 +128,7 @@ def entry_of(value: Value, stored: Parts) -> dict[str, Any]:
     return entry
 
 
-def metadata_of(entries: Mapping[str, Any]) -> dict[str, str]:
-    version = VERSION if any("layout" in entry for entry in entries.values()) else 1
-    text = json.dumps({"version": version, "tensors": entries}, separators=(",", ":"))
+def metadata_of(entries: Mapping[str, Any], guards: Sequence[str]) -> dict[str, str]:
+    header = {"version": 3, "guards": guards} if guards else {"version": 1}
+    text = json.dumps(header | {"tensors": entries}, separators=(",", ":"))
     return {"format": "pt", NAME: text}  # transformers insists on a format that it knows

@@ -1,0 +1,25 @@
+"""One global scale for several weights, which vLLM needs of the layers that it joins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fewbits.arrays import Array
+from fewbits.ops import ufuncs
+from fewbits.ops.fuse import fuse
+from fewbits.ops.quantize import quantize
+from fewbits.schemes import Scheme
+
+
+@fuse
+def _finite_absmax(x: Any) -> Any:
+    return ufuncs.where(ufuncs.isfinite(x), abs(x), 0).max() if all(x.shape) else 0.0
+
+
+def shared(weights: Iterable[Array], scheme: Scheme) -> float:
+    """The global scale that `quantize` would give these weights if they were one."""
+    absmax = max(float(_finite_absmax(weight)) for weight in weights)
+    return float(quantize(np.array([absmax]), scheme).global_scale or 1)

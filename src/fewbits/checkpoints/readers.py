@@ -1,0 +1,101 @@
+"""What transformers and vLLM would make of a model that we write.
+
+Every loader must give the model that was saved, or an error. So where one of them would misread
+the files in silence, the files are made to stop it. Its behaviour is that of transformers 5.27 and
+vLLM 0.36.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fewbits.checkpoints import llama4, models
+from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own
+from fewbits.checkpoints.placement import Placed
+from fewbits.checkpoints.settings import brief
+from fewbits.formats import E4M3FN, FLOAT32
+from fewbits.schemes import SCHEMES, Scheme, in_words
+
+# The matrices of a model whose modules transformers names exactly as the file does.
+_PLAIN_DECODER = re.compile(
+    r"(lm_head|model\.(embed_tokens|layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj))"
+    r"\.weight"
+)
+
+
+def only_ours(placed: Sequence[Placed]) -> list[Placed]:
+    """The values that no other library can read. A model has only one `quant_method`."""
+    hidden = {own.NAME, gpt_oss.NAME} if _compressed(placed) else {own.NAME}
+    return [item for item in placed if item.convention in hidden]
+
+
+def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) -> str | None:
+    """Why transformers would give another model than this one, and what to do about it."""
+    if private := only_ours(placed):
+        first = brief(private[0].name)
+        return f"only fewbits can read {len(private)} of the tensors, such as {first}"
+    compressed = _compressed(placed)
+    if llama4.applies(config):
+        if any(map(llama4.is_stack if compressed else llama4.is_part, (x.name for x in placed))):
+            return "transformers would not find Llama 4's experts, as they are stored"
+    else:
+        for item in filter(_is_expert, compressed):
+            if item.scheme in (SCHEMES["nvfp4"], SCHEMES["mxfp8"]):
+                return f"transformers 5.27 misreads the scales of {item.scheme} experts"
+    if len({item.scheme for item in compressed}) > 1:
+        names = (item.name for item in placed if len(item.shape) > 1)
+        if "text_config" in config or not all(map(_PLAIN_DECODER.fullmatch, names)):
+            return "transformers tells the layers of several schemes by names that it may change"
+    return None
+
+
+def unequal_global_scales(placed: Sequence[Placed]) -> Placed | None:
+    """A weight that vLLM would join to others, and then give one of their global scales."""
+    for parts in _joined(placed):
+        if len({item.global_scale for item in parts if item.scheme == SCHEMES["nvfp4"]}) > 1:
+            return parts[0]
+    return None
+
+
+def why_not_vllm(placed: Sequence[Placed], has_activations: bool) -> Iterator[str]:
+    """Why vLLM will refuse the model, and what to do about it."""
+    if item := unequal_global_scales(placed):
+        yield (
+            f"it joins {brief(item.name)} to layers whose global scales differ. Quantize them with "
+            "the same global_scale."
+        )
+    experts = [item for item in _compressed(placed) if _is_expert(item)]
+    if not has_activations and any(_is_fp8(item.scheme) for item in experts):
+        yield (
+            "it takes FP8 experts only with FP8 activations. Declare those with "
+            '--activations fp8, or activations="fp8".'
+        )
+    for parts in _joined(placed):
+        # The last part may be ragged, since no block comes after it. In an expert none may be.
+        for item in parts if _is_expert(parts[0]) else parts[:-1]:
+            assert item.scheme is not None
+            if item.shape[0] % ((item.scheme.block or (1,))[0] or 1):
+                yield (
+                    f"it joins {brief(item.name)} to other layers, but the blocks of "
+                    f"{in_words(item.scheme)} do not divide its {item.shape[0]} rows. Use fp8."
+                )
+                return
+
+
+def _compressed(placed: Sequence[Placed]) -> list[Placed]:
+    return [item for item in placed if item.convention == compressed_tensors.NAME]
+
+
+def _joined(placed: Sequence[Placed]) -> list[list[Placed]]:
+    by_name = {item.name: item for item in _compressed(placed)}
+    return [[by_name[name] for name in names] for names in models.joined(by_name)]
+
+
+def _is_expert(item: Placed) -> bool:
+    return bool(models.EXPERT.search(item.name))
+
+
+def _is_fp8(scheme: Scheme | None) -> bool:
+    return scheme is not None and (scheme.element, scheme.scale) == (E4M3FN, FLOAT32)

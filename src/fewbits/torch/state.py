@@ -1,0 +1,66 @@
+"""A packed weight in a state dict: plain row-major tensors, under `NAME.codes` and the like.
+
+`NAME` itself holds an empty guard. A dense model that is given the state dict then fails on its
+shape, even where missing and unexpected keys are let pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewbits.ops.pack import Packed
+from fewbits.quantized import Quantized, global_factor, moved
+from fewbits.schemes import has_global_scale
+from fewbits.torch.weight import PackedWeight, changed, pieces, portable, requantized
+
+VERSION = 2  # which added the guard
+SAME_SCHEMES = "Quantize the model with the same scheme and tied_scheme."
+_FACTORS = ("global_scale", "global_divisor")
+_PARTS = {"codes": "data", "scales": "scale", **{factor: factor for factor in _FACTORS}}
+
+
+def _keys(name: str, weight: PackedWeight) -> list[str]:
+    count = len(pieces(weight))
+    return [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
+
+
+def entries(name: str, weight: PackedWeight) -> Iterator[tuple[str, Tensor]]:
+    yield name, torch.empty(0, dtype=weight.dtype, device=weight.device)
+    for key, piece in zip(_keys(name, weight), pieces(weight), strict=True):
+        q = moved(portable(piece), "torch", "cpu") if weight.is_cpu else portable(piece)
+        for part, attribute in _PARTS.items():
+            if (x := getattr(q, attribute)) is not None:
+                yield f"{key}.{part}", torch.as_tensor(x)
+
+
+def take_dense(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight | None:
+    """Take a dense weight out of `state`, and quantize it. A guard is only taken out."""
+    dense = state.pop(name, None)
+    if dense is None or dense.shape == (0,):
+        return None
+    if dense.shape != like.shape:
+        raise ValueError(f"it has the shape {tuple(dense.shape)}.")
+    return requantized(like, dense)
+
+
+def take_codes(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight:
+    """Take a weight's entries out of `state`."""
+    keys = iter(_keys(name, like))
+
+    def read(old: Any) -> Quantized:
+        key = next(keys)
+        codes, scales = state.pop(f"{key}.codes"), state.pop(f"{key}.scales")
+        element = old.scheme.element  # bytes would pass for the codes of any format
+        if element.bits == 8 and codes.dtype != getattr(torch, element.name, torch.uint8):
+            raise TypeError(f"its codes are {codes.dtype}, not {element}. {SAME_SCHEMES}")
+        factors = {part: state.pop(f"{key}.{part}", None) for part in _FACTORS}
+        is_unscaled = has_global_scale(old.scheme) and all(x is None for x in factors.values())
+        if is_unscaled and global_factor(old[:0] if isinstance(old, Packed) else old) is not None:
+            raise KeyError(f"{key}.global_scale")
+        return Quantized(codes, scales, old.scheme, old.shape, **factors)
+
+    return changed(like, [tuple(map(read, matrix)) for matrix in like._matrices])

@@ -1,0 +1,107 @@
+"""Downloads, from a stand-in for the hub that runs on this machine."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from harness import run_python
+
+import fewbits as fb
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """One repository, whose main branch moves on as soon as it has been resolved."""
+
+    def do_GET(self):
+        hub, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
+        if "resolve" in parts and "gated" in parts:
+            reason = "Access to this model is restricted. Accept its licence first."
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
+        if "a" not in parts:
+            return self.reply(404, b"", {})
+        kind = next((x for x in ("resolve", "tree", "revision") if x in parts), None)
+        commit, *place = parts[parts.index(kind) + 1 :] if kind else ["main"]
+        if commit == "main":
+            commit, hub.main = hub.main, NEW
+        files = hub.commits[commit]
+        if kind == "resolve":
+            content = files["/".join(place)]
+            return self.reply(200, content, {"X-Repo-Commit": commit, "ETag": digest(content)})
+        tree = [
+            {"type": "file", "path": name, "size": len(x), "oid": digest(x)}
+            for name, x in files.items()
+        ]
+        about = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": x} for x in files]}
+        return self.reply(200, json.dumps(tree if kind == "tree" else about).encode(), {})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, headers):
+        self.send_response(status)
+        for item in {**headers, "Content-Length": str(len(content))}.items():
+            self.send_header(*item)
+        self.end_headers()
+        self.wfile.write(content if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+def commit(folder, number, monkeypatch):
+    monkeypatch.setattr("fewbits.checkpoints.save.SHARD_BYTES", 1)
+    weights = {f"{name}.weight": np.full((2, 2), float(number)) for name in "ab"}
+    fb.save(folder, weights, config={"model_type": "llama", "number": number})
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    return files | {"LICENSE": b"%d" % number, "1_Pooling/config.json": b"[%d]" % number}
+
+
+@pytest.fixture
+def on_hub(tmp_path, monkeypatch):
+    """Runs a script whose hub is the stand-in, and whose cache starts empty."""
+    server = HTTPServer(("127.0.0.1", 0), Hub)
+    server.commits = {x: commit(tmp_path / x, i, monkeypatch) for i, x in enumerate((OLD, NEW), 1)}
+    server.main = OLD
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    settings = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+        "HF_HUB_CACHE": str(tmp_path / "cache" / "hub"),
+        "NO_PROXY": "127.0.0.1",
+    }
+    start = "import sys; sys.stderr = sys.stdout; from fewbits.cli import main; "
+    yield lambda script, **env: run_python(start + script, settings | env)
+    server.shutdown()
+    server.server_close()
+
+
+def test_every_file_is_of_one_revision(on_hub, tmp_path):
+    on_hub(f"assert not main(['dequantize', 'a/b', {str(out := tmp_path / 'out')!r}])")
+    model = fb.load(out)
+    assert {model.config["number"], *(x[0, 0] for x in model.values())} == {1}
+    assert [(out / name).read_text() for name in ("LICENSE", "1_Pooling/config.json")] == [
+        "1",
+        "[1]",
+    ]
+
+
+def test_offline_what_another_library_has_cached_will_do(on_hub, tmp_path):
+    patterns = ["model*", "config.json"]
+    on_hub(f"import huggingface_hub as h; h.snapshot_download('a/b', allow_patterns={patterns})")
+    command = f"assert not main(['dequantize', 'a/b', {str(out := tmp_path / 'out')!r}])"
+    assert "only the cached files of a/b are used" in on_hub(command, HF_HUB_OFFLINE="1")
+    assert fb.load(out)["a.weight"][0, 0] == 1
+    assert "HF_HUB_OFFLINE" in on_hub("main(['inspect', 'a/other'])", HF_HUB_OFFLINE="1")
+
+
+def test_a_gated_repository_says_why(on_hub):
+    (line,) = (x for x in on_hub("main(['inspect', 'a/gated'])").split("\n") if "fewbits:" in x)
+    assert "Accept its licence first" in line
