@@ -13,6 +13,7 @@ import torch
 import toys
 import transformers
 
+import fewbits as fb
 import fewbits.torch as fbt
 
 pytestmark = [
@@ -22,6 +23,12 @@ pytestmark = [
 
 # Each of these went wrong once. The rest are left to `make test-all`.
 QUICK = {"Llama4ForCausalLM": "nvfp4", "NemotronHForCausalLM": "fp8", "PhimoeForCausalLM": "fp8"}
+# By transformers alone, even in fp8 and with `portable=True`.
+REFUSED = """Ernie4_5_VLMoeForConditionalGeneration InklingForConditionalGeneration
+    Kimi_K25ForConditionalGeneration MistralLarge4ForConditionalGeneration
+    Molmo2ForConditionalGeneration Molmo2TextModel Molmo3ForConditionalGeneration Molmo3TextModel
+    Nemotron3_5TranscribeForConditionalGeneration UnlimitedOcrForConditionalGeneration
+    """.split()  # noqa: SIM905
 CASES = [
     pytest.param(name, scheme, marks=[] if QUICK.get(name) == scheme else [pytest.mark.slow])
     for name in toys.ARCHITECTURES
@@ -47,9 +54,9 @@ def weights(model):
 
 def assert_same_model(model, wanted, tolerance=1e-5):
     ours, theirs = weights(model), weights(wanted)
-    assert ours.keys() == theirs.keys()
+    assert {name for name in ours if not name.endswith("_scale")} <= theirs.keys()
     for name, x in theirs.items():
-        torch.testing.assert_close(ours[name], x, rtol=tolerance, atol=0, msg=name)
+        torch.testing.assert_close(ours[name].float(), x, rtol=tolerance, atol=0, msg=name)
     if tolerance < 1e-4:  # with more, a router might choose another expert
         result, exact = toys.outputs(model), toys.outputs(wanted)
         assert (result - exact).norm() <= 1e-3 * exact.norm()
@@ -57,11 +64,17 @@ def assert_same_model(model, wanted, tolerance=1e-5):
 
 def assert_read_or_refused(kind, folder, wanted, scheme):
     """By transformers alone, which expands fp4 in bfloat16. Whether it was read."""
+    is_late = not fb.load(folder).config["quantization_config"].get("dequantize")
+    dtype = torch.bfloat16 if is_late and scheme != "fp8" else torch.float32
     try:
-        theirs = kind.from_pretrained(folder)
+        theirs = kind.from_pretrained(folder, dtype=dtype)
     except ValueError as error:
-        assert "none, because" in str(error)  # noqa: PT017
+        assert "fewbits.torch.from_pretrained" in str(error)  # noqa: PT017
         return False
+    except RuntimeError:  # transformers' own error, on a dense tensor that it transposes
+        assert (kind.__name__, scheme) == ("Ovis2_5ForConditionalGeneration", "nvfp4")
+        return False
+    toys.outputs(theirs)  # some are expanded only by their first call
     assert_same_model(theirs, wanted, 1e-5 if scheme == "fp8" else 2**-6)
     return True
 
@@ -82,7 +95,8 @@ def test_every_loader_gives_the_model_or_refuses(architecture, scheme, tmp_path,
     assert_same_model(fbt.from_pretrained(tmp_path / "packed"), twin)
     if not assert_read_or_refused(kind, tmp_path / "packed", twin, scheme):
         model.save_pretrained(tmp_path / "packed", portable=True)
-        assert assert_read_or_refused(kind, tmp_path / "packed", twin, scheme) or scheme != "fp8"
+        is_read = assert_read_or_refused(kind, tmp_path / "packed", twin, scheme)
+        assert is_read == (architecture not in REFUSED) or scheme != "fp8"
 
     run("quantize", tmp_path / "dense", tmp_path / "converted", "--scheme", scheme)
     run("dequantize", tmp_path / "converted", tmp_path / "expanded", "--dtype", "float32")
@@ -97,3 +111,4 @@ def test_the_guide_gives_the_count():
     tested, everything = re.search(r"(\d+) of the (\d+)\s+causal", text).groups()
     assert int(everything) == len(toys.ARCHITECTURES)
     assert int(tested) == len(CASES) // 2
+    assert f"alone loads {int(tested) - len(REFUSED)}," in text

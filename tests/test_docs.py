@@ -64,7 +64,7 @@ def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["models", "checkpoints"])
 def test_the_examples_that_download_a_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (block,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    exec(block, {})
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), {})
     (saved,) = tmp_path.iterdir()
     assert any(isinstance(x, fb.Quantized) for x in fb.load(saved).values())

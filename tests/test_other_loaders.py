@@ -142,7 +142,7 @@ def test_several_schemes_in_layers_that_may_be_renamed_are_refused(tmp_path):
     fbt.quantize_(model := toys.toy("PhimoeForCausalLM"), "fp8")
     fbt.quantize_(model, "mxfp4", filter=lambda name, _: "self_attn" in name)
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="several schemes"):
+    with pytest.raises(ValueError, match="by names that it may change"):
         Auto.from_pretrained(tmp_path)
 
 

@@ -109,7 +109,10 @@ _EXCEPTIONS = {
         "num_hidden_layers": 6,
     },
     "dots3_note_text": {"per_layer_config": {1: {"head_dim": 32}}, "head_dim": 32},
-    "dots3_note": {"vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64}},
+    "dots3_note": {
+        "audio_config": {"hidden_size": 64, "adapter_input_size": 64, "adapter_output_size": 64},
+        "vision_config": {"hidden_size": 64, "adapter_in_dim": 64, "adapter_out_dim": 64},
+    },
     "esm": {"pad_token_id": 1},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
     "ernie4_5_vl_moe_text": _rope(mrope_section=[6, 6, 4]) | {"moe_intermediate_size": [96, 32]},

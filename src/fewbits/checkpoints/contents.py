@@ -73,9 +73,10 @@ class Contents:
                 if item.scheme and item.convention == compressed_tensors.NAME
             }
             ignored = models.other_layers(matrices, schemes)
-            config["quantization_config"] = compressed_tensors.configuration(
-                schemes, ignored, has_activations
-            )
+            config["quantization_config"] = {
+                **compressed_tensors.configuration(schemes, ignored, has_activations),
+                "dequantize": readers.expands_on_loading(config, self.placed),
+            }
             if "lm_head" in schemes:
                 config["tie_word_embeddings"] = False
         elif gpt_oss.NAME in conventions:

@@ -11,7 +11,7 @@ from fewbits.checkpoints.files import WEIGHTS_KEY
 Config: TypeAlias = Mapping[str, Any] | None
 
 _EMBEDDING = re.compile(
-    r"(^|\.)(\w*embed(dings?|_tokens\w*|_in|_positions)?|\w*_emb|wte|wpe|shared"
+    r"(^|\.)(\w*embed(dings?|_tokens\w*|_in|_positions)?|\w*_emb|wte|wpe|vte|shared"
     r"|relative_attention_bias)(\.\d+)?\.weight$"
 )
 _HEADS = (
@@ -19,6 +19,7 @@ _HEADS = (
     *("embed_out", "vocab_projector", "proj_out", "output_projection", "generator_lm_head"),
     *("language_model.lm_head", "output", "head"),
 )
+_TASK_HEADS = ("score", "classifier", "classifier.dense", "classifier.out_proj", "qa_outputs")
 _ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight$")
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")  # its number
 # Sibling layers that vLLM 0.36 joins into one matrix, in the order of their rows there.
@@ -49,9 +50,19 @@ _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", WEIGHTS_KEY)
 
 
+def types(config: Mapping[str, Any]) -> set[str]:
+    """The `model_type` of the model and of each of its parts."""
+    parts = (types(value) for value in config.values() if isinstance(value, Mapping))
+    return {str(config.get("model_type"))}.union(*parts)
+
+
+def _is_head(name: str) -> bool:
+    return name.removesuffix(".weight") in _HEADS or name.endswith(".lm_head.weight")
+
+
 def delicate_part(name: str, shape: tuple[int, ...], config: Config) -> str | None:
     """What a matrix is, if it is one that is usually left wide."""
-    if name.removesuffix(".weight") in _HEADS or name.endswith(".lm_head.weight"):
+    if _is_head(name):
         return "output head"
     by_size = shape[0] == (config or {}).get("vocab_size") and not re.search(r"\.\d+\.", name)
     if by_size or _EMBEDDING.search(name):
@@ -63,9 +74,10 @@ def is_linear(name: str, shape: tuple[int, ...], config: Config) -> bool:
     """Whether transformers would load the tensor into an nn.Linear."""
     if len(shape) != 2 or not name.endswith(".weight"):
         return False
-    part = delicate_part(name, shape, config)
-    conv1d = (config or {}).get("model_type") in _CONV1D_MODELS
-    return part == "output head" or not (conv1d or part == "embedding")
+    part, kind = delicate_part(name, shape, config), (config or {}).get("model_type")
+    if part == "output head":
+        return kind != "deepseek_v4"  # whose head it renames, but not the head's scale
+    return kind not in _CONV1D_MODELS and part != "embedding"
 
 
 def is_conv1d(name: str, config: Config) -> bool:
@@ -76,13 +88,14 @@ def is_conv1d(name: str, config: Config) -> bool:
 def other_layers(modules: Collection[str], quantized: Collection[str]) -> set[str]:
     """Names for all of a model's linear layers but the quantized ones, as any loader knows them.
 
-    A tied head is a layer although the file has no tensor for it, and transformers gives routers
-    other names than the file does.
+    A tied head, or a new one for another task, is a layer although the file has no tensor for it.
+    And transformers gives routers other names than the file does.
     """
     heads = _HEADS[:1] if "model.embed_tokens" in modules else _HEADS
+    heads = () if any(_is_head(f"{module}.weight") for module in quantized) else heads
     routers = {module for module in modules if _ROUTER.search(f"{module}.weight")}
     renamed = [r"re:.*\.(gate|router)$"] if routers and routers.isdisjoint(quantized) else []
-    return {*modules, *heads, *renamed} - set(quantized)
+    return {*modules, *heads, *_TASK_HEADS, *renamed} - set(quantized)
 
 
 def joined(names: Iterable[str]) -> list[list[str]]:

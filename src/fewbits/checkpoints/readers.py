@@ -16,13 +16,37 @@ from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own
 from fewbits.checkpoints.placement import Placed
 from fewbits.checkpoints.settings import brief
 from fewbits.formats import E4M3FN, FLOAT32
-from fewbits.schemes import SCHEMES, Scheme, in_words
+from fewbits.schemes import SCHEMES, WHOLE, Scheme, block_shape, in_words
 
 # The matrices of a model whose modules transformers names exactly as the file does.
 _PLAIN_DECODER = re.compile(
     r"(lm_head|model\.(embed_tokens|layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj))"
     r"\.weight"
 )
+# transformers splits or permutes some layers of these models as it loads them. It drops the scales
+# if it is to expand the layers then, and otherwise gets them right only if each row has its own.
+# The sweep of architectures in the tests finds such models.
+_REARRANGED = """dinov2 dinov2_with_registers gte hrm_text jina_embeddings_v3 kimi_k25 lara_mini
+    minimax_m3_vl mistral_large4 nomic_bert param2moe qianfan_ocr radio sapiens2
+    sarvam_moe""".split()  # noqa: SIM905
+# These it gets wrong however it expands them.
+_MISREAD = """ernie4_5_vl_moe inkling_mm_model molmo2_text molmo3_text nemo_speechlm
+    unlimited_ocr""".split()  # noqa: SIM905
+
+
+def expands_on_loading(config: Mapping[str, Any], placed: Sequence[Placed]) -> bool:
+    """Whether transformers should expand each tensor that has a scale as it loads it.
+
+    Otherwise it finds the quantized layers by name, after renaming them, and expands them on the
+    first call of the outermost module. Either step can go wrong. But on loading it takes all the
+    layers for one scheme.
+    """
+    compressed = _compressed(placed)
+    return (
+        len({item.scheme for item in compressed}) == 1
+        and models.types(config).isdisjoint(_REARRANGED)
+        and not any("weight." in item.name for item in compressed)  # it takes that for the tensor
+    )
 
 
 def only_ours(placed: Sequence[Placed]) -> list[Placed]:
@@ -37,6 +61,12 @@ def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) ->
         first = brief(private[0].name)
         return f"only fewbits can read {len(private)} of the tensors, such as {first}"
     compressed = _compressed(placed)
+    if compressed and (kinds := models.types(config).intersection(_MISREAD)):
+        return f"transformers 5.27 cannot read a quantized {min(kinds)} model"
+    if kinds := models.types(config).intersection(_REARRANGED):
+        for item in compressed:
+            if item.global_scale is not None or _block_height(item) != 1:
+                return f"transformers 5.27 misreads the scales of {min(kinds)} in {item.scheme}"
     if llama4.applies(config):
         if any(map(llama4.is_stack if compressed else llama4.is_part, (x.name for x in placed))):
             return "transformers would not find Llama 4's experts, as they are stored"
@@ -44,11 +74,23 @@ def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) ->
         for item in filter(_is_expert, compressed):
             if item.scheme in (SCHEMES["nvfp4"], SCHEMES["mxfp8"]):
                 return f"transformers 5.27 misreads the scales of {item.scheme} experts"
-    if len({item.scheme for item in compressed}) > 1:
-        names = (item.name for item in placed if len(item.shape) > 1)
-        if "text_config" in config or not all(map(_PLAIN_DECODER.fullmatch, names)):
-            return "transformers tells the layers of several schemes by names that it may change"
+    if compressed and not expands_on_loading(config, placed) and _needs_names(config, placed):
+        return "transformers would tell this model's layers apart by names that it may change"
     return None
+
+
+def _needs_names(config: Mapping[str, Any], placed: Sequence[Placed]) -> bool:
+    """Whether the linear layers are in several schemes, or some are dense, and may be renamed."""
+    matrices = [item for item in placed if len(item.shape) > 1]
+    if "text_config" not in config and all(_PLAIN_DECODER.fullmatch(x.name) for x in matrices):
+        return False
+    schemes = {
+        item.scheme
+        for item in matrices
+        if models.is_linear(item.name, item.shape, config)
+        and (item.scheme or not models.delicate_part(item.name, item.shape, config))
+    }
+    return len(schemes) > 1
 
 
 def unequal_global_scales(placed: Sequence[Placed]) -> Placed | None:
@@ -76,7 +118,7 @@ def why_not_vllm(placed: Sequence[Placed], has_activations: bool) -> Iterator[st
         # The last part may be ragged, since no block comes after it. In an expert none may be.
         for item in parts if _is_expert(parts[0]) else parts[:-1]:
             assert item.scheme is not None
-            if item.shape[0] % ((item.scheme.block or (1,))[0] or 1):
+            if (height := _block_height(item)) != WHOLE and item.shape[0] % height:
                 yield (
                     f"it joins {brief(item.name)} to other layers, but the blocks of "
                     f"{in_words(item.scheme)} do not divide its {item.shape[0]} rows. Use fp8."
@@ -91,6 +133,11 @@ def _compressed(placed: Sequence[Placed]) -> list[Placed]:
 def _joined(placed: Sequence[Placed]) -> list[list[Placed]]:
     by_name = {item.name: item for item in _compressed(placed)}
     return [[by_name[name] for name in names] for names in models.joined(by_name)]
+
+
+def _block_height(item: Placed) -> int:
+    assert item.scheme is not None
+    return block_shape(item.scheme, 2)[0]
 
 
 def _is_expert(item: Placed) -> bool:

@@ -112,6 +112,11 @@ def quantize(
         print(json.dumps(report, indent=2))
     else:
         _show(layers, destination, every)
+        if record.name in ("mxfp8", "mxfp4") and not activations:
+            terminal.show(
+                "On Blackwell, vLLM rounds the activations of MX weights too, unless it is given "
+                "--linear-backend marlin."
+            )
     for warning in conversion.warnings:
         terminal.warn(warning)
 

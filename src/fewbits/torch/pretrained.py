@@ -169,7 +169,7 @@ def load(
         state_dict=_state_dict(weights, checkpoint.config, dtype),
         dtype=dtype,
         quantization_config=extensions.Loading(loader.plan),
-        generation_config=settings.generation_config(found.folder),
+        generation_config=settings.generation_config(kind, found.folder),
         use_kernels=False,  # which would fetch code from the hub
         ignore_mismatched_sizes=True,
         output_loading_info=True,

@@ -84,10 +84,10 @@ def architecture(name: object, folder: Path, model_class: Any) -> tuple[Any, Any
     return found, config
 
 
-def generation_config(folder: Path) -> Any:
+def generation_config(kind: Any, folder: Path) -> Any:
     """None if the folder has none."""
     settings = Settings.read(folder / files.GENERATION_CONFIG)
-    return transformers.GenerationConfig.from_dict(settings.raw) if settings else None
+    return kind.generation_config_class.from_dict(settings.raw) if settings else None
 
 
 def tokenizer(name: object, folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from fewbits.torch.layers import install, is_conv1d, packed_weights
 from fewbits.torch.weight import PackedWeight
 
 _EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
+_RESCALED = re.compile(
+    r"blocks\.\d+\.(attention\.output|feed_forward\.value)$"
+)  # by RWKV, in place
 
 
 def _is_llama4_experts(module: nn.Module) -> bool:
@@ -57,6 +61,8 @@ class Use(NamedTuple):
             return "its parent reads the weight itself"
         if getattr(module, "max_norm", None) or nn.utils.parametrize.is_parametrized(module):
             return "the layer rewrites its weight"
+        if _RESCALED.search(self.path):
+            return "the model rewrites the weight"
         return None
 
 

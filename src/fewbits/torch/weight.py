@@ -261,9 +261,14 @@ def _runs_down(w: PackedWeight, dim: int) -> bool:
     return dim % w.ndim == w.ndim - 2 + w._is_flipped
 
 
-def _are_alike(tensors: Sequence[Any]) -> bool:
-    kinds = {isinstance(x, PackedWeight) and (x._is_stack, x._is_flipped, x.shape) for x in tensors}
-    return len(kinds) == 1
+def _are_alike(tensors: Sequence[Any], but: int | None = None) -> bool:
+    """Whether they are packed weights of one kind and shape, except along the axis `but`."""
+
+    def kind(w: PackedWeight) -> object:
+        lengths = [n for axis, n in enumerate(w.shape) if but not in (axis, axis - w.ndim)]
+        return w._is_stack, w._is_flipped, *lengths
+
+    return all(isinstance(x, PackedWeight) for x in tensors) and len(set(map(kind, tensors))) == 1
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
@@ -273,7 +278,7 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
-    if not _are_alike(tensors) or not _runs_down(tensors[0], dim):
+    if not _are_alike(tensors, but=dim) or not _runs_down(tensors[0], dim):
         return None
     joined = zip(*(x._matrices for x in tensors), strict=True)
     return changed(tensors[0], [sum(parts, ()) for parts in joined])

@@ -181,11 +181,7 @@ def configuration(
 ) -> dict[str, Any]:
     """The `quantization_config` for modules in these schemes.
 
-    By default transformers finds the quantized layers by name, after renaming them, and expands
-    them on the first call of the outermost module. Either step can go wrong. Told to `dequantize`,
-    it expands each tensor that has a scale as it is loaded, but then takes all for one scheme. So a
-    model of one scheme says that, and a model of several names each layer, as a model with a head
-    and one without both know it.
+    With several schemes it names each layer, as a model with a head and one without both know it.
     """
     targets: dict[Scheme, list[str]] = {}
     for module, scheme in schemes.items():
@@ -203,5 +199,4 @@ def configuration(
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
         "ignore": sorted(ignored),
         "kv_cache_scheme": None,
-        "dequantize": is_uniform,
     }
