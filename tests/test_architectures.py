@@ -71,9 +71,6 @@ def assert_read_or_refused(kind, folder, wanted, scheme):
     except ValueError as error:
         assert "fewbits.torch.from_pretrained" in str(error)  # noqa: PT017
         return False
-    except RuntimeError:  # transformers' own error, on a dense tensor that it transposes
-        assert (kind.__name__, scheme) == ("Ovis2_5ForConditionalGeneration", "nvfp4")
-        return False
     toys.outputs(theirs)  # some are expanded only by their first call
     assert_same_model(theirs, wanted, 1e-5 if scheme == "fp8" else 2**-6)
     return True

@@ -72,7 +72,7 @@ def test_resizing_keeps_the_old_rows_and_the_tie(architecture, scheme, tied, siz
 
 def test_a_resize_that_fails_leaves_the_table_packed():
     model, twin = pair()
-    with pytest.raises(ValueError, match="pad_to_multiple_of|multiple"):
+    with pytest.raises(ValueError, match="multiple"):
         model.resize_token_embeddings(170, pad_to_multiple_of=0.5)
     assert type(model.lm_head.weight) is fbt.PackedWeight
     assert_close(model, twin)
@@ -171,7 +171,7 @@ def test_every_method_that_needs_no_argument_does_as_the_dense_models_does():
 
 
 def test_methods_that_would_change_a_packed_weight_say_why_not():
-    model, twin = pair()
+    model, _ = pair()
     with pytest.raises(TypeError, match="frozen"):
         model.apply(lambda x: isinstance(x, nn.Linear) and nn.init.zeros_(x.weight))
     for move in (lambda: model.to("meta"), lambda: model.to_empty(device="meta")):

@@ -91,8 +91,9 @@ def other_layers(modules: Collection[str], quantized: Collection[str]) -> set[st
     A tied head, or a new one for another task, is a layer although the file has no tensor for it.
     And transformers gives routers other names than the file does.
     """
-    heads = _HEADS[:1] if "model.embed_tokens" in modules else _HEADS
-    heads = () if any(_is_head(f"{module}.weight") for module in quantized) else heads
+    heads: tuple[str, ...] = _HEADS[:1] if "model.embed_tokens" in modules else _HEADS
+    if any(_is_head(f"{module}.weight") for module in quantized):
+        heads = ()
     routers = {module for module in modules if _ROUTER.search(f"{module}.weight")}
     renamed = [r"re:.*\.(gate|router)$"] if routers and routers.isdisjoint(quantized) else []
     return {*modules, *heads, *_TASK_HEADS, *renamed} - set(quantized)

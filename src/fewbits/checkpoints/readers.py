@@ -32,6 +32,8 @@ _REARRANGED = """dinov2 dinov2_with_registers gte hrm_text jina_embeddings_v3 ki
 # These it gets wrong however it expands them.
 _MISREAD = """ernie4_5_vl_moe inkling_mm_model molmo2_text molmo3_text nemo_speechlm
     unlimited_ocr""".split()  # noqa: SIM905
+# And on these it fails if their codes are packed several to a byte.
+_ONLY_BYTES = ("inkling2_text", "inkling2_loop_text", "olmo_hybrid", "ovis2_5", "step3p7")
 
 
 def expands_on_loading(config: Mapping[str, Any], placed: Sequence[Placed]) -> bool:
@@ -60,20 +62,21 @@ def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) ->
     if private := only_ours(placed):
         first = brief(private[0].name)
         return f"only fewbits can read {len(private)} of the tensors, such as {first}"
-    compressed = _compressed(placed)
-    if compressed and (kinds := models.types(config).intersection(_MISREAD)):
-        return f"transformers 5.27 cannot read a quantized {min(kinds)} model"
-    if kinds := models.types(config).intersection(_REARRANGED):
-        for item in compressed:
-            if item.global_scale is not None or _block_height(item) != 1:
-                return f"transformers 5.27 misreads the scales of {min(kinds)} in {item.scheme}"
-    if llama4.applies(config):
-        if any(map(llama4.is_stack if compressed else llama4.is_part, (x.name for x in placed))):
-            return "transformers would not find Llama 4's experts, as they are stored"
-    else:
-        for item in filter(_is_expert, compressed):
-            if item.scheme in (SCHEMES["nvfp4"], SCHEMES["mxfp8"]):
-                return f"transformers 5.27 misreads the scales of {item.scheme} experts"
+    compressed, kinds = _compressed(placed), models.types(config)
+    is_llama4 = llama4.applies(config)
+    is_misplaced = llama4.is_stack if compressed else llama4.is_part
+    if is_llama4 and any(is_misplaced(item.name) for item in placed):
+        return "transformers would not find Llama 4's experts, as they are stored"
+    for item in compressed:
+        assert item.scheme is not None
+        is_by_row = item.global_scale is None and _block_height(item) == 1
+        troubled = [*_MISREAD, *([] if is_by_row else _REARRANGED)]
+        troubled += _ONLY_BYTES if item.scheme.element.bits < 8 else ()
+        if found := kinds.intersection(troubled):
+            return f"transformers 5.27 cannot read {min(found)} in {in_words(item.scheme)}"
+        is_merged = _is_expert(item) and not is_llama4
+        if is_merged and item.scheme in (SCHEMES["nvfp4"], SCHEMES["mxfp8"]):
+            return f"transformers 5.27 misreads the scales of {item.scheme} experts"
     if compressed and not expands_on_loading(config, placed) and _needs_names(config, placed):
         return "transformers would tell this model's layers apart by names that it may change"
     return None

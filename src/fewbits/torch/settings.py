@@ -51,9 +51,10 @@ def architecture(name: object, folder: Path, model_class: Any) -> tuple[Any, Any
     """The model's class, and its configuration."""
     if not (folder / files.CONFIG).is_file():
         if adapter := Settings.read(folder / files.ADAPTER_CONFIG):
+            base = brief(adapter.raw.get("base_model_name_or_path"))
             raise ValueError(
-                f"{name} is an adapter for {brief(adapter.raw.get('base_model_name_or_path'))}, "
-                "not a model. Load that model and call its load_adapter, or merge the two with PEFT."
+                f"{name} is an adapter for {base}, not a model. Load that model and call its "
+                "load_adapter, or merge the two with PEFT."
             )
         raise ValueError(f"{name} has no {files.CONFIG}, which would say what model it is.")
     kind = Settings.read(folder / files.CONFIG).get("model_type", "")
