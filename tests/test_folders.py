@@ -10,6 +10,7 @@ import torch
 import toys
 import transformers
 from harness import snapshot
+from safetensors.numpy import save_file
 
 import fewbits as fb
 import fewbits.torch as fbt
@@ -75,6 +76,8 @@ def test_save_pretrained_with_its_other_options(tmp_path, monkeypatch):
     packed(2).save_pretrained(tmp_path / "model", False)  # not the main process
     with pytest.raises(FileExistsError, match="variant"):
         model.save_pretrained(tmp_path / "model", variant="fp8")
+    with pytest.raises(ValueError, match="state_dict has others"):
+        model.save_pretrained(tmp_path / "model", state_dict=packed(2).state_dict())
     with pytest.raises(NotADirectoryError):
         model.save_pretrained(tmp_path / "model" / "config.json")
     assert snapshot(tmp_path) == before
@@ -92,7 +95,9 @@ def test_save_pretrained_with_its_other_options(tmp_path, monkeypatch):
     uploads = {}
     monkeypatch.setattr("huggingface_hub.HfApi", Hub)
     add(tmp_path / "model", notes_txt="mine")
-    model.save_pretrained(tmp_path / "model", push_to_hub=True, token="me")
+    model.save_pretrained(
+        tmp_path / "model", push_to_hub=True, token="me", state_dict=model.state_dict()
+    )
     saved = {path.name: path.read_bytes() for path, x in before.items() if x}
     assert uploads == {"me/model": saved}
 
@@ -119,8 +124,19 @@ def test_a_tokenizer_that_was_added_to_the_same_model_stays(tmp_path, run):
     add(out, tokenizer_json="{}")
     run("quantize", source, out, "--scheme", "fp8-tensor")
     assert "tokenizer.json" in names(out)
-    run("quantize", folder_of(tmp_path / "b", width=8), out, *FP8)
-    assert "tokenizer.json" not in names(out)
+    other = folder_of(tmp_path / "b", width=8)
+    assert "tokenizer.json would be removed" in run("quantize", other, out, *FP8, status=1)
+
+
+def test_copied_files_are_still_known_after_other_weights_were_saved(tmp_path, run):
+    source = folder_of(tmp_path / "a", LICENSE="old", tokenizer_json="{}")
+    run("quantize", source, out := tmp_path / "out", *FP8)
+    with pytest.warns(UserWarning, match="held another model. Its tokenizer.json stay"):
+        packed(1).save_pretrained(out)
+    (out / "generation_config.json").unlink()
+    fb.save(out, fb.load(out))
+    run("quantize", folder_of(tmp_path / "b"), out, *FP8)
+    assert names(out) == {"config.json", "model.safetensors"}
 
 
 def test_shards_of_any_name_go_with_their_index(tmp_path):
@@ -139,11 +155,13 @@ def test_a_file_that_may_be_the_users_own_is_never_replaced(tmp_path, run):
     add(tmp_path / "c", config_json="not JSON")
     run("quantize", source, tmp_path / "d", *FP8)
     add(tmp_path / "d", LICENSE="theirs, with my own terms")
-    folder_of(tmp_path / "e", width=8, pytorch_model_bin="of the old model")
-    folder_of(tmp_path / "f", width=8, adapter_model_safetensors="of the old model")
+    folder_of(tmp_path / "e", pytorch_model_bin="of the old model")
+    add(tmp_path / "f", adapter_model_safetensors="of another model")
+    add(tmp_path / "g", config_json='{"lr": 3}')
+    save_file({"w": np.ones(1)}, tmp_path / "g" / "model.safetensors")
     before = snapshot(tmp_path)
     files = "config.json LICENSE config.json LICENSE pytorch_model.bin adapter_model.safetensors"
-    for name, file in zip("abcdef", files.split(), strict=True):
+    for name, file in zip("abcdefg", [*files.split(), "config.json"], strict=True):
         assert str(tmp_path / name / file) in run(
             "quantize", source, tmp_path / name, *FP8, status=1
         )

@@ -193,3 +193,22 @@ def test_an_adapter_is_saved_beside_the_model_and_loaded(tmp_path):
     assert torch.equal(toys.outputs(again), toys.outputs(model.eval()))
     with pytest.raises(ValueError, match="is an adapter for"):
         fbt.from_pretrained(tmp_path / "adapter", "fp8")
+
+
+@pytest.mark.slow
+def test_peft_trains_the_heads_that_it_is_to_save():
+    import peft
+
+    trained = []
+    for x in pair(architecture="LlamaForSequenceClassification"):
+        adapted = peft.get_peft_model(x, peft.LoraConfig(task_type="SEQ_CLS"))
+        adapted(toys.IDS).logits.sum().backward()
+        trained.append({name for name, p in adapted.named_parameters() if p.grad is not None})
+    assert trained[0] == trained[1]
+    assert any("score" in name for name in trained[0])
+
+
+def test_the_class_of_a_packed_model_makes_ordinary_models(tmp_path):
+    model, _ = pair()
+    (other := type(model)(model.config).eval()).save_pretrained(tmp_path)
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), other)

@@ -104,6 +104,38 @@ def test_a_lone_file_is_not_read_with_the_dense_configuration(tmp_path, run):
         fb.save(folder / "model.safetensors", dict(fb.load(folder)))
 
 
+def test_a_converted_file_is_not_taken_for_dense_weights(tmp_path, run):
+    save_file((dense := nn.Sequential(nn.Linear(8, 8))).state_dict(), tmp_path / "a.safetensors")
+    run("quantize", tmp_path / "a.safetensors", tmp_path / "b.safetensors", "--scheme", "fp8")
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        dense.load_state_dict(load_file(tmp_path / "b.safetensors"), strict=False)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "mxfp8", "nvfp4"])
+def test_a_packed_model_loads_its_saved_file_as_the_trainer_does(tmp_path, scheme):
+    (model := llama(scheme, tied=False)).save_pretrained(tmp_path)
+    other, state = copy.deepcopy(model), load_file(tmp_path / "model.safetensors")
+    other.load_state_dict({name: 2 * x for name, x in llama(tied=False).state_dict().items()})
+    other.load_state_dict(state)
+    assert_close(other, model)
+    before = toys.outputs(model)
+    model.load_state_dict(state)
+    assert torch.equal(toys.outputs(model), before)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        llama("mxfp4", tied=False).load_state_dict(state, strict=False)
+
+
+def test_a_configuration_that_is_saved_afterwards_is_still_true(tmp_path):
+    fbt.quantize_(experts := toys.toy("MixtralForCausalLM"), "nvfp4")
+    for name, x in (("llama", model := llama("fp8", tied=False)), ("experts", experts)):
+        x.save_pretrained(tmp_path / name)
+        x.config.save_pretrained(tmp_path / name)
+        assert_close(fbt.from_pretrained(tmp_path / name), x)
+    assert_close(Auto.from_pretrained(tmp_path / "llama"), model)
+    with pytest.raises(ValueError, match="quant_method"):
+        Auto.from_pretrained(tmp_path / "experts")
+
+
 def test_any_entry_to_a_model_finds_it_expanded(tmp_path):
     """An encoder-decoder's `generate` goes round the top module's hooks."""
     model = toys.toy("T5ForConditionalGeneration", decoder_start_token_id=0)
@@ -281,5 +313,5 @@ def test_a_model_pickled_by_the_first_release_is_saved_rightly(tmp_path):
     for _ in range(2):
         model.save_pretrained(tmp_path)
         assert_close(fbt.from_pretrained(tmp_path), model)
-    with pytest.raises(RuntimeError, match="mismatched"):
+    with pytest.raises(ValueError, match="quant_method"):
         Auto.from_pretrained(tmp_path)

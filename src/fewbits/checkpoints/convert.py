@@ -205,7 +205,9 @@ class Conversion:
             return value
 
         outlines = ((name, read(name, outline)) for name in weights)
-        contents = save.contents_for(self._destination, outlines, config, self._activations)
+        contents = save.contents_for(
+            self._destination, outlines, config, self._activations, is_final=True
+        )
         companions = files.companions(self._files.folder) if self._is_model else None
         save.write(self._destination, contents, produce, companions)
         self.warnings = contents.warnings

@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints import container, files, models
+from fewbits.checkpoints.conventions import own
 from fewbits.checkpoints.settings import Settings
+from fewbits.errors import warn
 
 _FIVE_DIGITS = "[0-9]" * 5
 _WEIGHTS = (files.SINGLE, files.INDEX, f"model-{_FIVE_DIGITS}-of-{_FIVE_DIGITS}{files.SUFFIX}")
-# Some loader would take these for the folder's model, or apply them to it. We never write them.
+_ADAPTER = "adapter_model.*"  # which transformers would apply to the folder's model
+# Some loader would take these for the folder's model. We never write them.
 _OTHER_WEIGHTS = (
-    *("pytorch_model*.bin", "diffusion_pytorch_model*", "adapter_model.*"),
+    *("pytorch_model*.bin", "diffusion_pytorch_model*"),
     *(f"consolidated*{files.SUFFIX}", f"model.*{files.SUFFIX}"),
 )
 # What transformers and sentence-transformers read to prepare a model's inputs.
@@ -42,10 +45,15 @@ _INCIDENTAL = (
 _COPIED = "fewbits_files"  # the header's key for the digests of the files copied with the weights
 
 
-def record_of(companions: Mapping[Path, Path]) -> dict[str, str]:
-    """Metadata by which a later write can tell these files from the user's own."""
-    digests = {place.as_posix(): _digest(file) for place, file in companions.items()}
-    return {_COPIED: json.dumps(digests)} if digests else {}
+def record(folder: Path, companions: Mapping[Path, Path] | None) -> dict[str, str]:
+    """Metadata by which a later write can tell the files that we copied from the user's own.
+
+    With no `companions`, those in the folder stay, and so does their record.
+    """
+    if companions is None:
+        found = _notes(weights_in(folder))
+        return {_COPIED: found[_COPIED]} if _COPIED in found else {}
+    return {_COPIED: json.dumps({x.as_posix(): _digest(file) for x, file in companions.items()})}
 
 
 def weights_in(folder: Path) -> set[Path]:
@@ -67,28 +75,40 @@ def outgoing(folder: Path, staged: Path, is_whole: bool) -> set[Path]:
     Raises:
         FileExistsError: the folder would be a mixture, or a file of the user's would be lost.
     """
-    weights, others = weights_in(folder), _matching(folder, _OTHER_WEIGHTS)
-    is_same = _is_same_model(folder, staged)
-    if others and not is_same:
+    weights, is_same = weights_in(folder), _is_same_model(folder, staged)
+    # A model's pickle may stay while its first safetensors are written beside it.
+    may_stay = is_same and not weights and not is_whole
+    if others := _matching(folder, [_ADAPTER] if may_stay else [_ADAPTER, *_OTHER_WEIGHTS]):
         raise FileExistsError(
-            f"{min(others)} belongs to another model, and would be left beside this one. "
+            f"{min(others)} would be left beside the new weights, and some loaders would take it. "
             "Remove it, or choose another folder."
         )
-    stale = weights | _matching(folder, [files.MODELOPT_CONFIG] if weights else [])
-    replaceable = {folder / files.CONFIG} if weights or is_same else set()
-    if weights or others:
+    notes, preprocessing = _notes(weights), _matching(folder, _PREPROCESSING)
+    is_model = weights and (own.NAME in notes or models.is_model(_configuration(folder) or {}))
+    stale = weights | _matching(folder, [files.MODELOPT_CONFIG] if is_model else [])
+    replaceable = {folder / files.CONFIG} if is_model or is_same else set()
+    unwanted = set[Path]()  # they must not stay as they are, but may be the user's own
+    if is_model and is_whole:
+        if _matching(staged, _PREPROCESSING) or not is_same:
+            unwanted = preprocessing
+        unwanted |= _matching(folder, [files.GENERATION_CONFIG])
+        stale |= _copied(folder, notes[_COPIED]) if _COPIED in notes else unwanted
+    elif is_model:
         replaceable.add(folder / files.GENERATION_CONFIG)
-        if is_whole:
-            stale |= _copied(folder, weights) | _matching(folder, [files.GENERATION_CONFIG])
-        if is_whole and (_matching(staged, _PREPROCESSING) or not is_same):
-            stale |= _matching(folder, _PREPROCESSING)
-    for new in sorted(filter(Path.is_file, staged.rglob("*"))):
-        old = folder / new.relative_to(staged)
-        if old.is_file() and old not in stale | replaceable and not filecmp.cmp(old, new, False):
+    unwanted |= {folder / new.relative_to(staged) for new in staged.rglob("*") if new.is_file()}
+    for old in sorted(filter(Path.is_file, unwanted - stale - replaceable)):
+        new = staged / old.relative_to(folder)
+        if not (new.is_file() and filecmp.cmp(old, new, shallow=False)):
             raise FileExistsError(
-                f"{old} would be replaced, but may be your own file and not an earlier model's. "
-                "Move it, or choose another folder."
+                f"{old} would be {'replaced' if new.is_file() else 'removed'}, but may be your own "
+                "file and not an earlier model's. Move it, or choose another folder."
             )
+    if is_model and preprocessing and not (is_whole or is_same):
+        kept = ", ".join(sorted(path.name for path in preprocessing))
+        warn(
+            f"{folder} held another model. Its {kept} stay: see that they suit this one.",
+            UserWarning,
+        )
     return stale
 
 
@@ -96,12 +116,16 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
     return {path for pattern in patterns for path in folder.glob(pattern)}
 
 
+def _configuration(folder: Path) -> dict[str, Any] | None:
+    """Without its quantization, or None if it is damaged."""
+    with suppress(ValueError):
+        return models.unquantized(Settings.read(folder / files.CONFIG).raw)
+    return None
+
+
 def _is_same_model(folder: Path, staged: Path) -> bool:
-    """Whether the new configuration says all that the old one did, quantization aside."""
-    new = models.unquantized(Settings.read(staged / files.CONFIG).raw)
-    with suppress(ValueError):  # the old one is damaged
-        return _is_within(models.unquantized(Settings.read(folder / files.CONFIG).raw), new)
-    return False
+    """Whether the new configuration says all that the old one did."""
+    return _is_within(_configuration(folder), _configuration(staged))
 
 
 def _is_within(old: Any, new: Any) -> bool:
@@ -110,12 +134,16 @@ def _is_within(old: Any, new: Any) -> bool:
     return all(key in _INCIDENTAL or _is_within(old[key], new.get(key)) for key in old)
 
 
-def _copied(folder: Path, weights: Iterable[Path]) -> set[Path]:
-    """The files that were copied along with these weights, and have not changed since."""
-    digests: dict[str, Any] = {}
-    with suppress(ValueError, OSError):  # the weights are missing or damaged
-        first = min(path for path in weights if path.suffix == files.SUFFIX)
-        digests = Settings.parse(container.read(first)[1].get(_COPIED, "{}"), _COPIED).raw
+def _notes(weights: Iterable[Path]) -> dict[str, str]:
+    """The metadata of the first file, if there is one that is whole."""
+    with suppress(ValueError, OSError):
+        return container.read(min(filter(files.has_suffix, weights)))[1]
+    return {}
+
+
+def _copied(folder: Path, record: str) -> set[Path]:
+    """The files that were copied along with the weights, and have not changed since."""
+    digests = Settings.parse(record, _COPIED).raw
     return {
         file
         for place, file in files.companions(folder).items()

@@ -50,6 +50,11 @@ _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", WEIGHTS_KEY)
 
 
+def is_model(config: Mapping[str, Any]) -> bool:
+    """Whether a config.json is one of transformers' or diffusers'."""
+    return "model_type" in config or "_class_name" in config
+
+
 def types(config: Mapping[str, Any]) -> set[str]:
     """The `model_type` of the model and of each of its parts."""
     parts = (types(value) for value in config.values() if isinstance(value, Mapping))

@@ -14,7 +14,7 @@ import numpy as np
 
 from fewbits import arrays, transfers
 from fewbits.arrays import Array
-from fewbits.checkpoints import atomic, container, files, folders
+from fewbits.checkpoints import atomic, container, files, folders, models
 from fewbits.checkpoints.contents import Contents
 from fewbits.checkpoints.load import Checkpoint
 from fewbits.checkpoints.models import Config
@@ -47,12 +47,17 @@ def existing_config(path: Path) -> Config:
 
 
 def contents_for(
-    path: Path, outlines: Iterable[tuple[str, Value]], config: Config, activations: str | None
+    path: Path,
+    outlines: Iterable[tuple[str, Value]],
+    config: Config,
+    activations: str | None,
+    is_final: bool = False,
 ) -> Contents:
     """What to write there.
 
     A file holds no configuration. Read with that of the dense model, codes in a public convention
-    would pass for values, so a file takes our own convention if that is the one at hand.
+    would pass for values, so a file takes our own convention if that is the one at hand. It
+    does so too if it `is_final`: nobody is going to describe it afterwards.
     """
     if not files.has_suffix(path):
         return Contents(outlines, config, activations=activations)
@@ -65,8 +70,8 @@ def contents_for(
     at_hand = config or {}
     with suppress(ValueError):  # what is not even JSON configures no model
         at_hand = at_hand or Settings.read(path.parent / files.CONFIG).raw
-    is_model = "model_type" in at_hand or "_class_name" in at_hand  # transformers', or diffusers'
-    return Contents(outlines, config, is_public=not is_model or "quantization_config" in at_hand)
+    is_public = "quantization_config" in at_hand or not (is_final or models.is_model(at_hand))
+    return Contents(outlines, config, is_public)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -104,7 +109,7 @@ def write(
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(original, folder / relative)
         stale |= folders.outgoing(path, folder, is_whole=companions is not None)
-        notes = folders.record_of(companions or {})
+        notes = folders.record(path, companions)
         for name, items in shards.items():
             write_file(folder / name, items, notes)
         if len(shards) > 1:

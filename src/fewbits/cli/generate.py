@@ -52,6 +52,10 @@ def generate(
     settings.architecture(model, found.folder, None)  # a folder may be no model at all
     tokenizer = settings.tokenizer(model, found.folder)
     is_as_stored = scheme is None and Checkpoint(found).convention is not None
+    if is_as_stored and exclude:
+        terminal.warn(
+            f"{model} is run as it is stored, so --exclude does nothing without --scheme."
+        )
     network = pretrained.load(model, found, None if is_as_stored else recipe, choice, None, None)
     length, (first, *later) = generation.generate(
         network, tokenizer, prompt, max_tokens, temperature, raw, _write

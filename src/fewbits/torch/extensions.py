@@ -15,6 +15,7 @@ from transformers.masking_utils import sdpa_mask
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fewbits.checkpoints.files import WEIGHTS_KEY
 from fewbits.errors import warn
 from fewbits.ops.attention import attention
 from fewbits.torch import saving
@@ -88,6 +89,18 @@ class Loading(Config):
         return {"quant_method": NAME}
 
 
+def describe(config: Any, settings: dict[str, Any]) -> None:
+    """Make a model's configuration true of its files, since it may be saved over theirs.
+
+    transformers leaves out the entry that stops it from misreading some files. In its place comes
+    a `quant_method` of None, which stops it too.
+    """
+    vars(config).pop("quantization_config", None)
+    if described := settings.get("quantization_config"):
+        is_refused = WEIGHTS_KEY in settings
+        config.quantization_config = Config(**{"quant_method": None} if is_refused else described)
+
+
 def _of_an_old_pickle(model: Any) -> _Contents:
     """A model that was pickled without `PackedModel` is saved by transformers' own method.
 
@@ -99,9 +112,7 @@ def _of_an_old_pickle(model: Any) -> _Contents:
     )
     saved = saving.prepare(model)
     own["_weight_conversions"] = []
-    vars(model.config).pop("quantization_config", None)
-    if described := saved.settings.get("quantization_config"):
-        model.config.quantization_config = Config(**described)
+    describe(model.config, saved.settings)
     for warning in saved.warnings:
         warn(f"save_pretrained: {warning}", UserWarning)
     return saved.tensors, saved.metadata

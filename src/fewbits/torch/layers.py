@@ -110,7 +110,7 @@ class PackedLayer(nn.Module):
         for name, weight in self._packed().items():
             try:
                 require_version("it", metadata.get(_VERSION_KEY, 1), state.VERSION)
-                loaded = state.take_dense(weight, prefix + name, rest)
+                loaded = state.take_whole(weight, prefix + name, rest)
                 if loaded is None:
                     if (theirs := metadata.get(_SCHEMES_KEY, self._schemes())) != self._schemes():
                         raise ValueError(f"it is in {', '.join(theirs)}. {state.SAME_SCHEMES}")

@@ -26,7 +26,7 @@ from fewbits.checkpoints.save import write_json
 from fewbits.checkpoints.settings import Settings
 from fewbits.errors import require_version, warn
 from fewbits.torch import saving
-from fewbits.torch.extensions import NAME, Config, Quantizer
+from fewbits.torch.extensions import NAME, Config, Quantizer, describe
 from fewbits.torch.layers import packed_weights
 from fewbits.torch.survey import Use, install_all, packed_uses, uses_of
 from fewbits.torch.weight import PackedWeight, changed, repack, requantized
@@ -42,6 +42,14 @@ class PackedModel(_Mixin):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _revived, (self._original, _PICKLE_VERSION), self.__getstate__()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PEFT's `modules_to_save` are copies to train, but it unfreezes only their parameters."""
+        copies = getattr(value, "modules_to_save", None)
+        for layer in copies.modules() if isinstance(copies, nn.Module) else ():
+            if packed_weights(layer):
+                layer.requires_grad_()
+        super().__setattr__(name, value)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,7 +106,8 @@ class PackedModel(_Mixin):
         _use_torchs_attention(self)
         for part in [module for module in self.modules() if isinstance(module, PackedModel)]:
             part.__class__ = part._original
-            del part.hf_quantizer
+            part.__dict__.pop("hf_quantizer", None)
+        describe(self.config, {})
         return self
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,19 +133,18 @@ class PackedModel(_Mixin):
         given = inspect.signature(PreTrainedModel.save_pretrained).bind(self, "", *args, **kwargs)
         options = dict(list(given.arguments.items())[2:])
         options |= options.pop("kwargs", {})
+        quantizer = self.__dict__.setdefault("hf_quantizer", Quantizer(Config()))
         if getattr(self, "_hf_peft_config_loaded", False):  # then only the adapter is saved
-            with self.hf_quantizer.giving(None, {}):
+            with quantizer.giving(options.get("state_dict"), {}):
                 save(save_directory, **options)
             return
         destination = Path(os.path.expanduser(save_directory))
-        if options.get("variant") and folders.weights_in(destination):
-            raise FileExistsError(
-                f"save_pretrained: {destination} holds a model, whose config.json a packed variant "
-                "cannot share. Choose another folder."
-            )
+        _check_options(self, destination, options)
         saved = saving.prepare(self, portable, activations)
+        metadata = saved.metadata | folders.record(destination, None)
+        describe(self.config, saved.settings)
         with atomic.new_folder(destination) as (folder, stale):
-            with self.hf_quantizer.giving(saved.tensors, saved.metadata):
+            with quantizer.giving(saved.tensors, metadata):
                 save(folder, **options | {"push_to_hub": False, "save_original_format": False})
             if not (file := folder / files.CONFIG).exists():  # another process does the writing
                 return
@@ -147,6 +155,27 @@ class PackedModel(_Mixin):
             warn(f"save_pretrained: {warning}", UserWarning)
         if options.get("push_to_hub"):
             _upload(destination, written, options)
+
+
+def _check_options(model: nn.Module, destination: Path, options: dict[str, Any]) -> None:
+    if options.get("variant") and any(destination.glob(f"*{files.SUFFIX}")):
+        raise FileExistsError(
+            f"save_pretrained: {destination} holds a model, whose config.json a packed variant "
+            "cannot share. Choose another folder."
+        )
+    if (given := options.get("state_dict")) is not None:
+        own = model.state_dict()
+        if given.keys() != own.keys() or not all(_same_bits(given[key], own[key]) for key in own):
+            raise ValueError(
+                "save_pretrained: a packed model saves only its own values, but state_dict has "
+                "others. Pass them to load_state_dict first."
+            )
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(
+        *(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (a, b))
+    )
 
 
 def _upload(folder: Path, names: list[str], options: dict[str, Any]) -> None:
@@ -246,4 +275,4 @@ def adopt(model: nn.Module) -> None:
             part._weight_conversions = vars(part).pop("_fewbits_conversions")
         vars(part).update(hf_quantizer=Quantizer(Config()), is_quantized=False)
     vars(model).pop("quantization_method", None)
-    vars(model.config).pop("quantization_config", None)
+    describe(model.config, {})

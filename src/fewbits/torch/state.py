@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.ops.pack import Packed
 from fewbits.quantized import Quantized, global_factor, moved
 from fewbits.schemes import has_global_scale
-from fewbits.torch.weight import PackedWeight, changed, pieces, portable, requantized
+from fewbits.torch.weight import PackedWeight, changed, pieces, portable, requantized, scheme_of
 
 VERSION = 2  # which added the guard
 SAME_SCHEMES = "Quantize the model with the same scheme and tied_scheme."
@@ -37,14 +38,27 @@ def entries(name: str, weight: PackedWeight) -> Iterator[tuple[str, Tensor]]:
                 yield f"{key}.{part}", torch.as_tensor(x)
 
 
-def take_dense(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight | None:
-    """Take a dense weight out of `state`, and quantize it. A guard is only taken out."""
-    dense = state.pop(name, None)
-    if dense is None or dense.shape == (0,):
+def take_whole(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight | None:
+    """Take a weight out of `state` that is dense, or as `save_pretrained` writes a linear layer's.
+
+    A dense one is quantized. A guard is only taken out.
+    """
+    whole = state.pop(name, state.pop(f"{name}_packed", None))
+    if (scales := state.pop(f"{name}_scale", None)) is not None and whole is not None:
+        if like._is_stack or like._is_flipped:
+            raise ValueError("its codes are those of a linear layer.")
+        divisor = state.pop(f"{name}_global_scale", None)
+        q = Quantized(whole, scales, scheme_of(like), tuple(like.shape), global_divisor=divisor)
+        # A file holds only the rounded reciprocal of a global scale, so the exact one is kept.
+        old = pieces(like)[0][:0].global_scale
+        if divisor is not None and old is not None and reciprocal(old) == q.global_divisor:
+            q = Quantized(q.data, q.scale, q.scheme, q.shape, global_scale=old)
+        return changed(like, [(q,)])
+    if whole is None or whole.shape == (0,):
         return None
-    if dense.shape != like.shape:
-        raise ValueError(f"it has the shape {tuple(dense.shape)}.")
-    return requantized(like, dense)
+    if whole.shape != like.shape:
+        raise ValueError(f"it has the shape {tuple(whole.shape)}.")
+    return requantized(like, whole)
 
 
 def take_codes(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight:
