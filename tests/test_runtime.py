@@ -3,6 +3,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_affinity_and_the_environment_set_the_thread_count():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         print(fb.get_num_threads())
     """
-    assert run_python(script, {"FEWBITS_NUM_THREADS": ""}) == "1"
+    assert run_python(script, {"FEWBITS_NUM_THREADS": "", "OMP_NUM_THREADS": ""}) == "1"
     assert run_python(script, {"FEWBITS_NUM_THREADS": "5"}) == "5"
 
 
@@ -170,3 +171,108 @@ def test_beside_torch_no_thread_is_added_and_flushing_is_ignored():
         print(os.listdir("/proc/self/task") == before, bool(kept.all()), float(tiny[0] * 2))
     """
     assert run_python(script) == "True True 0.0"
+
+
+def _cpus(siblings, capacities=(), performance=""):
+    """The files of /sys for CPUs with these lists of hyperthreads."""
+    facts = {"topology/thread_siblings_list": siblings, "cpu_capacity": capacities}
+    return {"cpu_core/cpus": performance} | {
+        f"system/cpu/cpu{i}/{name}": str(value)
+        for name, values in facts.items()
+        for i, value in enumerate(values)
+    }
+
+
+ALDER_LAKE = _cpus(["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7], performance="0-3")
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        (_cpus(["0,2", "1,3", "0,2", "1,3"]), range(4), 2),
+        (_cpus(["0,2", "1,3", "0,2", "1,3"]), [0, 2], 1),
+        (_cpus(["0,2", "1,3", "0,2", "1,3"]), [0, 1], 2),
+        (ALDER_LAKE, range(8), 2),
+        (ALDER_LAKE, [5, 6, 7], 3),
+        (_cpus(range(8), [280] * 3 + [855] * 4 + [1024]), range(8), 5),
+        (_cpus(range(8), [414] * 4 + [1024] * 4), range(3), 3),
+        (_cpus(range(4), [1024, 1005, 980, 1024]), range(4), 4),
+    ],
+)
+def test_only_physical_performance_cores_count(tmp_path, monkeypatch, files, allowed, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
+    for name, text in files.items():
+        (path := tmp_path / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert cores.available(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("first", "expected"), [({b"hw.perflevel0.physicalcpu": 6}, 6), ({}, 10)])
+def test_the_cores_of_a_simulated_mac(tmp_path, monkeypatch, first, expected):
+    def sysctlbyname(name, value, *_):
+        value[0] = (first | {b"hw.physicalcpu": 10}).get(name, 0)
+        return 0 if value[0] else -1
+
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(cores.ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert cores.available(tmp_path) == expected
+
+
+@pytest.fixture
+def unset(monkeypatch):
+    """No thread count has been chosen, and the environment has yet to be read."""
+    monkeypatch.setattr(cores, "_chosen", None)
+    monkeypatch.setattr(cores, "_defaults", cores._defaults.__wrapped__)
+    monkeypatch.delenv("FEWBITS_NUM_THREADS", raising=False)
+
+
+@pytest.mark.usefixtures("unset")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *[("1", 1), (" 7 ", 7), ("+7", 7), ("7,2", 7), ("7, 2", 7), ("99999", 1024)],
+        *((text, 33) for text in ("", "0", "-1", "auto", "2.5", "²")),
+    ],
+)
+def test_openmps_variable_as_people_type_it(monkeypatch, text, expected):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(cores, "available", lambda: 33)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert fb.get_num_threads() == expected
+
+
+@pytest.mark.usefixtures("unset")
+def test_which_setting_wins(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(get_num_threads=lambda: 32))
+    monkeypatch.setattr(cores, "_quotas", lambda _: [])
+    counts = [fb.get_num_threads()]
+    monkeypatch.setattr(cores, "_quotas", lambda _: [2.5])
+    counts.append(fb.get_num_threads())
+    monkeypatch.setenv("FEWBITS_NUM_THREADS", "5")
+    counts.append(fb.get_num_threads())
+    fb.set_num_threads(9)
+    assert [*counts, fb.get_num_threads()] == [32, 3, 5, 9]
+
+
+@linux
+def test_cached_plans_and_data_loaders_follow_torch():
+    script = """
+        import numpy as np, fewbits as fb
+        from fewbits.jit import cores, pool
+        cores._quotas = lambda _: []
+        def threads_used(_=None):
+            used, launch = [], pool._pool().launch
+            pool._pool().launch = lambda *arguments: used.append(arguments[4]) or launch(*arguments)
+            fb.cast(np.ones(1 << 22, np.float32), "bf16")
+            return used[0]
+        print(threads_used())
+        import torch
+        for count in (3, 1, 2):
+            torch.set_num_threads(count)
+            print(threads_used())
+        print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=threads_used))
+    """
+    settings = {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": ""}
+    assert run_python(script, settings).split() == ["1", "3", "1", "2", "1"]

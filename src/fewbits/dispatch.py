@@ -21,6 +21,7 @@ from fewbits.devices import Device, Gpu
 from fewbits.errors import NoKernelError, PerformanceWarning, warn
 from fewbits.float_mode import keeping_subnormals
 from fewbits.jit.compiler import host
+from fewbits.jit.cores import thread_count
 
 REFERENCE, GPU = "reference", "gpu"
 _LARGE = 1 << 20
@@ -127,12 +128,13 @@ class Operation(Generic[Call]):
 
     def plan(self, *signature: object) -> tuple[Call, Runner]:
         """The call's description and the function that runs it, cached by signature."""
-        return self._planned(_mode.get(), *signature)
+        return self._planned(_mode.get(), thread_count(), *signature)
 
     def forget_plans(self) -> None:
         self._planned.cache_clear()
 
-    def _plan(self, mode: _Mode, *signature: object) -> tuple[Call, Runner]:
+    def _plan(self, mode: _Mode, _threads: int, *signature: object) -> tuple[Call, Runner]:
+        """A plan divides its work among the threads, so their count is part of its key."""
         with keeping_subnormals():
             return self._planned_afresh(mode, *signature)
 

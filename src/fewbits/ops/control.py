@@ -86,16 +86,15 @@ def use(name: str) -> AbstractContextManager[None]:
 def set_num_threads(n: int) -> None:
     """Use up to `n` threads in every later call. Results do not depend on it.
 
-    The default is `FEWBITS_NUM_THREADS`, or else what the affinity mask and any container's quota
-    allow.
+    The default is the first of these that is set: `FEWBITS_NUM_THREADS`; `torch.get_num_threads()`,
+    if torch is loaded; `OMP_NUM_THREADS`; the count of physical performance cores that the process
+    may use.
     """
     if not is_integer(n):
         raise TypeError(f"set_num_threads: n is {n!r}, but must be an integer.")
     if not 1 <= n <= cores.MAX_THREADS:
         raise ValueError(f"set_num_threads: n is {n}, but must be from 1 to {cores.MAX_THREADS}.")
     cores.set_thread_count(operator.index(n))
-    for operation in OPERATIONS:
-        operation.forget_plans()
 
 
 def get_num_threads() -> int:
