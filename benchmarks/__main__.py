@@ -12,6 +12,7 @@ import fewbits as fb
 from benchmarks import (
     attention,
     avx2,
+    contention,
     conversion,
     graphs,
     layouts,
@@ -89,6 +90,7 @@ def main():
         "attention memory": attention.memory_table,
         "model speed": lambda: models.speed_table(options.rounds, CHART if options.write else None),
         "model quality": models.quality_table,
+        "under load": lambda: contention.table(options.rounds),
     }
     for name, table in tables.items():
         if re.search(options.pattern, name):

@@ -1,13 +1,15 @@
-"""Routines: functions in the vector language, compiled once for a target and kept."""
+"""Routines: functions in the vector language, compiled for a target, and loaded while in use."""
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Concatenate, ParamSpec
 
 from fewbits.caching import cached_property
@@ -23,7 +25,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
-_addresses: dict[str, int] = {}
+
+_RECENT = 256  # variants of each routine that stay loaded although no plan needs them
+# Each takes two or three memory maps. Linux allows a process 65530, and LLVM aborts at the limit.
+_MOST_LOADED = 16384
 
 
 @cache
@@ -82,6 +87,38 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
+class Code:
+    """A routine's machine code. Its address is valid only while this object is referred to."""
+
+    address: int
+
+
+_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+_permanent: set[Code] = set()
+# The last reference may go in any thread, at any moment, so unloading waits for the next load.
+_unloads: list[Callable[[], None]] = []
+
+
+def _load(object_code: bytes, symbol: str) -> Code:
+    """Map the code, after unmapping any that nothing refers to. The caller holds the lock."""
+    from fewbits.jit import llvm
+
+    if len(_loaded) >= _MOST_LOADED:
+        gc.collect()
+    while _unloads:
+        _unloads.pop()()
+    if len(_loaded) >= _MOST_LOADED:
+        raise MemoryError(
+            f"fewbits: {len(_loaded)} kernels are in use, and the system has no room to map more. "
+            "Drop the fused functions that are no longer needed."
+        )
+    mapping = llvm.Mapping(object_code, symbol)
+    code = _loaded[symbol] = Code(mapping.address)
+    weakref.finalize(code, _unloads.append, mapping.close).atexit = False
+    return code
+
+
+@dataclass(frozen=True, eq=False)
 class Routine:
     """One self-contained function. Others reach it through its address, passed as data."""
 
@@ -101,7 +138,7 @@ class Routine:
             return llvm.assembly(self.text(), self.target.triple)
 
     @cached_property
-    def address(self) -> int:
+    def code(self) -> Code:
         """Compile, or fetch from the disk cache, and load."""
         with _lock:
             from fewbits.jit import llvm
@@ -109,13 +146,23 @@ class Routine:
             text, triple = self.text(), self.target.triple
             content = f"{llvm.VERSION} {llvm.PIPELINE} {triple}\n{text}"
             symbol = f"{self.name}_{hashlib.sha256(content.encode()).hexdigest()[:32]}"
-            if symbol not in _addresses:
-                code = disk.read(symbol)
-                if code is None:
-                    code = llvm.object_code(text.replace(f"@{self.name}(", f"@{symbol}("), triple)
-                    disk.write(symbol, code)
-                _addresses[symbol] = llvm.load(code, symbol)
-            return _addresses[symbol]
+            if loaded := _loaded.get(symbol):
+                return loaded
+            code = disk.read(symbol)
+            if code is None:
+                code = llvm.object_code(text.replace(f"@{self.name}(", f"@{symbol}("), triple)
+                disk.write(symbol, code)
+            return _load(code, symbol)
+
+    @property
+    def address(self) -> int:
+        """An address that is valid for the life of the process.
+
+        This is for routines with few variants. A `Launch` should own those that are specialized
+        on a caller's function, so that they go when it does.
+        """
+        _permanent.add(self.code)
+        return self.code.address
 
 
 _Static = ParamSpec("_Static")
@@ -130,4 +177,4 @@ def routine(
     def make(target: Target, /, *args: _Static.args, **kwargs: _Static.kwargs) -> Routine:
         return Routine(write.__name__, target, lambda f: write(f, target, *args, **kwargs))
 
-    return cache(make)  # type: ignore[return-value]
+    return lru_cache(_RECENT)(make)  # type: ignore[return-value]

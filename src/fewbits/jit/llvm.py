@@ -68,19 +68,21 @@ def assembly(text: str, triple: str) -> str:
     return str(_machine(triple).emit_assembly(_optimized(text, triple)))
 
 
-@cache
-def _engine() -> llvm.ExecutionEngine:
-    # The engine owns its machine, so it gets one of its own.
-    machine = _new_machine(llvm.get_process_triple())
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    # Code dies with its engine, and threads may still be inside it as the interpreter exits.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+class Mapping:
+    """Object code in executable memory, where it stays until `close`.
 
+    An engine frees all of its code or none, so each mapping has an engine of its own.
+    """
 
-def load(code: bytes, symbol: str) -> int:
-    """Map object code for good, and return the address of its function."""
-    engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return int(engine.get_function_address(symbol))
+    def __init__(self, code: bytes, symbol: str) -> None:
+        machine = _new_machine(llvm.get_process_triple())  # which the engine will own
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        # Threads may still be inside the code as the interpreter exits, and drops its objects.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.address = int(self._engine.get_function_address(symbol))
+
+    def close(self) -> None:
+        self._engine.close()
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._engine))

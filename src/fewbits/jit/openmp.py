@@ -5,9 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
+import time
+from contextlib import suppress
 from functools import cache
 
 _PAUSE_SOFT = 1
+_MOST_SLEEPERS = 64
 _borrowed = False
 _forked = False
 
@@ -22,6 +26,10 @@ def _runtime() -> ctypes.PyDLL | None:
     return library if hasattr(library, "GOMP_parallel") else None
 
 
+def _usable_runtime() -> ctypes.PyDLL | None:
+    return None if _forked or "torch._C" not in sys.modules else _runtime()
+
+
 @cache
 def _fork_team(runtime: ctypes.PyDLL) -> int:
     return ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
@@ -33,13 +41,35 @@ def fork_team(threads: int) -> int:
     The whole team always runs, because libgomp rebuilds it whenever its size changes.
     """
     global _borrowed
-    if _forked or "torch._C" not in sys.modules:
-        return 0
-    runtime = _runtime()
+    runtime = _usable_runtime()
     if runtime is None or runtime.omp_get_max_threads() < threads:
         return 0
     _borrowed = True
     return _fork_team(runtime)
+
+
+def stop_spinning(seconds: float) -> None:
+    """For this long, make torch's idle threads sleep rather than spin.
+
+    On a busy machine a spinning thread uses up its turn, and is then preempted when torch needs
+    it, whereas one that wakes from sleep runs at once. libgomp reads its wait policy only when it
+    is loaded, but it all but stops spinning while it has more threads than there are CPUs (see
+    GOMP_SPINCOUNT in its manual). So a thread of ours forms a second team, and sleeps with it.
+    """
+    runtime = _usable_runtime()
+    if runtime is None or (team := runtime.omp_get_max_threads()) == 1:
+        return
+    size = runtime.omp_get_num_procs() - team + 2  # libgomp counts only one of the two leaders
+    if not 1 < size <= _MOST_SLEEPERS:
+        return
+    parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 2)
+
+    def hold_a_team() -> None:
+        parallel(_fork_team(runtime))(runtime.omp_get_thread_num, None, size, 0)  # does nothing
+        time.sleep(seconds)  # and the team ends with this thread
+
+    with suppress(RuntimeError):  # the system allows no more threads
+        threading.Thread(target=hold_a_team, name="fewbits", daemon=True).start()
 
 
 def _before_fork() -> None:

@@ -8,13 +8,19 @@ import mmap
 import os
 import sys
 import threading
+import time
+from collections.abc import Iterable
 from functools import cache
 
 from fewbits.jit import openmp, scheduler
 from fewbits.jit.compiler import Routine, Target, host
+from fewbits.jit.contention import Backoff
 from fewbits.jit.cores import MAX_THREADS, thread_count
+from fewbits.jit.interrupt import interruptibly
 
 _WORTH_A_THREAD, _WORTH_A_CLAIM = 6000, 3000  # nanoseconds
+_SHORT_LAUNCH = 10e6  # nanoseconds for each thread, beyond which a lost time slice hardly matters
+_LONG_TASK = 100e6  # nanoseconds, beyond which Ctrl-C should not wait for its end
 
 _P, _I = ctypes.c_void_p, ctypes.c_int64
 _Launch = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _P, _I, _P, _I)
@@ -44,6 +50,8 @@ class _Pool:
         self._mailboxes = _Pages(scheduler.LINE * MAX_THREADS)
         self._growing = threading.Lock()
         self.threads = 1
+        self.stall = _I.from_address(self._mailboxes.address + scheduler.STALL)
+        self.backoff = Backoff(on_start=openmp.stop_spinning)
         windows = sys.platform == "win32"
         libc = ctypes.CDLL("kernel32" if windows else None)
         self.system = scheduler.System.pack(
@@ -57,6 +65,8 @@ class _Pool:
             sched_getcpu=_symbol(libc, "sched_getcpu") if sys.platform == "linux" else 0,
             sched_getaffinity=_symbol(libc, "sched_getaffinity"),
             sched_setaffinity=_symbol(libc, "sched_setaffinity"),
+            clock_gettime=_symbol(libc, "clock_gettime"),
+            monotonic_clock=getattr(time, "CLOCK_MONOTONIC", 0),
             time=_symbol(libc, "time"),
         )
         self.launch = _Launch(scheduler.launch(self._target).address)
@@ -102,6 +112,9 @@ class Launch:
 
     `nanoseconds` is a rough cost of all the tasks on one core. The GIL is released while they run.
     The result is the OR of theirs, which are 0 or 1.
+
+    The launch keeps the code of `task` loaded, and that of the routines in `calls`, whose
+    `code.address` is in the plan.
     """
 
     def __init__(
@@ -112,37 +125,65 @@ class Launch:
         nanoseconds: float,
         scratch_size: int = 0,
         may_pause: bool = True,
+        calls: Iterable[Routine] = (),
     ) -> None:
+        self._code = [task.code, *(routine.code for routine in calls)]
         scratch_size += -scratch_size % mmap.PAGESIZE
         self._threads = max(1, min(threads_for(nanoseconds), tasks))
         # A claim moves a cache line between cores, which takes as long as a small task.
         bundle = min(tasks * _WORTH_A_CLAIM / (nanoseconds + 1), tasks / (8 * self._threads), 256)
         header = scheduler.Job.pack(
-            task=task.address,
+            task=task.code.address,
             tasks=tasks,
             bundle=max(1, int(bundle)),
             scratch_size=scratch_size,
             may_pause=may_pause,
+            cancelled=0,
         )
         self._job = header + plan
         self._scratch_size = scratch_size * self._threads
+        self._is_short = nanoseconds < _SHORT_LAUNCH * self._threads
+        self._has_long_tasks = may_pause and nanoseconds > _LONG_TASK * tasks
 
     def __call__(self, arguments: bytes) -> int:
+        if self._has_long_tasks and threading.current_thread() is threading.main_thread():
+            job = ctypes.create_string_buffer(self._job)
+            cancelled = _I.from_buffer(job, scheduler.Job.offset_of("cancelled"))
+            return interruptibly(
+                # From another thread, OpenMP would start a second team.
+                lambda: self._run(job, arguments, may_borrow=False),
+                cancel=lambda: setattr(cancelled, "value", 1),
+            )
+        return self._run(self._job, arguments, may_borrow=True)
+
+    def _run(
+        self, job: bytes | ctypes.Array[ctypes.c_char], arguments: bytes, may_borrow: bool
+    ) -> int:
         pool, threads, team = _pool(), self._threads, 0
-        if threads > 1 and not (team := openmp.fork_team(threads)) and pool.threads < threads:
-            pool.grow(threads)
-            threads = min(threads, pool.threads)
+        if threads > 1:
+            if self._is_short and (limit := pool.backoff.limit()):
+                threads = min(threads, limit)
+            elif may_borrow:
+                team = openmp.fork_team(threads)
+            if not team and pool.threads < threads:
+                pool.grow(threads)
+                threads = min(threads, pool.threads)
         if _scratch.size < self._scratch_size:
             _scratch.pages = _Pages(self._scratch_size)
             _scratch.size = self._scratch_size
         pages, flags, start = _scratch.pages, 0, 0
         while True:  # between turns, Python raises any KeyboardInterrupt
             result: int = pool.launch(
-                pool.system, self._job, arguments, pages.address, threads, team, start
+                pool.system, job, arguments, pages.address, threads, team, start
             )
             flags, start = flags | result & 1, result >> 1
             if not start:
-                return flags
+                break
+        if threads > 1 and (stall := pool.stall.value):
+            pool.stall.value = 0
+            if self._is_short:
+                pool.backoff.note_stall(stall / 1e9, on_team=bool(team))
+        return flags
 
 
 def threads_for(nanoseconds: float) -> int:

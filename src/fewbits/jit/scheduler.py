@@ -2,7 +2,8 @@
 
 A job is a number of tasks, each a call of `task(arguments, plan, index, scratch)`. The caller and
 its helpers claim indices from one counter, so a helper that is slow to wake costs nothing: the
-caller never waits for one that has not started.
+caller never waits for a worker that has not started. It does wait for all of an OpenMP team, and
+for a worker that was preempted in a task, and reports such a stall.
 """
 
 from __future__ import annotations
@@ -22,6 +23,10 @@ LINE = 128  # keeps words that different cores write apart, adjacent-line prefet
 IDLE, ASLEEP, POSTED, WORKING = range(4)
 LOCK, RUN = 8, 16
 
+# The line before the mailboxes has a busy flag, and then the nanoseconds of the last stall.
+STALL = 8
+_SHORTEST_STALL = 500_000  # nanoseconds: longer than waking a thread, shorter than a time slice
+
 # Polls before a worker sleeps: about 0.3 ms on Zen 3, enough to bridge the Python between calls.
 _POLLS = 1 << 14
 _CPU_SET_BYTES = 128
@@ -31,7 +36,7 @@ class System(Record):
     """Addresses, which cached code cannot embed. A function that the system lacks is null."""
 
     drain = Field(PTR)
-    mailboxes = Field(PTR)  # a busy flag, then a mailbox per worker, LINE bytes apart
+    mailboxes = Field(PTR)  # a shared line, then a mailbox per worker, LINE bytes apart
     acquire_lock = Field(PTR)
     release_lock = Field(PTR)
     thread_id = Field(PTR)
@@ -39,6 +44,8 @@ class System(Record):
     sched_getcpu = Field(PTR)
     sched_getaffinity = Field(PTR)
     sched_setaffinity = Field(PTR)
+    clock_gettime = Field(PTR)
+    monotonic_clock = Field()  # its CLOCK_MONOTONIC
     time = Field(PTR)
 
 
@@ -50,6 +57,10 @@ class Job(Record):
     bundle = Field()  # tasks that are claimed at once
     scratch_size = Field()
     may_pause = Field()  # about once a second, so that Python can see a signal
+    cancelled = Field()  # which Python may set while the job runs
+
+    def is_cancelled(self) -> Value:
+        return (self.address + self.offset_of("cancelled")).atomic_load().ne(0)
 
 
 class _Run(Record):
@@ -63,10 +74,26 @@ class _Run(Record):
     caller = Field()
     caller_cpu = Field()  # negative if there is no need, or no way, to know
     deadline = Field()  # in seconds, or 0 for none
+    worked = Field()  # the nanoseconds that the caller spent on tasks
 
 
 _NEXT_TASK, _NEXT_THREAD, _FLAGS = LINE, LINE + 8, LINE + 16
 _PAUSED = 1 << 61  # as the next task
+
+
+def exit_if_cancelled(plan: Value) -> None:
+    """For a task's loop that may run for seconds: return if the job has been cancelled."""
+    with plan.f.when(Job(plan + -Job.layout.size).is_cancelled(), rare=True):
+        plan.f.exit()
+
+
+def _now(f: Function, system: System, wanted: Value) -> Value:
+    """The time in nanoseconds, or 0 if it is not wanted or the system has no such clock."""
+    now, timespec = f.variable(0), f.stack(I64[2])
+    with f.when(wanted & system.clock_gettime.to(I64).ne(0)):
+        system.clock_gettime.call(system.monotonic_clock.to(I32), timespec, returns=I32)
+        now.value = timespec.load(I64) * 10**9 + (timespec + 8).load(I64)
+    return now.value
 
 
 def _pause(f: Function, target: Target) -> None:
@@ -120,7 +147,10 @@ def drain(f: Function, target: Target) -> None:
     with f.when(thread >= run.threads):  # an OpenMP team can be larger than the job wants
         f.exit()
     system = System(run.system)
-    with f.when(run.caller_cpu >= 0), f.when(system.thread_id.call().ne(run.caller)):
+    is_caller = system.thread_id.call().eq(run.caller)
+    is_timed = is_caller & (run.threads > 1)
+    began = _now(f, system, is_timed)
+    with f.when(~is_caller & (run.caller_cpu >= 0)):
         cpu = system.sched_getcpu.call(returns=I32).to(I64)
         with f.when(cpu.eq(run.caller_cpu), rare=True):
             _leave_cpu(f, system, run.caller_cpu)
@@ -130,7 +160,7 @@ def drain(f: Function, target: Target) -> None:
 
     def claim() -> Value:
         index.value = (address + _NEXT_TASK).atomic("add", 1)
-        return index.value < share * threads
+        return (index.value < share * threads) & ~job.is_cancelled()
 
     with _default_float_mode(f, target), f.repeat(claim):
         # Tasks that run together lie far apart, or their threads would queue for the same new page.
@@ -140,6 +170,8 @@ def drain(f: Function, target: Target) -> None:
         with f.when(run.deadline > 0), f.when(system.time.call(0) >= run.deadline, rare=True):
             unclaimed = (address + _NEXT_TASK).atomic("xchg", _PAUSED)
             flags.value |= select(unclaimed < share * threads, unclaimed << 1, 0)
+    with f.when(is_timed):
+        (address + _Run.offset_of("worked")).store(_now(f, system, is_timed) - began)
     (address + _FLAGS).atomic("or", flags.value)
 
 
@@ -160,19 +192,23 @@ def launch(f: Function, target: Target) -> None:
     for i, word in enumerate((address, job, arguments, scratch, threads, caller, f.value(-1, I64))):
         (run + 8 * i).store(word)
     (run + _NEXT_TASK).store(start)
-    for word_at in (_NEXT_THREAD, _FLAGS, _Run.offset_of("deadline")):
+    for word_at in (_NEXT_THREAD, _FLAGS, _Run.offset_of("deadline"), _Run.offset_of("worked")):
         (run + word_at).store(f.value(0, I64))
     with f.when(Job(job).may_pause.ne(0) & system.time.to(I64).ne(0)):
         (run + _Run.offset_of("deadline")).store(system.time.call(0) + 1)
     busy, alone = system.mailboxes, f.variable(1)
     with f.when(threads > 1), f.when(busy.exchange_if(0, 1)):  # a second caller works alone
-        alone.value = f.value(0, I64)
+        alone.value, began = f.value(0, I64), _now(f, system, threads > 1)
         with f.when(system.sched_getcpu.to(I64).ne(0)):
             caller_cpu.store(system.sched_getcpu.call(returns=I32).to(I64))
         with f.when(fork_team.to(I64).ne(0)):
             fork_team.call(system.drain, run, f.value(0, U32), f.value(0, U32))
         with f.when(fork_team.to(I64).eq(0)):
             _share(f, target, system, run, threads)
+        # Waiting for less than its own share of the work is only a matter of uneven tasks.
+        waited = _now(f, system, threads > 1) - began - _Run(run).worked
+        with f.when((waited > _SHORTEST_STALL) & (waited > _Run(run).worked), rare=True):
+            (system.mailboxes + STALL).store(waited)
         busy.atomic("xchg", 0)
     with f.when(alone.value.ne(0)):
         system.drain.call(run)

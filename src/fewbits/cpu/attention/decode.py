@@ -17,6 +17,7 @@ from fewbits.cpu.primitives import multiply_add
 from fewbits.formats import FLOAT32, DType, Format
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, reduce, shuffle
+from fewbits.jit.scheduler import exit_if_cancelled
 from fewbits.lanes.attention import HIDDEN, base_of, biased, inverse, marked
 from fewbits.lanes.types import F32, I64, code_type
 from fewbits.lanes.values import maximum, minimum
@@ -116,6 +117,7 @@ def few_queries(
         with f.loop(0, rows) as r:
             (peaks + 4 * r).store(f.value(HIDDEN, F32))
         with f.loop(start, stop, t.lanes) as j:
+            exit_if_cancelled(plan.address)
             count, shows = minimum(stop - j, t.lanes), f.variable(0)
             with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
                 bias = t.bias(head, i, j, count, along_keys=True)

@@ -15,6 +15,7 @@ from fewbits.cpu import memory
 from fewbits.cpu.attention.task import BLOCK, Recipe, Task
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable
+from fewbits.jit.scheduler import exit_if_cancelled
 from fewbits.lanes.attention import HIDDEN, base_of, biased, inverse, marked
 from fewbits.lanes.types import F32, I64
 from fewbits.lanes.values import maximum, minimum
@@ -67,6 +68,7 @@ class _Panel(Task):
                 minimum(last - plan.low + 1, plan.queries),
             )
         with f.loop(start, stop, BLOCK) as top:
+            exit_if_cancelled(plan.address)
             rows, shows = minimum(stop - top, BLOCK), f.variable(1)
             least, most = top - last, top + rows - 1 - self.first
             least, most = (-most, -least) if self.of_keys else (least, most)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -80,7 +80,7 @@ def _launch(call: Evaluate, target: Target, task: Routine | None = None) -> Laun
     return Launch(task, pack_strides(rows, columns) + tiling.pack(), tiling.tasks, cost)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _table(graph: Graph, target: Target) -> Buffer:
     """A lone function's result for every code. Finding all 65536 takes about a millisecond."""
     size = graph.steps[0].detail[1].itemsize
@@ -106,5 +106,5 @@ def prepare(call: Evaluate, target: Target) -> Runner:
         return lambda *arguments: bool(launch(pack(*arguments)))
     sizes = (spec.dtype.itemsize for spec in call.inputs + call.outputs)
     launch = _launch(call, target, look_up(target, *sizes))
-    table = struct.pack("=Q", _table(call.graph, target).address)
-    return lambda *arguments: bool(launch(pack(*arguments) + table))
+    table, pack_address = _table(call.graph, target), struct.Struct("=Q").pack
+    return lambda *arguments: bool(launch(pack(*arguments) + pack_address(table.address)))

@@ -32,6 +32,7 @@ from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable, reduce, shuffle
 from fewbits.jit.pool import Launch
 from fewbits.jit.record import Field, Record
+from fewbits.jit.scheduler import exit_if_cancelled
 from fewbits.lanes.evaluate import Evaluator, combine, type_of
 from fewbits.lanes.types import F32, I64, PTR, Type
 from fewbits.lanes.values import select
@@ -190,6 +191,7 @@ class _Task:
         with f.loop(tile.column, tile.column + tile.columns) as segment:
             places, length = [Variable(place) for place in start], Variable(self.plan.count)
             with f.when(self.plan.segments > 1):  # short rows are spared the divisions
+                exit_if_cancelled(self.plan.address)
                 found = locate(operands.end + self.plan.segments_at, segment, start)
                 length.value = found.columns
                 for place, moved in zip(

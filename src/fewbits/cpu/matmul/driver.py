@@ -23,6 +23,7 @@ from fewbits.cpu.tiling import locate
 from fewbits.jit.compiler import Target, routine
 from fewbits.jit.ir import Function, Value, Variable
 from fewbits.jit.record import Field, Nested, Record
+from fewbits.jit.scheduler import exit_if_cancelled
 from fewbits.lanes.types import F64, I64, PTR
 from fewbits.lanes.values import minimum, select
 
@@ -222,6 +223,7 @@ def matmul(f: Function, target: Target) -> None:
     row0, height, n, columns, (a, a_grid, b, b_grid, bias, out) = locate(tiling, index, bases)
     pitches, lost = plan.pitches, f.variable(0)
     with f.loop(0, plan.k, plan.depth) as k:
+        exit_if_cancelled(plan_address)
         depth = minimum(plan.depth, plan.k - k)
         task = _Task(target, plan, scratch, k, depth)
         weight = task.weight(_Source(plan.b, b, b_grid, given.b_globals), n, columns)

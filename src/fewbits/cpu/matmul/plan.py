@@ -98,6 +98,13 @@ class _Planner:
         self.call, self.target, self.strategy = call, target, choose(call, target)
         self.reader = self.strategy.loop.reader
         self.scratch_size = 0
+        self.epilogue = epilogue(
+            target,
+            call.accumulator,
+            call.bias.dtype if call.bias else None,
+            call.activation and call.activation.without_constants(),
+            call.out.dtype,
+        )
 
     def take(self, size: int) -> int:
         """An offset in scratch. Every region has slack for vectors that run past its end."""
@@ -180,12 +187,6 @@ class _Planner:
         totals_pitch = round_up(columns * call.accumulator.itemsize, 64) + 64
         a_scales, b_scales = (4 * (count + scales.OVERRUN) for count in (strategy.slab, columns))
         block, block_pitch, grid_size = self.reader_grid()
-        finish = (
-            call.accumulator,
-            call.bias.dtype if call.bias else None,
-            call.activation and call.activation.without_constants(),
-            call.out.dtype,
-        )
         constants = call.activation.constants if call.activation else []
         record = driver.Plan.pack(
             constants=8 * len(constants),
@@ -214,7 +215,7 @@ class _Planner:
             scale_size=reader.scale_size,
             lift=staging.lift_rows(target).address if reader.deficit else 0,
             multiply=multiply.address,
-            epilogue=epilogue(target, *finish).address,
+            epilogue=self.epilogue.code.address,
             one=_FLOAT32_ONE,
             ones=_NO_GRID,
             no_globals=scales.Globals.layout.pack(*NO_GLOBALS),
@@ -234,5 +235,10 @@ def launch(call: Matmul, target: Target) -> Launch:
     tiling = Tiling(call.out.shape, strategy.task, [s.strides if s else nowhere for s in operands])
     task = driver.matmul(target)
     return Launch(
-        task, plan + tiling.pack(), tiling.tasks, strategy.nanoseconds, planner.scratch_size
+        task,
+        plan + tiling.pack(),
+        tiling.tasks,
+        strategy.nanoseconds,
+        planner.scratch_size,
+        calls=[planner.epilogue],
     )
