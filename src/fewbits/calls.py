@@ -349,6 +349,11 @@ class Rule(NamedTuple):
     def work(self) -> Format:
         return working_format(self.formats[0][1])
 
+    @property
+    def is_capturable(self) -> bool:
+        """Whether a CUDA graph may replay it: it has no step count and no random bits."""
+        return self.kind == "caffe2"
+
     def writes(self, role: Role) -> bool:
         return role != "grad" or self.kind == "caffe2"
 

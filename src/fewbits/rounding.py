@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from fewbits.formats import DType, Format, is_integer
@@ -51,10 +50,8 @@ def for_store(dtype: DType, mode: Mode = "nearest") -> Rounding:
     return Rounding(mode, "finite" if dtype.bits <= 8 else "none")
 
 
-def noise_key(operation: str, mode: Mode, seed: int | None) -> int:
+def key_of_seed(operation: str, seed: int) -> int:
     """The generator's 64-bit key. Neighbouring seeds give unrelated keys (SplitMix64)."""
-    if seed is None:
-        return int.from_bytes(os.urandom(8)) if mode == "stochastic" else 0
     if not is_integer(seed):
         raise TypeError(f"{operation}: seed is {seed!r}, but must be an integer or None.")
     key = (operator.index(seed) + GOLDEN) % 2**64

@@ -24,6 +24,7 @@ from fewbits.ops.evaluate import evaluate
 from fewbits.ops.fuse import Value
 from fewbits.ops.graphs import Recipe
 from fewbits.ops.pack import operand
+from fewbits.ops.seeds import noise_key
 from fewbits.packing import round_up
 from fewbits.reference import attention as reference
 
@@ -260,11 +261,12 @@ def _with_gradients(inputs: Sequence[Array | None], options: _Options, dials: Di
     if any(arrays.library_of(x) != "torch" for x in inputs if x is not None):
         raise TypeError(
             "attention: a gradient is wanted, so every array must be a plain torch tensor. "
-            "Dequantize or convert the others, or call it under torch.no_grad()."
+            "Dequantize or convert the others. For inference, call it under torch.no_grad()."
         )
     if gradients.wanted(inputs[-1]):
         raise ValueError(
-            "attention: the mask requires a gradient, which is not computed. Pass mask.detach()."
+            "attention: the mask requires a gradient, which is not computed. To train it, use "
+            "torch's own scaled_dot_product_attention."
         )
 
     def forward(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Sequence[Any]]:
@@ -333,6 +335,7 @@ def attention(
             open. It is aligned as `causal` is, and bottom-right without it.
         softcap: makes each score `softcap * tanh(score / softcap)`, before the mask.
         dropout, seed: the chance that a weight is dropped, as a function of the seed and its index.
+            Without a seed, torch tensors draw one from torch's generator.
 
     >>> q, k = np.ones((1, 2), "bfloat16"), np.ones((3, 2), "bfloat16")
     >>> v = fb.cast([[1], [2], [6]], "e4m3fn")
@@ -363,7 +366,7 @@ def attention(
         else _number("softcap", softcap, FLOAT32.smallest_normal, top, "positive, or None")
     )
     chance = _number("dropout", dropout, 0, 1, "from 0 to 1")
-    key = outputs.noise_key("attention", "stochastic" if chance else "nearest", seed, spec)
+    key = noise_key("attention", seed, bool(chance), spec)
     options = _Options(
         causal if isinstance(causal, str) else bool(causal),
         _checked_window(window),

@@ -13,6 +13,7 @@ from fewbits.dispatch import Operation
 from fewbits.formats import DType, Format, resolve
 from fewbits.gpu import cast as gpu
 from fewbits.ops import gradients, outputs
+from fewbits.ops.seeds import noise_key
 from fewbits.ops.tracing import Traced
 from fewbits.reference import cast as reference
 from fewbits.rounding import Mode, Rounding
@@ -70,7 +71,8 @@ def cast(
             "stochastic".
         saturate: True sends overflow and infinity to the largest finite value. False follows
             IEEE 754, with NaN where there is no infinity. None saturates 8 bits and fewer.
-        seed: makes stochastic rounding a function of each element's row-major index.
+        seed: makes stochastic rounding a function of each element's row-major index. Without
+            it, the bits for a torch tensor come from torch's generator.
         out: an array of the same shape and of `dtype` to write to. It may overlap `x`.
 
     Returns:
@@ -87,9 +89,10 @@ def cast(
         again = partial(cast, dtype=record, rounding=rounding, saturate=saturate, seed=seed)
         return gradients.straight_through(again, x)
     source = as_buffer("cast", x)
-    key = outputs.noise_key("cast", rounding, seed, source.spec)
     given = None if out is None else outputs.out_buffer("cast", out)
-    call, run = CAST.plan(source.spec, record, rule, given and given.spec)
+    into = given.spec if given else None
+    key = noise_key("cast", seed, rounding == "stochastic", source.spec, into)
+    call, run = CAST.plan(source.spec, record, rule, into)
     result = given or arrays.allocate(call.out)
     in_step = (source.address, source.spec.strides) == (result.address, result.spec.strides)
     if given and not (in_step and source.spec.dtype.itemsize == record.itemsize):
@@ -124,7 +127,7 @@ def round_to(
         again = partial(round_to, format=record, rounding=rounding, saturate=saturate, seed=seed)
         return gradients.straight_through(again, x)
     source = as_buffer("round_to", x)
-    key = outputs.noise_key("round_to", rounding, seed, source.spec)
+    key = noise_key("round_to", seed, rounding == "stochastic", source.spec)
     call, run = ROUND_TO.plan(source.spec, record, rule)
     result = arrays.allocate(call.out)
     if run(source, result, key):

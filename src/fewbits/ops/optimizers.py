@@ -89,16 +89,19 @@ def read_adam(
     )
 
 
-def step_key(name: str, seed: int | None, step: Any) -> int:
-    key = rounding.noise_key(name, "stochastic", seed)
-    if seed is not None and step is None:
+def step_key(name: str, seed: int | None, step: Any) -> int | None:
+    """The key of one step's random bits, or None if there is no seed."""
+    if seed is None:
+        return None
+    key = rounding.key_of_seed(name, seed)
+    if step is None:
         raise ValueError(
             f"{name}: with a seed alone, every step would round the same way. Pass step= as well."
         )
-    return key if step is None else rounding.noise_key(name, "stochastic", key + _count(name, step))
+    return rounding.key_of_seed(name, key + _count(name, step))
 
 
-def _run(name: str, rule: Rule, rates: Rates, key: int, given: dict[Role, Any]) -> None:
+def _run(name: str, rule: Rule, rates: Rates, key: int | None, given: dict[Role, Any]) -> None:
     if (rule.update == "kahan") != ("compensation" in given):
         raise ValueError(
             f'{name}: update="kahan" and compensation= go together. The compensation is an array '
@@ -238,7 +241,8 @@ def adamw_step(
             rounds the parameter to nearest and keeps the rest in `compensation`, which starts as
             bfloat16 zeros. "nearest" loses small changes.
         grad_scale: what the gradient is divided by. `grad` itself is left as it is.
-        seed: makes the rounding a function of it, the step and the element's position.
+        seed: makes the rounding a function of it, the step and the element's position. Without
+            it, the bits for torch tensors come from torch's generator.
 
     >>> param, grad = fb.ones(10_000, "bf16"), fb.ones(10_000, "bf16")
     >>> moments = [fb.zeros(10_000, "bf16") for _ in range(2)]

@@ -9,11 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits import arrays, rounding, transfers
+from fewbits import arrays, transfers
 from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
 from fewbits.errors import warn
 from fewbits.formats import DType
-from fewbits.rounding import Mode
 
 
 def out_buffer(operation: str, out: Array, what: str = "out") -> Buffer:
@@ -99,15 +98,6 @@ def delivered(out: Array) -> Array:
 def all_delivered(written: Sequence[Array]) -> None:
     if torch := sys.modules.get("torch"):
         torch.autograd.graph.increment_version([x for x in written if isinstance(x, torch.Tensor)])
-
-
-def noise_key(operation: str, mode: Mode, seed: int | None, source: Spec) -> int:
-    if mode == "stochastic" and seed is None and source.on_gpu and source.site.is_capturing():
-        raise ValueError(
-            f"{operation}: a CUDA graph would replay the same random bits every time. Call it "
-            "outside the graph, or pass a seed if that is what you want."
-        )
-    return rounding.noise_key(operation, mode, seed)
 
 
 def warn_lost_nan(operation: str, dtype: DType) -> None:

@@ -16,6 +16,7 @@ from fewbits.formats import E8M0, FLOAT32, UINT8, DType, resolve
 from fewbits.gpu import quantize as gpu
 from fewbits.ops import cast, outputs
 from fewbits.ops.pack import Packed, operand, unpacked
+from fewbits.ops.seeds import noise_key
 from fewbits.packing import Bits
 from fewbits.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of
 from fewbits.reference import quantize as reference
@@ -146,7 +147,7 @@ def quantize(
     """
     source, record = as_buffer("quantize", x), resolve_scheme("quantize", scheme)
     mode = rules.checked_mode("quantize", rounding)
-    key = outputs.noise_key("quantize", mode, seed, source.spec)
+    key = noise_key("quantize", seed, mode == "stochastic", source.spec)
     if scale is not None and scale_rule is not None:
         raise ValueError(
             "quantize: scale_rule chooses scales, but scale gives them. Pass only one."

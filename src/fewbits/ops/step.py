@@ -18,6 +18,7 @@ from fewbits.dispatch import Operation
 from fewbits.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, working_format
 from fewbits.gpu import step as gpu
 from fewbits.ops import outputs, tensor_lists
+from fewbits.ops.seeds import noise_key
 from fewbits.reference import step as reference
 from fewbits.rounding import GOLDEN
 
@@ -29,7 +30,7 @@ class Update(NamedTuple):
 
     rule: Rule  # without its formats
     rates: Rates
-    key: int
+    key: int | None  # of the random bits, or None to draw one if it is needed
     arrays: Mapping[Role, Sequence[Array]]  # the parameters first, and then their gradients
     streams: tuple[tuple[int, int], ...]  # each one's number, and its first element's
 
@@ -150,16 +151,17 @@ def run(name: str, updates: Sequence[Update]) -> None:
         for call, positions in _batches(
             name, rule, tuple(given), tuple(map(_SPEC, buffers)), streams
         ):
-            if call.home.on_gpu and rule.kind != "caffe2" and call.home.site.is_capturing():
+            if call.home.on_gpu and not rule.is_capturable and call.home.site.is_capturing():
                 raise ValueError(
                     f"{name}: a CUDA graph would replay the same step count and random bits every "
                     "time. Call it outside the graph."
                 )
             if isinstance(rates.lr, Resident):
                 arrays.common_device(name, call.home, arrays.as_buffer(name, rates.lr.owner).spec)
-            planned.append(
-                (STEP.plan(call)[1], tuple(map(buffers.__getitem__, positions)), rates, key)
-            )
+            if key is None and call.rule.update != "nearest":
+                key = noise_key(name, None, True, call.home)
+            own = tuple(map(buffers.__getitem__, positions))
+            planned.append((STEP.plan(call)[1], own, rates, key or 0))
     if everything:
         _require_apart(name, updates, everything)
     for start, *arguments in planned:

@@ -33,8 +33,6 @@ def scaled_dot_product_attention(
         causal, attn_mask = "bottom_right" if is_last else "top_left", None
     if key.ndim > 2 and (query.ndim == 2 or query.shape[-3] == 1):
         query = query.expand(*query.shape[:-3], key.shape[-3], *query.shape[-2:])
-    is_frozen = query.is_cuda and dropout_p and torch.cuda.is_current_stream_capturing()
-    seed = int(torch.randint(2**62, (), device="cpu")) if dropout_p and not is_frozen else None
     result: torch.Tensor = attention(
         query,
         key,
@@ -43,6 +41,5 @@ def scaled_dot_product_attention(
         causal=causal,
         scale=None if scale is None else float(scale),
         dropout=dropout_p,
-        seed=seed,
     )
     return result
