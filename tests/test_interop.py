@@ -93,10 +93,13 @@ def test_writing_to_a_tensor_is_seen_by_autograd():
 def test_a_gradient_is_never_dropped_in_silence():
     x = torch.ones(2, 2, requires_grad=True)
     for call in (lambda: fb.quantize(x, "fp8"), lambda: fb.add(x.detach(), x), lambda: fb.pack(x)):
-        with pytest.raises(ValueError, match="requires a gradient"):
+        with pytest.raises(ValueError, match=r"requires a gradient.*To train") as error:
             call()
+        assert "detach" not in str(error.value)
         with torch.no_grad():
             assert call().shape == (2, 2)
+    with pytest.raises(ValueError, match=r"mask requires a gradient.*To train"):
+        fb.attention(x, x, x, mask=x)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -3,13 +3,16 @@
 import copy
 import io
 import pickle
+import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
+import fewbits as fb
 import fewbits.torch as fbt
 from examples import train as example
 
@@ -240,6 +243,36 @@ def test_a_long_list_is_checked_afresh_at_every_step():
     grad.untyped_storage().resize_(8)
     with pytest.raises(ValueError, match="freed"):
         optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x.view(torch.int32), "is int32"),
+        (lambda x: x[:2], "has shape"),
+        (lambda x: x.to_sparse(), "sparse"),
+        (lambda x: x.to("meta"), "different devices"),
+        (lambda x: torch.autograd.forward_ad.make_dual(x, x), "dual"),
+    ],
+)
+def test_a_long_list_that_was_seen_before_is_still_refused(change, message):
+    params, grads = ([torch.ones(4, 4) for _ in range(6)] for _ in range(2))
+    with torch.no_grad():
+        for _ in range(2):
+            fb.sgd_step(params, grads, lr=0.25)
+        with torch.autograd.forward_ad.dual_level() if message == "dual" else nullcontext():
+            grads[2] = change(grads[2])
+            with pytest.raises((TypeError, ValueError), match=message):
+                fb.sgd_step(params, grads, lr=0.25)
+    assert all((param == 0.5).all() for param in params)
+
+
+def test_only_public_names_of_torch_are_used():
+    root = Path(fb.__file__).parent
+    files = [*root.glob("ops/**/*.py"), root / "arrays.py", root / "torch/optim.py"]
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]\w*|_dynamo|\._current_level")
+    assert [file.name for file in files if private.search(file.read_text())] == []
 
 
 @pytest.mark.parametrize(

@@ -295,14 +295,18 @@ def _from_jax(operation: str, x: Array) -> NDArray[Any]:
 
 def _torch_buffer(operation: str, x: Array) -> Buffer:
     torch = sys.modules["torch"]
-    forward = torch.autograd.forward_ad
-    is_dual = forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None
-    if is_dual or (x.requires_grad and torch.is_grad_enabled()):
+    if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(
-            f"{operation}: got a tensor that requires a gradient, which this operation does not "
-            "compute. Pass x.detach(), or call it under torch.no_grad()."
+            f"{operation}: got a tensor that requires a gradient, which this call does not "
+            "compute. To train through it, use torch's own operation, or round_to for rounding. "
+            "For inference or an optimizer's step, call it under torch.no_grad()."
         )
-    if torch._C._is_tracing():
+    if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError(
+            f"{operation}: got a dual tensor, which requires a gradient in forward mode, but "
+            "fewbits computes none. Use torch's own operation."
+        )
+    if torch.jit.is_tracing():
         raise TypeError(
             f"{operation}: torch.jit.trace cannot record it. Call it outside the trace."
         )

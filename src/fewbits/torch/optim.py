@@ -242,11 +242,14 @@ def _local(x: Any, param: Any) -> Any:
 
 def _first_index(param: Any) -> int:
     """With it, rows that are sharded round as they would on one machine."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, corner = compute_local_shape_and_global_offset(
-        param.shape, param.device_mesh, param.placements
-    )
+    mesh, lengths, corner = param.device_mesh, list(param.shape), [0] * param.ndim
+    places = zip(param.placements, mesh.shape, mesh.get_coordinate() or (), strict=False)
+    for placement, ranks, rank in places:
+        if (axis := getattr(placement, "dim", None)) is not None:  # it is cut as torch.chunk cuts
+            chunk = -(-lengths[axis] // ranks)
+            skipped = min(rank * chunk, lengths[axis])
+            corner[axis] += skipped
+            lengths[axis] = min(chunk, lengths[axis] - skipped)
     return sum(i * math.prod(param.shape[axis + 1 :]) for axis, i in enumerate(corner))
 
 
