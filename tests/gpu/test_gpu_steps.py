@@ -1,10 +1,15 @@
 """The optimizer steps give the reference's bits."""
 
+import ctypes
+
+import interpreter
 import numpy as np
 import pytest
-from places import assert_same, on
+import simulated
+from places import Place, assert_same, on
 
 import fewbits as fb
+from fewbits.gpu import launch
 
 
 @on("sm_90", "cupy sm_75")
@@ -61,3 +66,51 @@ def test_a_step_that_counts_is_not_captured(gpu, monkeypatch):
         fb.sgd_step(param, grad, lr=0.1)
     with pytest.raises(ValueError, match="different devices"):
         fb.momentum_sgd_update(grad, np.ones(4, "float32"), 0.1, param)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_captured_update_uploads_nothing_and_outlives_every_table(library, rng):
+    """On a simulated GPU, whose graph is the list of launches with copies of their arguments."""
+    graph = []
+
+    def run(source, programs, pointers, allocations):
+        if not machine.capturing:
+            return interpreter.run(source, programs, pointers, allocations)
+        values = [ctypes.c_uint64(ctypes.c_uint64.from_address(at).value) for at in pointers]
+        graph.append((source, programs, values))
+
+    def update(grads, buffers, params):
+        fb.momentum_sgd_update(grads, buffers, 0.5, params, momentum=0.5)
+
+    with simulated.machine_with("sm_90", run=run) as machine:
+        gpu = Place(library, "cuda:0", machine)
+        hosted = [[rng.random(n).astype("float16") for n in (5, 1100)] for _ in range(3)]
+        placed, *others = ([list(map(gpu.put, xs)) for xs in hosted] for _ in range(7))
+        update(*others.pop())
+        waits, machine.capturing = machine.waits, True
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(launch, "load", None)  # the warm-up call has loaded every kernel
+            update(*placed)
+        assert machine.waits == waits
+        machine.capturing = False
+        for arrays in others:
+            update(*arrays)
+        alive = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in machine.storages]
+        for source, programs, values in graph:
+            interpreter.run(source, programs, list(map(ctypes.addressof, values)), alive)
+        with fb.use("reference"):
+            update(*hosted)
+        for got, wanted in zip(placed[2], hosted[2], strict=True):
+            assert_same(gpu.get(got), wanted)
+
+
+def test_each_simulated_stream_uploads_its_own_table():
+    with simulated.machine_with("sm_90", run=interpreter.run) as machine:
+        gpu = Place("torch", "cuda:0", machine)
+        params, grads = ([gpu.put(np.ones(4, "float32")) for _ in range(2)] for _ in range(2))
+        uploads = []
+        for machine.streams["torch", 0] in (0, 0, 7, 7):
+            waits = machine.waits
+            fb.sgd_step(params, grads, lr=0.1)
+            uploads.append(machine.waits > waits)
+    assert uploads == [True, False, True, False]

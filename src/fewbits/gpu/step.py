@@ -1,4 +1,8 @@
-"""Optimizer steps. Small, dense parameters share a launch, and the others get one each."""
+"""Optimizer steps. Small, dense parameters share a launch, and the others get one each.
+
+A shared launch finds its parameters in a table on the GPU. A CUDA graph could neither upload that
+nor keep it alive, so during a capture every parameter gets its own launch, which is cheap there.
+"""
 
 from __future__ import annotations
 
@@ -102,14 +106,17 @@ def _together(
     ]
     start = _many(call.rule, len(members), starts[-1], home, gpu)
 
-    @lru_cache(maxsize=4)  # an upload waits, but allocators mostly give the same addresses again
-    def table(addresses: tuple[int, ...]) -> Array:
+    # An upload waits, but allocators mostly give the same addresses again. Each stream has its own
+    # tables, since freed memory is reused at once, in the order of the stream that allocated it.
+    @lru_cache(maxsize=4)
+    def table(addresses: tuple[int, ...], _stream: int) -> Array:
         parts = (np.array(x, np.uint64).reshape(len(members), -1) for x in (lines, addresses))
         return transfers.place(np.hstack(list(parts)).view(np.int64), home.library, home.device)
 
     def run(buffers: Sequence[Buffer], arguments: dict[str, float]) -> None:
         addresses = tuple(b.address for i in members for b in buffers[i * width : (i + 1) * width])
-        start(arguments | {"table": home.site.address(table(addresses))})
+        uploaded = table(addresses, home.site.stream())
+        start(arguments | {"table": home.site.address(uploaded)})
 
     return run
 
@@ -117,14 +124,18 @@ def _together(
 def _prepare(call: Step, gpu: Gpu) -> Runner:
     members, roles = _sharing(call), [role for role, _ in call.rule.formats]
     together = _together(call, members, gpu) if members else None
-    alone = sorted({i for i, specs in enumerate(call.arrays) if specs[0].size} - set(members))
-    starts = {specs: _one(call.rule, specs, gpu) for specs in {call.arrays[i] for i in alone}}
+    every = [i for i, specs in enumerate(call.arrays) if specs[0].size]
+    alone = sorted(set(every) - set(members))
+    # The warm-up call compiles all that a capture will need.
+    needed = {call.arrays[i] for i in (every if call.rule.is_capturable else alone)}
+    starts = {specs: _one(call.rule, specs, gpu) for specs in needed}
 
     def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
         arguments = rates._asdict() | numbers(lr=rates.lr) | {"key": key}
-        if together:
+        is_captured = call.rule.is_capturable and call.home.site.is_capturing()
+        if together and not is_captured:
             together(buffers, arguments)
-        for i in alone:
+        for i in every if is_captured else alone:
             own = {role: buffers[i * len(roles) + j].address for j, role in enumerate(roles)}
             salt, first = call.streams[i]
             starts[call.arrays[i]](arguments | own | {"salt": salt, "first": first})
