@@ -11,7 +11,7 @@ from conftest import pretending
 import fewbits as fb
 from fewbits.devices import DEVICES
 from fewbits.jit import llvm, pool, scheduler
-from fewbits.jit.compiler import Routine, Target
+from fewbits.jit.compiler import Code, Routine, Target
 
 OTHERS = {
     triple: replace(DEVICES["neon"], triple=triple, features=frozenset())
@@ -23,7 +23,7 @@ def routines_of(device, work):
     """The routines that `work` would run on `device`. Nothing is compiled or run."""
     found = {}
     with pretending(device), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Routine, "address", property(lambda routine: found.setdefault(routine, 1)))
+        patch.setattr(Routine, "code", property(lambda routine: found.setdefault(routine, Code(1))))
         patch.setattr(pool.Launch, "__call__", lambda *_: 0)
         work()
     return list(found)

@@ -12,7 +12,8 @@ import torch
 from harness import run_python
 
 import fewbits as fb
-from fewbits.jit import cache, pool
+from fewbits.jit import cache, compiler, pool
+from fewbits.ops.matmul import LINEAR
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals, fork and /proc")
 
@@ -117,6 +118,43 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
         )
         == "True True"
     )
+
+
+def test_ctrl_c_ends_a_single_long_task():
+    """Each of these has tasks that take many seconds."""
+    script = """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for call, size in [
+        (lambda n: fb.linear(ones(1024, n), ones(1024, n)), 10**7),
+        (lambda n: fb.attention(ones(64, 128), ones(n, 128), ones(n, 128)), 10**9),
+        (lambda n: fb.attention(ones(16, 1024), ones(n, 1024), ones(n, 1024)), 10**9),
+        (lambda n: fb.sum(ones(n)), 10**14),
+        (lambda n: fb.var(ones(n, 64), axis=0), 10**12),
+    ]:
+        right = call(5000)
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        signal.alarm(10)  # which kills the process if the call goes on
+        try:
+            call(size)
+        except KeyboardInterrupt:
+            print(np.array_equal(call(5000), right), end=" ")
+    """
+    assert run_python(LONG + script).split() == ["True"] * 5
+
+
+def test_a_cancellable_launch_gives_the_same_bits_and_warnings(monkeypatch, rng):
+    x = rng.standard_normal((301, 703)).astype(np.float32)
+    wanted, started, run = fb.linear(x, x), [], pool.interruptibly
+    monkeypatch.setattr(pool, "_LONG_TASK", 0)
+    monkeypatch.setattr(pool, "interruptibly", lambda *a, **k: started.append(1) or run(*a, **k))
+    LINEAR.forget_plans()
+    try:
+        assert np.array_equal(fb.linear(x, x), wanted)
+        with pytest.warns(RuntimeWarning, match="no NaN"):
+            fb.linear(x * np.nan, x, out_dtype="e2m1")
+    finally:
+        LINEAR.forget_plans()
+    assert started == [1, 1]
 
 
 def test_a_job_that_pauses_runs_every_task_once(monkeypatch, threads):
@@ -265,11 +303,53 @@ def test_changing_shapes_and_numbers_leak_nothing(calls):
             fb.cast(a, "e4m3fn", rounding="stochastic", seed=i), scaled(a, i / 7)
             fb.linear(a[:2], a, scale=i / 3, activation=lambda z: z * (i + 0.5)), fb.add(a, i)
     work(0, 4500)
-    before, kernels = harness.peak_memory(), len(compiler._addresses)
+    before, kernels = harness.peak_memory(), len(compiler._loaded)
     work(4500, {calls // 4})
-    print(harness.peak_memory() - before, len(compiler._addresses) - kernels)
+    print(harness.peak_memory() - before, len(compiler._loaded) - kernels)
     """,
         timeout=3000,
     ).split()
     assert int(grown[0]) < 4e6
     assert int(grown[1]) < 4
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
+def test_the_code_of_dead_functions_is_unloaded_and_that_of_live_ones_is_not(tmp_path, count):
+    script = f"""
+    import functools, numpy as np, fewbits as fb
+    from fewbits.cpu.evaluate import elementwise
+    from fewbits.cpu.matmul import plan
+    # Few are kept for being recent, so that the test need not compile hundreds.
+    assert elementwise.elementwise.cache_info().maxsize and plan.epilogue.cache_info().maxsize
+    elementwise.elementwise = functools.lru_cache(4)(elementwise.elementwise.__wrapped__)
+    plan.epilogue = functools.lru_cache(4)(plan.epilogue.__wrapped__)
+    def spelled(i):
+        "A function with a structure of its own: a step for each bit of i."
+        steps = [np.negative if bit == "1" else np.abs for bit in f"{{i:b}}"]
+        return lambda x: functools.reduce(lambda y, step: step(y) + 1, steps, x)
+    def maps():
+        return len(open("/proc/self/maps").readlines())
+    x, eye, kept = np.float32([[3, -5]]), np.eye(2, dtype="f4"), fb.fuse(spelled(1))
+    def work(numbers):
+        for i in numbers:
+            assert (fb.fuse(spelled(i))(x) == spelled(i)(x)).all()
+            assert (kept(x) == 1 - x).all()
+    for i in range(1, 9):
+        fb.linear(x, eye, activation=spelled(i))
+    work(range(2, 12))
+    before = maps()
+    work(range(12, 12 + {count}))
+    print(maps() - before, (fb.linear(x, eye, activation=spelled(1)) == 1 - x).all())
+    """
+    grown, is_right = run_python(script, {"FEWBITS_CACHE_DIR": str(tmp_path)}, 3000).split()
+    assert int(grown) < 20
+    assert is_right == "True"
+
+
+def test_too_many_live_kernels_is_an_error_and_not_an_abort(monkeypatch):
+    function, x = fb.fuse(lambda x: abs(abs(-x) - x) * x * x - x), np.float32([1])
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_MOST_LOADED", 0)
+        with pytest.raises(MemoryError, match="kernels are in use"):
+            function(x)
+    assert function(x) == -1

@@ -1,6 +1,8 @@
 """Fused functions, and activations that are functions."""
 
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -75,7 +77,15 @@ def test_reductions_inside(backend, xyz):
     np.testing.assert_allclose(second, (x * 9).cumsum(0), 1e-6)
 
 
-def test_new_numbers_and_shapes_compile_nothing(xyz):
+@pytest.fixture
+def loads(monkeypatch):
+    """The symbols of the routines that are loaded from here on."""
+    found, load = [], compiler._load
+    monkeypatch.setattr(compiler, "_load", lambda *given: found.append(given[1]) or load(*given))
+    return found
+
+
+def test_new_numbers_and_shapes_compile_nothing(xyz, loads):
     traces = []
 
     @fb.fuse
@@ -84,12 +94,71 @@ def test_new_numbers_and_shapes_compile_nothing(xyz):
         return (x * (1 - rate) * fb.exp(rate) + steps * (1 + double)).mean(-1)
 
     function(xyz[0], 0.5, steps=1)
-    compiled = len(compiler._addresses)
+    loads.clear()
     for rate, steps in [(0.25, 2), (-0.0, 2**40), (math.inf, -1)]:
         function(xyz[0], rate, steps=steps)
     assert function(xyz[0][:3, :50] * 0, 0.1, steps=3).tolist() == [3, 3, 3]
-    assert (traces, len(compiler._addresses)) == ([(9, 70), (3, 50)], compiled)
+    assert (traces, loads) == ([(9, 70), (3, 50)], [])
     assert function(xyz[0] * 0, 0.1, steps=3, double=True)[0] == 6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        ("float32", lambda x, n, c: x * (c + 0.1) - n / (c + 0.3)),
+        ("float32", lambda x, n, c: np.clip(x, -c, c + 0.5).max(-1) * n),
+        ("int64", lambda x, n, c: x * n + (2**62 + c)),
+        ("uint64", lambda x, n, c: x + np.uint64(2**64 - c)),
+    ],
+)
+def test_captured_numbers_compile_nothing(backend, loads, dtype, function):
+    x = np.arange(80, dtype=dtype).reshape(2, 40)
+    for c in (101, 103, 107):
+        loads.clear()
+        got = fb.fuse(lambda x, n, c=c: function(x, n, c))(x, 3)
+        np.testing.assert_allclose(got, function(x, 3, c), 1e-6)
+        assert dtype == "float32" or (got == function(x, 3, c)).all()
+    assert loads == []
+
+
+def test_a_divisor_of_integers_stays_in_the_code(loads):
+    """There the compiler replaces the division, which is several times slower."""
+    x = np.arange(-2000, 2000, dtype=np.int32)
+    for divisor in (1009, 1013):
+        loads.clear()
+        assert (fb.fuse(lambda x, divisor=divisor: x // divisor)(x) == x // divisor).all()
+    assert len(loads) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"flag": True}])
+def test_a_fused_function_goes_with_what_it_captured(options):
+    table = np.ones(3)
+    watched = weakref.ref(table)
+    assert fb.fuse(lambda x, t=table, flag=False: x * t[0])(np.float32([2]), **options) == 2
+    del table
+    gc.collect()
+    assert watched() is None
+
+
+def test_fusing_a_function_again_reuses_its_trace():
+    traces = []
+
+    def function(x):
+        traces.append(x.shape)
+        return x + 1
+
+    assert [fb.fuse(function)(np.float32([i])) for i in range(3)] == [1, 2, 3]
+    assert traces == [(1,)]
+
+
+def test_a_callable_that_has_no_weak_reference():
+    class Double:
+        __slots__ = ()
+
+        def __call__(self, x):
+            return x * 2
+
+    assert fb.fuse(Double())(np.float32([4])) == 8
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from harness import run_python
 
 import fewbits as fb
-from fewbits.jit import cores
+from fewbits.jit import contention, cores
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -276,3 +276,72 @@ def test_cached_plans_and_data_loaders_follow_torch():
     """
     settings = {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": ""}
     assert run_python(script, settings).split() == ["1", "3", "1", "2", "1"]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time that `contention` sees, on a machine with 8 threads."""
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(contention, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(contention, "thread_count", lambda: 8)
+    return clock
+
+
+def stall(backoff, clock, count, on_team, seconds=0.004, every=0.005):
+    for _ in range(count):
+        clock.now += every
+        backoff.note_stall(seconds, on_team)
+    return backoff.limit()
+
+
+def test_stalls_give_up_the_team_and_then_the_workers_for_a_while(clock):
+    backoff = contention.Backoff(on_start=(periods := []).append)
+    assert stall(backoff, clock, 6, on_team=True) >= 8
+    assert [stall(backoff, clock, 6, on_team=False) for _ in range(4)] == [4, 2, 1, 1]
+    for idle in (0.5, 1, 2, 4, 60):
+        clock.now += idle
+        assert backoff.limit() is None
+        stall(backoff, clock, 6, on_team=True)
+    assert periods == [0.5, 1, 2, 4, 4, 0.5]
+
+
+def test_rare_stalls_change_nothing(clock):
+    backoff = contention.Backoff(on_start=pytest.fail)
+    assert stall(backoff, clock, 1000, True, every=0.05) is None
+    assert stall(backoff, clock, 1, True, seconds=5, every=5) is None
+
+
+two_cpus = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs 2 of Linux's CPUs"
+)
+
+
+@two_cpus
+def test_a_team_that_is_kept_off_its_cores_is_left_and_stops_spinning():
+    """The team is squeezed onto one CPU, unknown to OpenMP, so every barrier stalls."""
+    script = """
+        import os, time, torch, fewbits as fb
+        from fewbits.jit import contention, pool
+        def states():
+            stats = (open(f"/proc/self/task/{task}/stat").read() for task in team)
+            return {stat.rpartition(")")[2].split()[0] for stat in stats}
+        contention._SHORTEST_PERIOD = 60
+        torch.set_num_threads(2), fb.set_num_threads(2)
+        others = set(os.listdir("/proc/self/task"))
+        x = torch.ones(1 << 18) * 2
+        team = set(os.listdir("/proc/self/task")) - others
+        for task in (0, *map(int, team)):
+            os.sched_setaffinity(task, [min(os.sched_getaffinity(0))])
+        teams, launch = [], pool._pool().launch
+        pool._pool().launch = lambda *given: teams.append(bool(given[5])) or launch(*given)
+        while all(teams) and len(teams) < 500:
+            assert (fb.cast(x, "bf16") == 2).all()
+        for _ in range(200):
+            x * 2, time.sleep(0.05)
+            if states() == {"S"}:
+                break
+        print(teams[0], teams[-1], *states())
+    """
+    first_two = sorted(os.sched_getaffinity(0))[:2]
+    script = f"\n        import os; os.sched_setaffinity(0, {first_two}){script}"
+    assert run_python(script, {"OMP_WAIT_POLICY": "active"}) == "True False S"

@@ -8,11 +8,12 @@ Arrays on a GPU that no GPU kernel accepts are copied to the host, for a CPU ker
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from fewbits import transfers
@@ -123,14 +124,22 @@ class Operation(Generic[Call]):
         remembers: int = 4096,
     ) -> None:
         self.name, self.describe, self.kernels = name, describe, kernels
-        self._planned = lru_cache(maxsize=remembers)(self._plan)
+        self._new_cache = partial(lru_cache(maxsize=remembers), self._plan)
+        self._planned = self._new_cache()
+        self._owned = weakref.WeakKeyDictionary[object, Callable[..., tuple[Call, Runner]]]()
         self._warned: set[str] = set()
 
     def plan(self, *signature: object) -> tuple[Call, Runner]:
         """The call's description and the function that runs it, cached by signature."""
         return self._planned(_mode.get(), thread_count(), *signature)
 
+    def plan_for(self, owner: object, *signature: object) -> tuple[Call, Runner]:
+        """`plan`, cached only while `owner` lives. The signature must not keep it alive."""
+        planned = self._owned.get(owner) or self._owned.setdefault(owner, self._new_cache())
+        return planned(_mode.get(), thread_count(), *signature)
+
     def forget_plans(self) -> None:
+        self._owned.clear()
         self._planned.cache_clear()
 
     def _plan(self, mode: _Mode, _threads: int, *signature: object) -> tuple[Call, Runner]:

@@ -125,3 +125,11 @@ def test_the_samples_of_check_and_large_arrays(gpu, rng):
     x = rng.integers(-4, 5, (300, 20000)).astype("float16")
     for function, axis in itertools.product((fb.sum, fb.argmax, fb.cumsum), (None, 0, 1)):
         compare(gpu, function, x, axis=axis)
+
+
+@on("sm_90", "cupy gfx942")
+def test_captured_numbers_share_one_program(gpu):
+    x = np.arange(80, dtype=np.float32).reshape(2, 40)
+    for c in (3, 5):
+        compare(gpu, fb.fuse(lambda x, n, c=c: (x * (c + 0.5) + n - c).max(-1)), x, 7)
+    assert not gpu.machine or len({source for source, *_ in gpu.machine.launches}) == 1

@@ -59,8 +59,9 @@ def stop_spinning(seconds: float) -> None:
     runtime = _usable_runtime()
     if runtime is None or (team := runtime.omp_get_max_threads()) == 1:
         return
-    size = runtime.omp_get_num_procs() - team + 2  # libgomp counts only one of the two leaders
-    if not 1 < size <= _MOST_SLEEPERS:
+    # libgomp counts only one of the two leaders.
+    size = min((os.cpu_count() or 1) - team + 2, _MOST_SLEEPERS)
+    if size <= 1:
         return
     parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 2)
 

@@ -143,7 +143,10 @@ class Launch:
         self._job = header + plan
         self._scratch_size = scratch_size * self._threads
         self._is_short = nanoseconds < _SHORT_LAUNCH * self._threads
-        self._has_long_tasks = may_pause and nanoseconds > _LONG_TASK * tasks
+        # The estimate may be far too low, so a long job counts as if it had few tasks.
+        self._has_long_tasks = may_pause and nanoseconds > _LONG_TASK * min(
+            tasks, 4 * self._threads
+        )
 
     def __call__(self, arguments: bytes) -> int:
         if self._has_long_tasks and threading.current_thread() is threading.main_thread():

@@ -27,8 +27,10 @@ def _inline(
     recipe: Recipe, arguments: Sequence[Any], recorder: Recorder, dtype: DType | None
 ) -> Any:
     """As part of a fused function."""
-    returned = recipe.function(*map(recorder.lift, arguments), *recipe.options)
-    values, several = as_results(recorder, returned)
+    stand_ins = list(map(recorder.lift, arguments))
+    first = len(recorder.steps)
+    values, several = as_results(recorder, recipe.function(*stand_ins, *recipe.options))
+    recorder.built_in.update(range(first, len(recorder.steps)))
     if recipe.flattens and len(values[0].shape) != 1:
         raise ValueError(f"{recipe.name}: in a fused function it needs an axis.")
     values = [
@@ -55,8 +57,13 @@ def asked_type(name: str, dtype: object, out: Any) -> DType | None:
 
 
 def evaluate(
-    recipe: Recipe, arguments: Sequence[Any], out: Any = None, dtype: object = None
+    recipe: Recipe,
+    arguments: Sequence[Any],
+    out: Any = None,
+    dtype: object = None,
+    owner: object = None,
 ) -> Any:
+    """Run the recipe on these arguments. With an `owner`, its plan is dropped when that goes."""
     name, record = recipe.name, None if dtype is None else resolve(recipe.name, dtype)
     given: list[Any] = []
     parameters: list[Spec | Kind] = []
@@ -73,10 +80,10 @@ def evaluate(
         parameters.append(scalar[0] if scalar else given[-1].spec)
     targets = () if out is None else out if isinstance(out, tuple) else (out,)
     buffers = [None if x is None else outputs.out_buffer(name, x) for x in targets]
-    call, run = EVALUATE.plan(
-        recipe, tuple(parameters), record, tuple(b and b.spec for b in buffers)
-    )
+    signature = recipe, tuple(parameters), record, tuple(b and b.spec for b in buffers)
+    call, run = EVALUATE.plan(*signature) if owner is None else EVALUATE.plan_for(owner, *signature)
     assert isinstance(call, Call)
+    given += call.captured
     for position, limit in call.limits:
         require_fit(name, given[position], limit)
     outs = tuple(b or arrays.allocate(spec) for b, spec in zip_longest(buffers, call.results))

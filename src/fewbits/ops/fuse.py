@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -161,10 +162,19 @@ def _is_constant(x: object) -> bool:
 
 
 def _called(*arguments: Any) -> Any:
-    *stand_ins, function, layout = arguments
-    values = iter(stand_ins)
+    *stand_ins, reference, layout = arguments
+    function, values = reference(), iter(stand_ins)
     pairs = [(key, constant[0] if constant else next(values)) for key, constant in layout]
     return function(*(x for key, x in pairs if key is None), **{key: x for key, x in pairs if key})
+
+
+def _weakly_referable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Plans refer to a function weakly, so that it goes, with all that it has captured."""
+    try:
+        weakref.ref(function)
+    except TypeError:
+        return functools.partial(function)
+    return function
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,7 +187,8 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     The function is traced once for each set of shapes and types, with stand-ins for the arrays and
     numbers that it is passed. So new numbers compile nothing, but it cannot branch on them. Its
     other arguments, such as booleans and tuples, and what it reads from outside, are fixed
-    when it is traced.
+    when it is traced. Functions that differ only in such numbers share one kernel, unless the
+    number is a divisor or an exponent of integers, or a divisor that is a power of two.
 
     >>> @fuse
     ... def gated(x, y, gain):
@@ -189,6 +200,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(function):
         raise TypeError(f"fuse: got {type(function).__name__}, but needs a function.")
     name = getattr(function, "__name__", "fuse")
+    held = _weakly_referable(function)
 
     @functools.wraps(function)
     def fused(*arguments: Any, **named: Any) -> Any:
@@ -204,7 +216,9 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
             raise TypeError(f"{name}: got no array or number, but a fused function needs one.")
         # 1 and 1.0 are equal, but give other graphs.
         layout = tuple((key, () if _is_traced(x) else (x, repr(x))) for key, x in items)
-        return evaluate(Recipe(name, _called, (function, layout), Value), traced)
+        recipe = Recipe(name, _called, (weakref.ref(held), layout), Value)
+        # A constant could refer to the function, and would then keep its own plan for ever.
+        return evaluate(recipe, traced, owner=held if len(traced) == len(items) else None)
 
     return fused
 

@@ -15,7 +15,7 @@ from fewbits.arrays import Library, Shape, Spec
 from fewbits.calls import Evaluate
 from fewbits.expr import Graph, Output, Step
 from fewbits.formats import BOOL, FLOAT32, FLOAT64, DType, Format, Integer
-from fewbits.ops import outputs
+from fewbits.ops import captured, outputs
 from fewbits.ops.tracing import Kind, Recorder, Traced, live_steps
 from fewbits.promotion import as_float
 
@@ -37,6 +37,7 @@ class Call(Evaluate):
 
     arrays: tuple[int, ...]  # which of the given ones are used
     scalars: tuple[int, ...]
+    captured: tuple[float, ...]  # numbers that follow the given ones
     limits: tuple[tuple[int, Integer], ...]
     several: bool
 
@@ -167,7 +168,8 @@ def describe(
         )
         views.append(_padded(_view(results[-1], value, recipe.flattens), len(shape)))
         described.append(Output(value.number, stored, closes))
-    graph, used, scalars = pruned(recorder.steps, described)
+    steps, numbers = captured.as_scalars(recorder, len(parameters))
+    graph, used, scalars = pruned(steps, described)
     inputs = tuple(_padded(specs[i], len(shape)) for i in used)
     for_kernels = (name, graph, shape, axes, inputs, tuple(views), tuple(results))
-    return Call(*for_kernels, tuple(used), tuple(scalars), tuple(recorder.limits), several)
+    return Call(*for_kernels, tuple(used), tuple(scalars), numbers, tuple(recorder.limits), several)

@@ -102,6 +102,7 @@ class Recorder:
         self.axes: Shape | None = None  # counted from the end
         self.swept: list[Shape] = []  # the extents of what is reduced
         self.limits: list[tuple[int, Integer]] = []  # the types that scalars must fit in
+        self.built_in: set[int] = set()  # the steps that fewbits' own functions added
         self._numbers: dict[Step, int] = {}
 
     def leaf(self, step: Step, kind: Kind, extent: Shape = (), dropped: bool = False) -> Traced:

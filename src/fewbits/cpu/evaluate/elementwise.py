@@ -33,9 +33,11 @@ def elementwise(f: Function, target: Target, recipe: Recipe) -> None:
     top, rows, left, columns, origins = locate(operands.end, task, operands.bases)
     roots = [output.step for output in graph.outputs]
     repeated = [i for i, same in enumerate(recipe.repeated) if same]
+    numbers = operands.at(operands.root(), origins, columns)
+    numbers.values(graph.steady(roots))
     with f.loop(top, top + rows) as row:
         start = operands.moved(origins, operands.rows, row)
-        along_row = operands.at(operands.root(), start, columns)
+        along_row = operands.at(numbers, start, columns)
         along_row.values(graph.steady(roots, repeated))
         with f.loop(left, left + columns, operands.lanes) as j:
             places, count = operands.moved(start, operands.columns, j), left + columns - j
