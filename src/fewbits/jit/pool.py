@@ -144,9 +144,8 @@ class Launch:
         self._scratch_size = scratch_size * self._threads
         self._is_short = nanoseconds < _SHORT_LAUNCH * self._threads
         # The estimate may be far too low, so a long job counts as if it had few tasks.
-        self._has_long_tasks = may_pause and nanoseconds > _LONG_TASK * min(
-            tasks, 4 * self._threads
-        )
+        per_task = nanoseconds / max(min(tasks, 4 * self._threads), 1)
+        self._has_long_tasks = may_pause and per_task > _LONG_TASK
 
     def __call__(self, arguments: bytes) -> int:
         if self._has_long_tasks and threading.current_thread() is threading.main_thread():
