@@ -359,12 +359,19 @@ def allocate(spec: Spec) -> Buffer:
         array = spec.site.empty(spec.shape, spec.native_dtype)
         return Buffer(spec, spec.site.address(array), array)
     try:
-        tensor = sys.modules["torch"].empty(spec.shape, dtype=spec.native_dtype, device=spec.device)
+        empty, device = sys.modules["torch"].empty, _torch_device(spec.device)
+        tensor = empty(spec.shape, dtype=spec.native_dtype, device=device)
     except RuntimeError as error:
         raise MemoryError(f"Unable to allocate {spec.shape} of {spec.dtype}.") from error
     if spec.span[1] >= _FRESH and sys.platform == "linux":
         _advise_huge_pages(tensor.data_ptr(), spec.span[1])
     return Buffer(spec, tensor.data_ptr(), tensor)
+
+
+@cache
+def _torch_device(name: str) -> Any:
+    """torch would otherwise parse the name for every tensor."""
+    return sys.modules["torch"].device(name)
 
 
 def clear(buffer: Buffer) -> None:

@@ -29,15 +29,15 @@ class Backoff:
     def __init__(self, on_start: Callable[[float], None]) -> None:
         """`on_start` is given the length of each period as it begins."""
         self._on_start = on_start
-        self._is_active, self._limit = False, MAX_THREADS
+        self.is_active, self._limit = False, MAX_THREADS
         self._lost, self._last_stall = 0.0, 0.0
         self._period, self._until = _SHORTEST_PERIOD, float("-inf")
 
     def limit(self) -> int | None:
         """The most threads for a short launch, which must be our own; None if there is no limit."""
-        if self._is_active and monotonic() >= self._until:
-            self._is_active, self._limit = False, MAX_THREADS
-        return self._limit if self._is_active else None
+        if self.is_active and monotonic() >= self._until:
+            self.is_active, self._limit = False, MAX_THREADS
+        return self._limit if self.is_active else None
 
     def note_stall(self, seconds: float, on_team: bool) -> None:
         now = monotonic()
@@ -49,10 +49,10 @@ class Backoff:
         self._lost = 0.0
         if not on_team:
             self._limit = max(min(self._limit, thread_count()) // 2, 1)
-        if not self._is_active:
+        if not self.is_active:
             is_relapse = now < self._until + _LONGEST_PERIOD
             self._period = (
                 min(2 * self._period, _LONGEST_PERIOD) if is_relapse else _SHORTEST_PERIOD
             )
-            self._is_active, self._until = True, now + self._period
+            self.is_active, self._until = True, now + self._period
             self._on_start(self._period)

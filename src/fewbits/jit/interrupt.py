@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -22,30 +22,35 @@ def interruptibly(work: Callable[[], _Result], cancel: Callable[[], None]) -> _R
     The exception is passed on only when the work has stopped, since it writes to the caller's
     arrays until then.
     """
-    future: Future[_Result] = Future()
+    # The waits use plain locks, which an exception cannot leave held as it can a Future's.
+    outcome: Future[_Result] = Future()
+    running, finished, is_wanted = threading.Lock(), threading.Lock(), True
+    finished.acquire()
 
     def run() -> None:
-        if future.set_running_or_notify_cancel():
+        with running:
             try:
-                future.set_result(work())
+                if is_wanted:
+                    outcome.set_result(work())
             except BaseException as error:
-                future.set_exception(error)
+                outcome.set_exception(error)
+        finished.release()
 
     try:
         has_started = _start(run)
-        while has_started and not future.done():
-            wait([future], _POLL)
+        while has_started and not finished.acquire(timeout=_POLL):
+            pass
     except BaseException:
         while True:
             try:
+                is_wanted = False
                 cancel()
-                if not future.cancel():
-                    wait([future])
-                break
+                with running:
+                    break
             except BaseException:  # Ctrl-C again
                 continue
         raise
-    return future.result() if has_started else work()
+    return outcome.result() if has_started else work()
 
 
 def _start(run: Callable[[], None]) -> bool:

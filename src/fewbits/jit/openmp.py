@@ -26,13 +26,10 @@ def _runtime() -> ctypes.PyDLL | None:
     return library if hasattr(library, "GOMP_parallel") else None
 
 
-def _usable_runtime() -> ctypes.PyDLL | None:
-    return None if _forked or "torch._C" not in sys.modules else _runtime()
-
-
 @cache
-def _fork_team(runtime: ctypes.PyDLL) -> int:
-    return ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
+def _gomp_parallel() -> int:
+    runtime = _runtime()
+    return 0 if runtime is None else ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
 
 
 def fork_team(threads: int) -> int:
@@ -41,11 +38,11 @@ def fork_team(threads: int) -> int:
     The whole team always runs, because libgomp rebuilds it whenever its size changes.
     """
     global _borrowed
-    runtime = _usable_runtime()
-    if runtime is None or runtime.omp_get_max_threads() < threads:
+    team_size = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    if _forked or team_size is None or team_size() < threads:
         return 0
     _borrowed = True
-    return _fork_team(runtime)
+    return _gomp_parallel()
 
 
 def stop_spinning(seconds: float) -> None:
@@ -56,9 +53,9 @@ def stop_spinning(seconds: float) -> None:
     is loaded, but it all but stops spinning while it has more threads than there are CPUs (see
     GOMP_SPINCOUNT in its manual). So a thread of ours forms a second team, and sleeps with it.
     """
-    runtime = _usable_runtime()
-    if runtime is None or (team := runtime.omp_get_max_threads()) == 1:
+    if not fork_team(2) or (runtime := _runtime()) is None:
         return
+    team = runtime.omp_get_max_threads()
     # libgomp counts only one of the two leaders.
     size = min((os.cpu_count() or 1) - team + 2, _MOST_SLEEPERS)
     if size <= 1:
@@ -66,7 +63,7 @@ def stop_spinning(seconds: float) -> None:
     parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 2)
 
     def hold_a_team() -> None:
-        parallel(_fork_team(runtime))(runtime.omp_get_thread_num, None, size, 0)  # does nothing
+        parallel(_gomp_parallel())(runtime.omp_get_thread_num, None, size, 0)  # does nothing
         time.sleep(seconds)  # and the team ends with this thread
 
     with suppress(RuntimeError):  # the system allows no more threads

@@ -147,25 +147,16 @@ class Launch:
         per_task = nanoseconds / max(min(tasks, 4 * self._threads), 1)
         self._has_long_tasks = may_pause and per_task > _LONG_TASK
 
-    def __call__(self, arguments: bytes) -> int:
-        if self._has_long_tasks and threading.current_thread() is threading.main_thread():
-            job = ctypes.create_string_buffer(self._job)
-            cancelled = _I.from_buffer(job, scheduler.Job.offset_of("cancelled"))
-            return interruptibly(
-                # From another thread, OpenMP would start a second team.
-                lambda: self._run(job, arguments, may_borrow=False),
-                cancel=lambda: setattr(cancelled, "value", 1),
-            )
-        return self._run(self._job, arguments, may_borrow=True)
-
-    def _run(
-        self, job: bytes | ctypes.Array[ctypes.c_char], arguments: bytes, may_borrow: bool
+    def __call__(
+        self, arguments: bytes, cancellable_job: ctypes.Array[ctypes.c_char] | None = None
     ) -> int:
+        if self._has_long_tasks and cancellable_job is None and _in_main_thread():
+            return self._run_cancellably(arguments)
         pool, threads, team = _pool(), self._threads, 0
         if threads > 1:
-            if self._is_short and (limit := pool.backoff.limit()):
+            if pool.backoff.is_active and self._is_short and (limit := pool.backoff.limit()):
                 threads = min(threads, limit)
-            elif may_borrow:
+            elif cancellable_job is None:  # from its thread, OpenMP would start a second team
                 team = openmp.fork_team(threads)
             if not team and pool.threads < threads:
                 pool.grow(threads)
@@ -173,7 +164,7 @@ class Launch:
         if _scratch.size < self._scratch_size:
             _scratch.pages = _Pages(self._scratch_size)
             _scratch.size = self._scratch_size
-        pages, flags, start = _scratch.pages, 0, 0
+        job, pages, flags, start = cancellable_job or self._job, _scratch.pages, 0, 0
         while True:  # between turns, Python raises any KeyboardInterrupt
             result: int = pool.launch(
                 pool.system, job, arguments, pages.address, threads, team, start
@@ -186,6 +177,18 @@ class Launch:
             if self._is_short:
                 pool.backoff.note_stall(stall / 1e9, on_team=bool(team))
         return flags
+
+    def _run_cancellably(self, arguments: bytes) -> int:
+        """In another thread, on a copy of the job whose flag belongs to this call alone."""
+        job = ctypes.create_string_buffer(self._job)
+        cancelled = _I.from_buffer(job, scheduler.Job.offset_of("cancelled"))
+        return interruptibly(
+            lambda: self(arguments, job), cancel=lambda: setattr(cancelled, "value", 1)
+        )
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def threads_for(nanoseconds: float) -> int:

@@ -74,10 +74,10 @@ class _Run(Record):
     caller = Field()
     caller_cpu = Field()  # negative if there is no need, or no way, to know
     deadline = Field()  # in seconds, or 0 for none
-    worked = Field()  # the nanoseconds that the caller spent on tasks
 
 
 _NEXT_TASK, _NEXT_THREAD, _FLAGS = LINE, LINE + 8, LINE + 16
+_WORKED = 2 * LINE  # the nanoseconds that the caller spent on tasks
 _PAUSED = 1 << 61  # as the next task
 
 
@@ -171,7 +171,7 @@ def drain(f: Function, target: Target) -> None:
             unclaimed = (address + _NEXT_TASK).atomic("xchg", _PAUSED)
             flags.value |= select(unclaimed < share * threads, unclaimed << 1, 0)
     with f.when(is_timed):
-        (address + _Run.offset_of("worked")).store(_now(f, system, is_timed) - began)
+        (address + _WORKED).store(_now(f, system, is_timed) - began)
     (address + _FLAGS).atomic("or", flags.value)
 
 
@@ -192,7 +192,7 @@ def launch(f: Function, target: Target) -> None:
     for i, word in enumerate((address, job, arguments, scratch, threads, caller, f.value(-1, I64))):
         (run + 8 * i).store(word)
     (run + _NEXT_TASK).store(start)
-    for word_at in (_NEXT_THREAD, _FLAGS, _Run.offset_of("deadline"), _Run.offset_of("worked")):
+    for word_at in (_NEXT_THREAD, _FLAGS, _WORKED, _Run.offset_of("deadline")):
         (run + word_at).store(f.value(0, I64))
     with f.when(Job(job).may_pause.ne(0) & system.time.to(I64).ne(0)):
         (run + _Run.offset_of("deadline")).store(system.time.call(0) + 1)
@@ -206,8 +206,9 @@ def launch(f: Function, target: Target) -> None:
         with f.when(fork_team.to(I64).eq(0)):
             _share(f, target, system, run, threads)
         # Waiting for less than its own share of the work is only a matter of uneven tasks.
-        waited = _now(f, system, threads > 1) - began - _Run(run).worked
-        with f.when((waited > _SHORTEST_STALL) & (waited > _Run(run).worked), rare=True):
+        worked = (run + _WORKED).load(I64)
+        waited = _now(f, system, threads > 1) - began - worked
+        with f.when((waited > _SHORTEST_STALL) & (waited > worked), rare=True):
             (system.mailboxes + STALL).store(waited)
         busy.atomic("xchg", 0)
     with f.when(alone.value.ne(0)):

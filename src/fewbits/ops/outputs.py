@@ -97,7 +97,9 @@ def delivered(out: Array) -> Array:
 
 def all_delivered(written: Sequence[Array]) -> None:
     if torch := sys.modules.get("torch"):
-        torch.autograd.graph.increment_version([x for x in written if isinstance(x, torch.Tensor)])
+        if not all(issubclass(kind, torch.Tensor) for kind in set(map(type, written))):
+            written = [x for x in written if isinstance(x, torch.Tensor)]
+        torch.autograd.graph.increment_version(written)
 
 
 def warn_lost_nan(operation: str, dtype: DType) -> None:
