@@ -3,13 +3,14 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from harness import run_python
 
 import fewbits as fb
-from fewbits.jit import cores
+from fewbits.jit import contention, cores
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -99,7 +100,7 @@ def test_affinity_and_the_environment_set_the_thread_count():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         print(fb.get_num_threads())
     """
-    assert run_python(script, {"FEWBITS_NUM_THREADS": ""}) == "1"
+    assert run_python(script, {"FEWBITS_NUM_THREADS": "", "OMP_NUM_THREADS": ""}) == "1"
     assert run_python(script, {"FEWBITS_NUM_THREADS": "5"}) == "5"
 
 
@@ -170,3 +171,177 @@ def test_beside_torch_no_thread_is_added_and_flushing_is_ignored():
         print(os.listdir("/proc/self/task") == before, bool(kept.all()), float(tiny[0] * 2))
     """
     assert run_python(script) == "True True 0.0"
+
+
+def _cpus(siblings, capacities=(), performance=""):
+    """The files of /sys for CPUs with these lists of hyperthreads."""
+    facts = {"topology/thread_siblings_list": siblings, "cpu_capacity": capacities}
+    return {"cpu_core/cpus": performance} | {
+        f"system/cpu/cpu{i}/{name}": str(value)
+        for name, values in facts.items()
+        for i, value in enumerate(values)
+    }
+
+
+ALDER_LAKE = _cpus(["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7], performance="0-3")
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        (_cpus(["0,2", "1,3", "0,2", "1,3"]), range(4), 2),
+        (_cpus(["0,2", "1,3", "0,2", "1,3"]), [0, 2], 1),
+        (_cpus(["0,2", "1,3", "0,2", "1,3"]), [0, 1], 2),
+        (ALDER_LAKE, range(8), 2),
+        (ALDER_LAKE, [5, 6, 7], 3),
+        (_cpus(range(8), [280] * 3 + [855] * 4 + [1024]), range(8), 5),
+        (_cpus(range(8), [414] * 4 + [1024] * 4), range(3), 3),
+        (_cpus(range(4), [1024, 1005, 980, 1024]), range(4), 4),
+    ],
+)
+def test_only_physical_performance_cores_count(tmp_path, monkeypatch, files, allowed, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
+    for name, text in files.items():
+        (path := tmp_path / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert cores.available(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("first", "expected"), [({b"hw.perflevel0.physicalcpu": 6}, 6), ({}, 10)])
+def test_the_cores_of_a_simulated_mac(tmp_path, monkeypatch, first, expected):
+    def sysctlbyname(name, value, *_):
+        value[0] = (first | {b"hw.physicalcpu": 10}).get(name, 0)
+        return 0 if value[0] else -1
+
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(cores.ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert cores.available(tmp_path) == expected
+
+
+@pytest.fixture
+def unset(monkeypatch):
+    """No thread count has been chosen, and the environment has yet to be read."""
+    monkeypatch.setattr(cores, "_chosen", None)
+    monkeypatch.setattr(cores, "_defaults", cores._defaults.__wrapped__)
+    monkeypatch.delenv("FEWBITS_NUM_THREADS", raising=False)
+
+
+@pytest.mark.usefixtures("unset")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *[("1", 1), (" 7 ", 7), ("+7", 7), ("7,2", 7), ("7, 2", 7), ("99999", 1024)],
+        *((text, 33) for text in ("", "0", "-1", "auto", "2.5", "²")),
+    ],
+)
+def test_openmps_variable_as_people_type_it(monkeypatch, text, expected):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(cores, "available", lambda: 33)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert fb.get_num_threads() == expected
+
+
+@pytest.mark.usefixtures("unset")
+def test_which_setting_wins(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(get_num_threads=lambda: 32))
+    monkeypatch.setattr(cores, "_quotas", lambda _: [])
+    counts = [fb.get_num_threads()]
+    monkeypatch.setattr(cores, "_quotas", lambda _: [2.5])
+    counts.append(fb.get_num_threads())
+    monkeypatch.setenv("FEWBITS_NUM_THREADS", "5")
+    counts.append(fb.get_num_threads())
+    fb.set_num_threads(9)
+    assert [*counts, fb.get_num_threads()] == [32, 3, 5, 9]
+
+
+@linux
+def test_cached_plans_and_data_loaders_follow_torch():
+    script = """
+        import numpy as np, fewbits as fb
+        from fewbits.jit import cores, pool
+        cores._quotas = lambda _: []
+        def threads_used(_=None):
+            used, launch = [], pool._pool().launch
+            pool._pool().launch = lambda *arguments: used.append(arguments[4]) or launch(*arguments)
+            fb.cast(np.ones(1 << 22, np.float32), "bf16")
+            return used[0]
+        print(threads_used())
+        import torch
+        for count in (3, 1, 2):
+            torch.set_num_threads(count)
+            print(threads_used())
+        print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=threads_used))
+    """
+    settings = {"OMP_NUM_THREADS": "1", "FEWBITS_NUM_THREADS": ""}
+    assert run_python(script, settings).split() == ["1", "3", "1", "2", "1"]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time that `contention` sees, on a machine with 8 threads."""
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(contention, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(contention, "thread_count", lambda: 8)
+    return clock
+
+
+def stall(backoff, clock, count, on_team, seconds=0.004, every=0.005):
+    for _ in range(count):
+        clock.now += every
+        backoff.note_stall(seconds, on_team)
+    return backoff.limit()
+
+
+def test_stalls_give_up_the_team_and_then_the_workers_for_a_while(clock):
+    backoff = contention.Backoff(on_start=(periods := []).append)
+    assert stall(backoff, clock, 6, on_team=True) >= 8
+    assert [stall(backoff, clock, 6, on_team=False) for _ in range(4)] == [4, 2, 1, 1]
+    for idle in (0.5, 1, 2, 4, 60):
+        clock.now += idle
+        assert backoff.limit() is None
+        stall(backoff, clock, 6, on_team=True)
+    assert periods == [0.5, 1, 2, 4, 4, 0.5]
+
+
+def test_rare_stalls_change_nothing(clock):
+    backoff = contention.Backoff(on_start=pytest.fail)
+    assert stall(backoff, clock, 1000, True, every=0.05) is None
+    assert stall(backoff, clock, 1, True, seconds=5, every=5) is None
+
+
+two_cpus = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs 2 of Linux's CPUs"
+)
+
+
+@two_cpus
+def test_a_team_that_is_kept_off_its_cores_is_left_and_stops_spinning():
+    """The team is squeezed onto one CPU, unknown to OpenMP, so every barrier stalls."""
+    script = """
+        import os, time, torch, fewbits as fb
+        from fewbits.jit import contention, pool
+        def states():
+            stats = (open(f"/proc/self/task/{task}/stat").read() for task in team)
+            return {stat.rpartition(")")[2].split()[0] for stat in stats}
+        contention._SHORTEST_PERIOD = 60
+        torch.set_num_threads(2), fb.set_num_threads(2)
+        others = set(os.listdir("/proc/self/task"))
+        x = torch.ones(1 << 18) * 2
+        team = set(os.listdir("/proc/self/task")) - others
+        for task in (0, *map(int, team)):
+            os.sched_setaffinity(task, [min(os.sched_getaffinity(0))])
+        teams, launch = [], pool._pool().launch
+        pool._pool().launch = lambda *given: teams.append(bool(given[5])) or launch(*given)
+        while all(teams) and len(teams) < 500:
+            assert (fb.cast(x, "bf16") == 2).all()
+        for _ in range(200):
+            x * 2, time.sleep(0.05)
+            if states() == {"S"}:
+                break
+        print(teams[0], teams[-1], *states())
+    """
+    first_two = sorted(os.sched_getaffinity(0))[:2]
+    script = f"\n        import os; os.sched_setaffinity(0, {first_two}){script}"
+    assert run_python(script, {"OMP_WAIT_POLICY": "active"}) == "True False S"

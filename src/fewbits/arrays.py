@@ -295,14 +295,18 @@ def _from_jax(operation: str, x: Array) -> NDArray[Any]:
 
 def _torch_buffer(operation: str, x: Array) -> Buffer:
     torch = sys.modules["torch"]
-    forward = torch.autograd.forward_ad
-    is_dual = forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None
-    if is_dual or (x.requires_grad and torch.is_grad_enabled()):
+    if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(
-            f"{operation}: got a tensor that requires a gradient, which this operation does not "
-            "compute. Pass x.detach(), or call it under torch.no_grad()."
+            f"{operation}: got a tensor that requires a gradient, which this call does not "
+            "compute. To train through it, use torch's own operation, or round_to for rounding. "
+            "For inference or an optimizer's step, call it under torch.no_grad()."
         )
-    if torch._C._is_tracing():
+    if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError(
+            f"{operation}: got a dual tensor, which requires a gradient in forward mode, but "
+            "fewbits computes none. Use torch's own operation."
+        )
+    if torch.jit.is_tracing():
         raise TypeError(
             f"{operation}: torch.jit.trace cannot record it. Call it outside the trace."
         )
@@ -355,12 +359,19 @@ def allocate(spec: Spec) -> Buffer:
         array = spec.site.empty(spec.shape, spec.native_dtype)
         return Buffer(spec, spec.site.address(array), array)
     try:
-        tensor = sys.modules["torch"].empty(spec.shape, dtype=spec.native_dtype, device=spec.device)
+        empty, device = sys.modules["torch"].empty, _torch_device(spec.device)
+        tensor = empty(spec.shape, dtype=spec.native_dtype, device=device)
     except RuntimeError as error:
         raise MemoryError(f"Unable to allocate {spec.shape} of {spec.dtype}.") from error
     if spec.span[1] >= _FRESH and sys.platform == "linux":
         _advise_huge_pages(tensor.data_ptr(), spec.span[1])
     return Buffer(spec, tensor.data_ptr(), tensor)
+
+
+@cache
+def _torch_device(name: str) -> Any:
+    """torch would otherwise parse the name for every tensor."""
+    return sys.modules["torch"].device(name)
 
 
 def clear(buffer: Buffer) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,9 +33,11 @@ def elementwise(f: Function, target: Target, recipe: Recipe) -> None:
     top, rows, left, columns, origins = locate(operands.end, task, operands.bases)
     roots = [output.step for output in graph.outputs]
     repeated = [i for i, same in enumerate(recipe.repeated) if same]
+    numbers = operands.at(operands.root(), origins, columns)
+    numbers.values(graph.steady(roots))
     with f.loop(top, top + rows) as row:
         start = operands.moved(origins, operands.rows, row)
-        along_row = operands.at(operands.root(), start, columns)
+        along_row = operands.at(numbers, start, columns)
         along_row.values(graph.steady(roots, repeated))
         with f.loop(left, left + columns, operands.lanes) as j:
             places, count = operands.moved(start, operands.columns, j), left + columns - j
@@ -80,7 +82,7 @@ def _launch(call: Evaluate, target: Target, task: Routine | None = None) -> Laun
     return Launch(task, pack_strides(rows, columns) + tiling.pack(), tiling.tasks, cost)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _table(graph: Graph, target: Target) -> Buffer:
     """A lone function's result for every code. Finding all 65536 takes about a millisecond."""
     size = graph.steps[0].detail[1].itemsize
@@ -106,5 +108,5 @@ def prepare(call: Evaluate, target: Target) -> Runner:
         return lambda *arguments: bool(launch(pack(*arguments)))
     sizes = (spec.dtype.itemsize for spec in call.inputs + call.outputs)
     launch = _launch(call, target, look_up(target, *sizes))
-    table = struct.pack("=Q", _table(call.graph, target).address)
-    return lambda *arguments: bool(launch(pack(*arguments) + table))
+    table, pack_address = _table(call.graph, target), struct.Struct("=Q").pack
+    return lambda *arguments: bool(launch(pack(*arguments) + pack_address(table.address)))
