@@ -89,3 +89,27 @@ def test_bad_input(error, message):
     with pytest.raises(error, match=message):
         CASES[error][message]()
     assert (OUT == 7).all()
+
+
+def test_names_are_taken_in_any_letter_case():
+    x = np.array([[1.3, -0.7]], np.float32)
+    assert fb.quantize(x, "NVFP4").scheme == fb.quantize(x, "nvfp4").scheme
+    assert fb.cast(x, "BF16", rounding="Up").tolist() == [[1.3046875, -0.69921875]]
+    assert fb.cast(x, "BF16", rounding="Stochastic", seed=1).dtype == "bfloat16"
+    drawn = {fb.cast(x, "BF16", rounding="Stochastic")[0, 0].item() for _ in range(64)}
+    assert drawn == {1.296875, 1.3046875}
+    assert fb.linear(x, -x, activation="ReLU") == 0
+    assert fb.explain(fb.cast, x, "bf16", device="AVX2").kernel == "cpu.avx2"
+
+
+@pytest.mark.parametrize(("name", "hint"), [("fp8", "e4m3fn"), ("MXFP4", "e2m1")])
+def test_a_scheme_is_no_dtype(name, hint):
+    with pytest.raises(ValueError, match=f"is not a dtype.*for quantize.*{hint}"):
+        fb.cast(np.ones(2), name)
+
+
+def test_numpy_makes_no_array_of_objects_from_a_weight():
+    q = fb.quantize(np.ones((2, 2)), "fp8")
+    for weight in (q, fb.pack(q)):
+        with pytest.raises(TypeError, match="Call dequantize"):
+            np.asarray(weight)

@@ -138,7 +138,7 @@ DEVICE_NAMES = f"{', '.join(DEVICES)}, sm_50 to sm_121, or gfx900 to gfx1201"
 
 def resolve_device(operation: str, name: object) -> Device | Gpu:
     if isinstance(name, str):
-        if name in DEVICES:
+        if (name := name.lower()) in DEVICES:
             return DEVICES[name]
         if match := re.fullmatch(r"sm_((?:[5-9]|1[0-2])[0-9])[af]?", name):
             return nvidia(int(match[1]))

@@ -27,9 +27,10 @@ class Rounding(NamedTuple):
 
 
 def checked_mode(operation: str, mode: Mode) -> Mode:
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"{operation}: unknown rounding {mode!r}. Use one of {', '.join(MODES)}.")
-    return mode
+    for known in MODES:
+        if isinstance(mode, str) and mode.lower() == known:
+            return known
+    raise ValueError(f"{operation}: unknown rounding {mode!r}. Use one of {', '.join(MODES)}.")
 
 
 def for_cast(operation: str, dtype: DType, mode: Mode, saturate: bool | None) -> Rounding:

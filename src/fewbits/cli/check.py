@@ -105,7 +105,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Run every kernel that this hardware admits, and compare it with the reference."""
-    places, calls = _places(device), samples()
+    places, calls = _places(device and device.lower()), samples()
     results = [_check(place, calls) for place in places]
     table, failures = (
         terminal.table("device", "arrays", "kernel", "passed", "failed", numeric_from=3),

@@ -34,7 +34,7 @@ _MOST_LOADED = 16384
 @cache
 def host() -> Device:
     """This machine. The first call loads LLVM."""
-    cap = os.environ.get("FEWBITS_ISA") or None
+    cap = os.environ.get("FEWBITS_ISA", "").lower() or None
     if cap not in (None, *ISA_CAPS):
         raise ValueError(f"FEWBITS_ISA is {cap!r}, but must be one of {', '.join(ISA_CAPS)}.")
     with _lock:

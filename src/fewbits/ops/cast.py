@@ -91,7 +91,7 @@ def cast(
     source = as_buffer("cast", x)
     given = None if out is None else outputs.out_buffer("cast", out)
     into = given.spec if given else None
-    key = noise_key("cast", seed, rounding == "stochastic", source.spec, into)
+    key = noise_key("cast", seed, rule.mode == "stochastic", source.spec, into)
     call, run = CAST.plan(source.spec, record, rule, into)
     result = given or arrays.allocate(call.out)
     in_step = (source.address, source.spec.strides) == (result.address, result.spec.strides)
@@ -127,7 +127,7 @@ def round_to(
         again = partial(round_to, format=record, rounding=rounding, saturate=saturate, seed=seed)
         return gradients.straight_through(again, x)
     source = as_buffer("round_to", x)
-    key = noise_key("round_to", seed, rounding == "stochastic", source.spec)
+    key = noise_key("round_to", seed, rule.mode == "stochastic", source.spec)
     call, run = ROUND_TO.plan(source.spec, record, rule)
     result = arrays.allocate(call.out)
     if run(source, result, key):

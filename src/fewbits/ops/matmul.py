@@ -127,7 +127,7 @@ LINEAR = Operation("linear", _describe, MATMUL.kernels)
 
 
 def _function_of(name: str, activation: Activation) -> Callable[[Any], Any]:
-    function = _ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
+    function = _ACTIVATIONS.get(activation.lower()) if isinstance(activation, str) else activation
     if not callable(function):
         error = ValueError if isinstance(activation, str) else TypeError
         known = ", ".join(_ACTIVATIONS)
