@@ -10,7 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
 ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
-ARM_TESTS := cast cast_exact quantize block_schemes matmul steps fuzz
+ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
+	matmul/test_matmul optimizers/test_steps test_fuzz
 
 .PHONY: demo test test-all test-arm test-install fuzz lint bench gpu-test gpu-bench
 
@@ -19,21 +20,21 @@ demo: $(VENV)/.with-plot
 
 test: lint $(OLDEST_TRITON)
 	$(BIN)/pytest -n auto --maxprocesses 8 -m "not slow"
-	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest -n auto --maxprocesses 8 tests/gpu -m every_triton
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest -n auto --maxprocesses 8 tests/backends/gpu -m every_triton
 
 test-all: test $(VENV)/.with-test-all
 	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
 
 # Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.
 test-arm: $(ARM_PYTHON)
-	PYTHONPATH=src $(ARM_PYTHON) -m pytest -n auto --maxprocesses 8 -k neon $(ARM_TESTS:%=tests/test_%.py)
+	PYTHONPATH=src $(ARM_PYTHON) -m pytest -n auto --maxprocesses 8 -k neon $(ARM_TESTS:%=tests/ops/%.py)
 
 # Builds a wheel, and runs it outside the checkout with each of $(PYTHONS).
 test-install:
 	tests/install.sh $(PYTHONS)
 
 fuzz: $(VENV)/.with-test
-	PYTHONPATH=tests/gpu $(BIN)/python tests/fuzz.py $(SEEDS)
+	PYTHONPATH=tests/support/gpu $(BIN)/python tests/support/fuzz.py $(SEEDS)
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
@@ -46,7 +47,7 @@ bench: $(VENV)/.with-bench
 
 # These two install nothing: they use the torch, Triton and CuPy that $(PYTHON) has.
 gpu-test:
-	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 8 tests/gpu --gpu
+	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 8 tests/backends/gpu --gpu
 
 gpu-bench:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu

@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 
 import fewbits as fb
-from fewbits.cpu import tiers
-from fewbits.cpu.primitives import bf16_dot, has_bf16_dot, multiply_add
-from fewbits.jit.compiler import host, routine
-from fewbits.jit.pool import Launch
-from fewbits.lanes.types import F32, I64, PTR, U32
+from fewbits.backends.cpu import tiers
+from fewbits.backends.cpu.jit.compiler import host, routine
+from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.primitives import bf16_dot, has_bf16_dot, multiply_add
+from fewbits.backends.shared.types import F32, I64, PTR, U32
 
 _CHUNK = 1 << 20
 _SIZE = 256 * _CHUNK

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import fewbits.torch as fbt
-from fewbits.schemes import SCHEMES
+from fewbits.formats.schemes import SCHEMES
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 LLAMA = transformers.LlamaConfig(

@@ -4,7 +4,7 @@ import numpy as np
 
 import fewbits as fb
 from fewbits.checkpoints.accuracy import relative, squares
-from fewbits.schemes import SCALE_RULES
+from fewbits.formats.schemes import SCALE_RULES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

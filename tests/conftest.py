@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import fewbits as fb
-from fewbits import dispatch
 from fewbits.cli import main
 from fewbits.ops.control import OPERATIONS
 
@@ -57,7 +56,8 @@ def pytest_report_header():
 def pretending(device):
     """Dispatch as if `device` were this machine."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "host", lambda: device)
+        for operation in OPERATIONS:
+            patch.setattr(operation, "host", lambda: device)
         try:
             for operation in OPERATIONS:
                 operation.forget_plans()

@@ -1,15 +1,13 @@
 import doctest
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from harness import ROOT
 
 import fewbits as fb
 import fewbits.torch as fbt
-
-ROOT = Path(__file__).parent.parent
 
 
 def run(text, name, **names):

@@ -7,34 +7,35 @@ The names in `__all__` are the public API, with those that it leaves out for bei
 
 from typing import TYPE_CHECKING
 
+from fewbits import pickles as _pickles
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints.load import Checkpoint, load
 from fewbits.checkpoints.save import save
-from fewbits.dispatch import Explanation
 from fewbits.errors import NoKernelError, PerformanceWarning
-from fewbits.formats import Format
-from fewbits.layout import Layout
+from fewbits.formats.dtypes import Format
+from fewbits.formats.layout import Layout
+from fewbits.formats.schemes import Scheme
 from fewbits.ops.attention import attention
-from fewbits.ops.blocked import Blocked, from_layout, to_layout
-from fewbits.ops.cast import cast, round_to
 from fewbits.ops.control import explain, get_num_threads, set_num_threads, use
-from fewbits.ops.fill import arange, full, ones, zeros
-from fewbits.ops.fuse import fuse
-from fewbits.ops.interop import to_numpy, to_torch
-from fewbits.ops.matmul import linear, matmul
-from fewbits.ops.optimizers import adamw_step, momentum_sgd_update, sgd_step
-from fewbits.ops.pack import Packed, pack
-from fewbits.ops.quantize import dequantize, quantize
-from fewbits.quantized import Quantized
-from fewbits.schemes import Scheme
+from fewbits.ops.convert.blocked import Blocked, from_layout, to_layout
+from fewbits.ops.convert.cast import cast, round_to
+from fewbits.ops.convert.interop import to_numpy, to_torch
+from fewbits.ops.convert.quantize import dequantize, quantize
+from fewbits.ops.functions.fill import arange, full, ones, zeros
+from fewbits.ops.functions.fuse import fuse
+from fewbits.ops.matmul.pack import Packed, pack
+from fewbits.ops.matmul.products import linear, matmul
+from fewbits.ops.optimizers.steps import adamw_step, momentum_sgd_update, sgd_step
+from fewbits.plan.dispatch import Explanation
 
 # isort: off
 # fmt: off
-from fewbits.ops.reductions import (
+from fewbits.ops.functions.reductions import (
     all, any, argmax, argmin, cumsum, layer_norm, log_softmax, logsumexp, max, mean, min, nanargmax,
     nanargmin, nanmax, nanmean, nanmin, nanprod, nanstd, nansum, nanvar, norm, prod, rms_norm,
     softmax, std, sum, var,
 )
-from fewbits.ops.ufuncs import (
+from fewbits.ops.functions.ufuncs import (
     abs, absolute, add, angle, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cbrt,
     ceil, clip, conj, conjugate, copysign, cos, cosh, deg2rad, degrees, divide, divmod, equal, erf,
     exp, exp2, expm1, fabs, fix, float_power, floor, floor_divide, fmax, fmin, fmod, frexp, gelu,
@@ -75,7 +76,4 @@ __all__ = [  # noqa: RUF022
 if TYPE_CHECKING:  # at run time, `from fewbits import *` leaves Python's own alone
     __all__ += ["abs", "all", "any", "divmod", "max", "min", "pow", "sum"]
 
-# Pickles name a class by its module, so they get the one that will never move.
-for _public in map(globals().get, __all__):
-    if isinstance(_public, type):
-        _public.__module__ = __name__
+_pickles.publish(__name__, [*__all__, "abs", "all", "any", "divmod", "max", "min", "pow", "sum"])

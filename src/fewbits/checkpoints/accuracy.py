@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays import Array
-from fewbits.ops.fuse import fuse
-from fewbits.ops.quantize import dequantize
-from fewbits.quantized import Quantized
+from fewbits.arrays.buffers import Array
+from fewbits.arrays.quantized import Quantized
+from fewbits.ops.convert.quantize import dequantize
+from fewbits.ops.functions.fuse import fuse
 
 _STRIP = 1 << 20  # values
 

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays import Shape
 from fewbits.checkpoints.settings import MAX_JSON_BYTES, Settings, brief
-from fewbits.formats import E2M1
-from fewbits.packing import Bits
+from fewbits.formats.dtypes import E2M1
+from fewbits.formats.layout import Shape
+from fewbits.formats.packing import Bits
 
 FP4 = E2M1.name
 DTYPES = {

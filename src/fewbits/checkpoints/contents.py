@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays import Shape
 from fewbits.checkpoints import files, models, placement, readers
 from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own
 from fewbits.checkpoints.leftovers import is_part_name
-from fewbits.checkpoints.models import Config
+from fewbits.checkpoints.models import ModelConfig
 from fewbits.checkpoints.placement import Placed
-from fewbits.checkpoints.source import Value
+from fewbits.checkpoints.source import StoredValue
+from fewbits.formats.layout import Shape
 
 _GUARD = np.zeros(0, np.uint8)
 # vLLM stops at a tensor that its model has no place for, and quotes the name.
@@ -39,8 +39,8 @@ class Contents:
 
     def __init__(
         self,
-        outlines: Iterable[tuple[str, Value]],
-        config: Config,
+        outlines: Iterable[tuple[str, StoredValue]],
+        config: ModelConfig,
         is_public: bool = True,
         activations: str | None = None,
     ) -> None:
@@ -104,7 +104,7 @@ class Contents:
         """The dtype and shape of each tensor that `tensors` will give."""
         return item.outlines | dict.fromkeys(item.guards, (_GUARD.dtype.name, _GUARD.shape))
 
-    def tensors(self, item: Placed, value: Value) -> Iterator[tuple[str, NDArray[Any]]]:
+    def tensors(self, item: Placed, value: StoredValue) -> Iterator[tuple[str, NDArray[Any]]]:
         yield from placement.parts_of(item.name, value, self._model, self._is_public)[1].values()
         yield from ((name, _GUARD) for name in item.guards)
 

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fewbits import rearranging
-from fewbits.arrays import Shape
+from fewbits.arrays import rearranging
+from fewbits.arrays.quantized import Quantized, blank
 from fewbits.checkpoints import accuracy, files, global_scales, llama4, models, save
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.selection import Selection
-from fewbits.checkpoints.source import Value, Weight
-from fewbits.formats import Format
-from fewbits.ops.cast import cast
-from fewbits.ops.quantize import dequantize, quantize
-from fewbits.quantized import Quantized, blank
-from fewbits.schemes import ScaleRule, Scheme, has_global_scale, turned
+from fewbits.checkpoints.source import StoredValue, Weight
+from fewbits.formats.dtypes import Format
+from fewbits.formats.layout import Shape
+from fewbits.formats.schemes import ScaleRule, Scheme, has_global_scale, turned
+from fewbits.ops.convert.cast import cast
+from fewbits.ops.convert.quantize import dequantize, quantize
 
 Progress: TypeAlias = Callable[[int], None]  # is told of the source's bytes as they are done
 
@@ -84,7 +84,7 @@ def _as_stack(name: str, experts: Sequence[Sequence[Weight]], dtype: str) -> Wei
     return Weight(name, shape, dtype, parts, read)
 
 
-class Conversion:
+class CheckpointConversion:
     """Call `quantize` or `dequantize`, and then read `warnings`."""
 
     def __init__(self, source: str, destination: Path, activations: str | None = None) -> None:
@@ -140,13 +140,13 @@ class Conversion:
         factors = self._global_scales(chosen, scheme) if has_global_scale(scheme) else {}
         errors = {}
 
-        def outline(weight: Weight) -> Value:
+        def outline(weight: Weight) -> StoredValue:
             shape, is_conv1d = weight.shape, models.is_conv1d(weight.name, self._config)
             if not isinstance(weight.kind, Scheme):
                 shape = self._turned(weight, _zeros(shape, np.uint8)).shape
             return blank(shape, turned(scheme) if is_conv1d else scheme, factors.get(weight.name))
 
-        def convert(weight: Weight) -> Value:
+        def convert(weight: Weight) -> StoredValue:
             """Blocks run along the inputs, which a Conv1D has first."""
             dense, is_conv1d = self._dense(weight), models.is_conv1d(weight.name, self._config)
             dense = dense.T if is_conv1d else dense
@@ -186,20 +186,20 @@ class Conversion:
     def _run(
         self,
         kept: Mapping[str, str],
-        outline: Callable[[Weight], Value],
-        convert: Callable[[Weight], Value],
-        config: models.Config,
+        outline: Callable[[Weight], StoredValue],
+        convert: Callable[[Weight], StoredValue],
+        config: models.ModelConfig,
         progress: Progress,
     ) -> list[Layer]:
         weights, last = self.weights, list[Weight]()
 
-        def read(name: str, change: Callable[[Weight], Value]) -> Value:
+        def read(name: str, change: Callable[[Weight], StoredValue]) -> StoredValue:
             if last:
                 last.pop().forget()
             last.append(weights[name])
             return weights[name].read() if name in kept else change(weights[name])
 
-        def produce(name: str) -> Value:
+        def produce(name: str) -> StoredValue:
             value = read(name, convert)
             progress(weights[name].nbytes)
             return value

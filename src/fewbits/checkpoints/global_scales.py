@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.arrays import Array
-from fewbits.ops import ufuncs
-from fewbits.ops.fuse import fuse
-from fewbits.ops.quantize import quantize
-from fewbits.schemes import Scheme
+from fewbits.arrays.buffers import Array
+from fewbits.formats.schemes import Scheme
+from fewbits.ops.convert.quantize import quantize
+from fewbits.ops.functions import ufuncs
+from fewbits.ops.functions.fuse import fuse
 
 
 @fuse

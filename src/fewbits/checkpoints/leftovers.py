@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fewbits.checkpoints.container import FP4, Stored
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Source, Weight, is_fp8
-from fewbits.formats import E8M0
+from fewbits.formats.dtypes import E8M0
 
 _ACTIVATION_SCALE = re.compile(
     r"[._]((input|output|activation|[qkv]|kv|prob)_(global_scale|scale|zero_point)"

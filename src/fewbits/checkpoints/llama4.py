@@ -11,8 +11,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from fewbits.arrays import Shape
-from fewbits.checkpoints.models import Config
+from fewbits.checkpoints.models import ModelConfig
+from fewbits.formats.layout import Shape
 
 _LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _STACK = re.compile(r"(.*feed_forward\.experts)\.(gate_up_proj|down_proj)")
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     outputs: slice
 
 
-def applies(config: Config) -> bool:
+def applies(config: ModelConfig) -> bool:
     return (config or {}).get("model_type") in ("llama4", "llama4_text")
 
 

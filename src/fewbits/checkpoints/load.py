@@ -10,11 +10,11 @@ from typing import Any
 from fewbits.checkpoints import files, leftovers
 from fewbits.checkpoints.conventions import CONVENTIONS, own
 from fewbits.checkpoints.settings import brief
-from fewbits.checkpoints.source import Source, Value, Weight, plain
-from fewbits.schemes import Scheme
+from fewbits.checkpoints.source import Source, StoredValue, Weight, plain
+from fewbits.formats.schemes import Scheme
 
 
-class Checkpoint(Mapping[str, Value]):
+class Checkpoint(Mapping[str, StoredValue]):
     """What `load` returns: a read-only mapping from dense names to arrays and `Quantized`.
 
     Attributes:
@@ -31,7 +31,7 @@ class Checkpoint(Mapping[str, Value]):
             if self._weights.setdefault(weight.name, weight) is not weight:
                 raise ValueError(f"tensor {brief(weight.name)} is stored in two ways.")
 
-    def __getitem__(self, name: str) -> Value:
+    def __getitem__(self, name: str) -> StoredValue:
         return self._weights[name].read()
 
     def __contains__(self, name: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from fewbits.checkpoints.files import WEIGHTS_KEY
 
-Config: TypeAlias = Mapping[str, Any] | None
+ModelConfig: TypeAlias = Mapping[str, Any] | None
 
 _EMBEDDING = re.compile(
     r"(^|\.)(\w*embed(dings?|_tokens\w*|_in|_positions)?|\w*_emb|wte|wpe|vte|shared"
@@ -65,7 +65,7 @@ def _is_head(name: str) -> bool:
     return name.removesuffix(".weight") in _HEADS or name.endswith(".lm_head.weight")
 
 
-def delicate_part(name: str, shape: tuple[int, ...], config: Config) -> str | None:
+def delicate_part(name: str, shape: tuple[int, ...], config: ModelConfig) -> str | None:
     """What a matrix is, if it is one that is usually left wide."""
     if _is_head(name):
         return "output head"
@@ -75,7 +75,7 @@ def delicate_part(name: str, shape: tuple[int, ...], config: Config) -> str | No
     return "router" if _ROUTER.search(name) else None
 
 
-def is_linear(name: str, shape: tuple[int, ...], config: Config) -> bool:
+def is_linear(name: str, shape: tuple[int, ...], config: ModelConfig) -> bool:
     """Whether transformers would load the tensor into an nn.Linear."""
     if len(shape) != 2 or not name.endswith(".weight"):
         return False
@@ -85,7 +85,7 @@ def is_linear(name: str, shape: tuple[int, ...], config: Config) -> bool:
     return kind not in _CONV1D_MODELS and part != "embedding"
 
 
-def is_conv1d(name: str, config: Config) -> bool:
+def is_conv1d(name: str, config: ModelConfig) -> bool:
     """Whether the tensor is the weight of GPT-2's linear layer, which is (inputs, outputs)."""
     return (config or {}).get("model_type") in _CONV1D_MODELS and bool(_CONV1D.search(name))
 
@@ -119,7 +119,7 @@ def joined(names: Iterable[str]) -> list[list[str]]:
     return found
 
 
-def is_gpt_oss_experts(name: str, shape: tuple[int, ...], config: Config) -> bool:
+def is_gpt_oss_experts(name: str, shape: tuple[int, ...], config: ModelConfig) -> bool:
     """Their dense tensor is (experts, inputs, outputs), unlike their quantized one."""
     experts = len(shape) == 3 and name.endswith(("experts.gate_up_proj", "experts.down_proj"))
     return experts and (config or {}).get("model_type") == "gpt_oss"

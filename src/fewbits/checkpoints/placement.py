@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from fewbits.arrays import Shape
+from fewbits.arrays.quantized import Quantized, global_factor
 from fewbits.checkpoints import container, models
 from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own
-from fewbits.checkpoints.models import Config
+from fewbits.checkpoints.models import ModelConfig
 from fewbits.checkpoints.settings import brief
-from fewbits.checkpoints.source import Parts, Value
-from fewbits.ops.blocked import Blocked
-from fewbits.quantized import Quantized, global_factor
-from fewbits.schemes import Scheme
+from fewbits.checkpoints.source import Parts, StoredValue
+from fewbits.formats.layout import Shape
+from fewbits.formats.schemes import Scheme
+from fewbits.ops.convert.blocked import Blocked
 
 
 class Placed(NamedTuple):
@@ -36,7 +36,7 @@ class Placed(NamedTuple):
 
 
 def parts_of(
-    name: str, value: Value, config: Config, is_public: bool = True
+    name: str, value: StoredValue, config: ModelConfig, is_public: bool = True
 ) -> tuple[str | None, Parts]:
     """The convention that a value takes, and its parts in that one."""
     if not isinstance(value, Quantized):
@@ -54,7 +54,9 @@ def parts_of(
     return own.NAME, own.parts_of(name, value)
 
 
-def place(outlines: Iterable[tuple[str, Value]], config: Config, is_public: bool) -> list[Placed]:
+def place(
+    outlines: Iterable[tuple[str, StoredValue]], config: ModelConfig, is_public: bool
+) -> list[Placed]:
     """An outline has a value's types, shapes and global factors. Its contents are not read."""
     placed, taken = [], {"__metadata__"}
     for name, value in outlines:

@@ -15,8 +15,8 @@ from fewbits.checkpoints import llama4, models
 from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own
 from fewbits.checkpoints.placement import Placed
 from fewbits.checkpoints.settings import brief
-from fewbits.formats import E4M3FN, FLOAT32
-from fewbits.schemes import SCHEMES, WHOLE, Scheme, block_shape, in_words
+from fewbits.formats.dtypes import E4M3FN, FLOAT32
+from fewbits.formats.schemes import SCHEMES, WHOLE, Scheme, block_shape, in_words
 
 # The matrices of a model whose modules transformers names exactly as the file does.
 _PLAIN_DECODER = re.compile(

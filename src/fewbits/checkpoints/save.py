@@ -12,19 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
-from fewbits import arrays, transfers
-from fewbits.arrays import Array
+from fewbits.arrays import transfers
+from fewbits.arrays.buffers import Array
+from fewbits.arrays.libraries import library_of
+from fewbits.arrays.quantized import Quantized, moved
 from fewbits.checkpoints import atomic, container, files, folders, models
 from fewbits.checkpoints.contents import Contents
 from fewbits.checkpoints.load import Checkpoint
-from fewbits.checkpoints.models import Config
+from fewbits.checkpoints.models import ModelConfig
 from fewbits.checkpoints.placement import Placed
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.checkpoints.source import Value
+from fewbits.checkpoints.source import StoredValue
 from fewbits.errors import warn
-from fewbits.ops.blocked import Blocked, described, description
-from fewbits.ops.pack import Packed, unpacked
-from fewbits.quantized import Quantized, moved
+from fewbits.ops.convert.blocked import Blocked, described, description
+from fewbits.ops.matmul.pack import Packed, unpacked
 
 SHARD_BYTES = 5_000_000_000
 
@@ -41,15 +42,15 @@ def _shards(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
     return {f"model-{i:05}-of-{len(shards):05}{files.SUFFIX}": s for i, s in enumerate(shards, 1)}
 
 
-def existing_config(path: Path) -> Config:
+def existing_config(path: Path) -> ModelConfig:
     """That of the folder which is about to be written."""
     return None if files.has_suffix(path) else Settings.read(path / files.CONFIG).raw or None
 
 
 def contents_for(
     path: Path,
-    outlines: Iterable[tuple[str, Value]],
-    config: Config,
+    outlines: Iterable[tuple[str, StoredValue]],
+    config: ModelConfig,
     activations: str | None,
     is_final: bool = False,
 ) -> Contents:
@@ -81,7 +82,7 @@ def write_json(path: Path, value: object) -> None:
 def write(
     path: Path,
     contents: Contents,
-    produce: Callable[[str], Value],
+    produce: Callable[[str], StoredValue],
     companions: Mapping[Path, Path] | None = None,
 ) -> None:
     """Write a file or a folder.
@@ -123,7 +124,7 @@ def write(
             write_json(folder / files.INDEX, {"metadata": total, "weight_map": where})
 
 
-def _value(name: object, x: Array) -> Value:
+def _value(name: object, x: Array) -> StoredValue:
     if not isinstance(name, str):
         raise TypeError(f"save: the name {name!r} is {type(name).__name__}, but must be text.")
     x = unpacked(x) if isinstance(x, Packed) else x
@@ -133,7 +134,7 @@ def _value(name: object, x: Array) -> Value:
         return described(_value(name, x.storage), description(x))
     if type(x) is np.ndarray and x.dtype == np.complex64:
         return x
-    x = x.detach() if arrays.library_of(x) == "torch" else x
+    x = x.detach() if library_of(x) == "torch" else x
     return transfers.fetch(f"save: tensor {brief(name)}", x)
 
 
@@ -141,7 +142,7 @@ def save(
     path: str | os.PathLike[str],
     tensors: Mapping[str, Array],
     *,
-    config: Config = None,
+    config: ModelConfig = None,
     activations: str | None = None,
 ) -> None:
     """Write arrays, `Quantized`, `Packed` and `Blocked` so that `load` gives back the same bits.

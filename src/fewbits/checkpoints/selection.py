@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fewbits.checkpoints import models
 from fewbits.checkpoints.conventions import compressed_tensors
 from fewbits.checkpoints.source import Weight
-from fewbits.schemes import Scheme, turned
+from fewbits.formats.schemes import Scheme, turned
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -27,7 +27,9 @@ class Selection(NamedTuple):
     include: Sequence[str]
     exclude: Sequence[str]
 
-    def reasons_to_keep(self, weights: Collection[Weight], config: models.Config) -> dict[str, str]:
+    def reasons_to_keep(
+        self, weights: Collection[Weight], config: models.ModelConfig
+    ) -> dict[str, str]:
         """For each tensor that is to stay as it is."""
         has_layers = any(weight.name.endswith(".weight") for weight in weights)
         reasons = {weight.name: self._reason(weight, config, has_layers) for weight in weights}
@@ -35,7 +37,7 @@ class Selection(NamedTuple):
             raise ValueError("no tensor is left to quantize. See `fewbits inspect`, and --include.")
         return {name: reason for name, reason in reasons.items() if reason}
 
-    def _reason(self, weight: Weight, config: models.Config, has_layers: bool) -> str | None:
+    def _reason(self, weight: Weight, config: models.ModelConfig, has_layers: bool) -> str | None:
         name, shape = weight.name, weight.shape
         if len(shape) < 2 or not all(shape) or not weight.is_float:
             return "not a float matrix"

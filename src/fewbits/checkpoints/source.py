@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays import Shape
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints import container, files
 from fewbits.checkpoints.container import FP4, Stored
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.formats import E8M0, FLOAT32, FLOATS, Format
-from fewbits.ops.blocked import Blocked, from_layout
-from fewbits.packing import Bits
-from fewbits.quantized import Quantized
-from fewbits.schemes import Scheme, grid_shape
+from fewbits.formats.dtypes import E8M0, FLOAT32, FLOATS, Format
+from fewbits.formats.layout import Shape
+from fewbits.formats.packing import Bits
+from fewbits.formats.schemes import Scheme, grid_shape
+from fewbits.ops.convert.blocked import Blocked, from_layout
 
-Value: TypeAlias = NDArray[Any] | Quantized | Blocked
+StoredValue: TypeAlias = NDArray[Any] | Quantized | Blocked
 Parts: TypeAlias = dict[str, tuple[str, NDArray[Any]]]  # each part's tensor name and array
 Adapter: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
 _WIDE = ("float64", "float32", "float16", "bfloat16")
@@ -33,7 +33,7 @@ class Weight(NamedTuple):
     shape: Shape
     kind: Scheme | str  # or the name of a dtype
     parts: tuple[Stored, ...]
-    read: Callable[[], Value]
+    read: Callable[[], StoredValue]
     layout: str | None = None
 
     @property

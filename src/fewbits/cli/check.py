@@ -11,13 +11,13 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 import fewbits as fb
-from fewbits.arrays import Library
+from fewbits.arrays.libraries import Library
 from fewbits.cli import terminal
 from fewbits.cli.machine import gpu_sites, processor_name
 from fewbits.cli.options import AsJson
 from fewbits.cli.samples import Sample, mismatch, samples, values_of
-from fewbits.dispatch import REFERENCE
 from fewbits.ops.control import KERNEL_NAMES
+from fewbits.plan.dispatch import REFERENCE
 
 
 class Place(NamedTuple):

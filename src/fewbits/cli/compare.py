@@ -11,7 +11,7 @@ import typer
 from fewbits.cli import measure, plot, terminal
 from fewbits.cli.machine import describe_machine
 from fewbits.cli.options import AsJson
-from fewbits.schemes import SCHEMES
+from fewbits.formats.schemes import SCHEMES
 
 
 def _run(source: str | None, batches: list[int]) -> dict[str, Any]:

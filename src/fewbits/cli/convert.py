@@ -12,16 +12,18 @@ from typing import Annotated
 
 import typer
 
-from fewbits.checkpoints.convert import Conversion, Layer
+from fewbits.checkpoints.convert import CheckpointConversion, Layer
 from fewbits.checkpoints.selection import Selection, matches
 from fewbits.cli import terminal
-from fewbits.cli.options import AsJson, Destination, Every, Source
-from fewbits.formats import Format, resolve
-from fewbits.schemes import SCALE_RULES, SCHEMES, resolve_rule, resolve_scheme
+from fewbits.cli.options import AsJson, Destination, Every, SourceArgument
+from fewbits.formats.dtypes import Format, resolve
+from fewbits.formats.schemes import SCALE_RULES, SCHEMES, resolve_rule, resolve_scheme
 
 
 @contextmanager
-def _progress(conversion: Conversion, description: str) -> Iterator[Callable[[int], None]]:
+def _progress(
+    conversion: CheckpointConversion, description: str
+) -> Iterator[Callable[[int], None]]:
     with terminal.progress() as bar:
         task = bar.add_task(description, total=sum(w.nbytes for w in conversion.weights.values()))
         yield lambda size: bar.advance(task, size)
@@ -65,7 +67,7 @@ def _as_data(layer: Layer) -> dict[str, object]:
 
 
 def quantize(
-    source: Source,
+    source: SourceArgument,
     destination: Destination,
     scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.", show_default=False)],
     include: Annotated[
@@ -96,7 +98,7 @@ def quantize(
     """Quantize a checkpoint, one tensor at a time, and report each layer's error."""
     record = resolve_scheme("quantize", scheme)
     rule = resolve_rule("quantize", record, scale_rule)
-    conversion = Conversion(source, destination, activations)
+    conversion = CheckpointConversion(source, destination, activations)
     conversion.split_experts()
     selection = Selection(record, include or [], exclude or [])
     for pattern in (*selection.include, *selection.exclude):
@@ -122,7 +124,7 @@ def quantize(
 
 
 def dequantize(
-    source: Source,
+    source: SourceArgument,
     destination: Destination,
     dtype: Annotated[
         str | None,
@@ -136,7 +138,7 @@ def dequantize(
     wide = None if dtype is None else resolve("dequantize", dtype)
     if not isinstance(wide, Format | None) or (wide and wide.bits < 16):
         raise ValueError(f"dequantize: --dtype is {wide}, but must be a float of 16 bits or more.")
-    conversion = Conversion(source, destination)
+    conversion = CheckpointConversion(source, destination)
     with _progress(conversion, "dequantizing") as progress:
         layers = conversion.dequantize(wide, progress)
     terminal.show(_summary(layers, destination, "Dequantized"))

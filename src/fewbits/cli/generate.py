@@ -10,7 +10,7 @@ from fewbits.checkpoints import files
 from fewbits.checkpoints.load import Checkpoint
 from fewbits.cli import terminal
 from fewbits.cli.machine import memory
-from fewbits.schemes import SCHEMES
+from fewbits.formats.schemes import SCHEMES
 
 
 def _resident() -> str:
@@ -40,14 +40,14 @@ def generate(
     """Run a language model with packed weights, and print its speed and memory."""
     try:
         from fewbits.torch import generation, pretrained, settings
-        from fewbits.torch.converting import Recipe
+        from fewbits.torch.converting import Schemes
         from fewbits.torch.survey import Choice
     except ImportError:
         raise ImportError(
             'generate: it needs torch and transformers. Run pip install "fewbits[torch]".'
         ) from None
     generation.quieten()
-    recipe = Recipe.of("generate", "fp8" if scheme is None else scheme, None, None)
+    recipe = Schemes.of("generate", "fp8" if scheme is None else scheme, None, None)
     choice, found = Choice.of("generate", None, exclude or ()), files.locate(model, files.TOKENIZER)
     settings.architecture(model, found.folder, None)  # a folder may be no model at all
     tokenizer = settings.tokenizer(model, found.folder)

@@ -12,16 +12,16 @@ import typer
 from rich.table import Table
 
 import fewbits as fb
+from fewbits.arrays.devices import DEVICE_NAMES, DEVICES, Device, Gpu, resolve_device
+from fewbits.arrays.quantized import blank
+from fewbits.backends.cpu.jit import cache
+from fewbits.backends.cpu.jit.compiler import host
 from fewbits.cli import terminal
 from fewbits.cli.machine import gpu_sites, processor_name
 from fewbits.cli.options import AsJson
-from fewbits.devices import DEVICE_NAMES, DEVICES, Device, Gpu, resolve_device
-from fewbits.dispatch import dry_run
-from fewbits.formats import FLOATS, in_numpy, resolve
-from fewbits.jit import cache
-from fewbits.jit.compiler import host
-from fewbits.quantized import blank
-from fewbits.schemes import SCHEMES
+from fewbits.formats.dtypes import FLOATS, in_numpy, resolve
+from fewbits.formats.schemes import SCHEMES
+from fewbits.plan.dispatch import dry_run
 
 _SHAPE, _MANY = (4, 128), (64, 256)
 

@@ -10,8 +10,8 @@ from typing import Any
 from fewbits.checkpoints import files
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.cli import terminal
-from fewbits.cli.options import AsJson, Every, Source
-from fewbits.schemes import Scheme, in_words
+from fewbits.cli.options import AsJson, Every, SourceArgument
+from fewbits.formats.schemes import Scheme, in_words
 
 
 def _gather(source: str, name_of: Callable[[Scheme], str]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _show(report: dict[str, Any], every: bool) -> None:
 
 
 def inspect(
-    source: Source,
+    source: SourceArgument,
     every: Every = False,
     as_json: AsJson = False,
 ) -> None:

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from fewbits.gpu_libraries import GpuLibrary, Site, present, site
-from fewbits.jit.compiler import host
-from fewbits.jit.cores import thread_count
+from fewbits.arrays.gpu_libraries import GpuLibrary, Site, present, site
+from fewbits.backends.cpu.jit.compiler import host
+from fewbits.plan.threads import thread_count
 
 
 def processor_name() -> str:

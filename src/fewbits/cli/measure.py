@@ -18,8 +18,8 @@ from fewbits.checkpoints import files
 from fewbits.checkpoints.accuracy import relative, squares
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.source import Weight as Tensor
-from fewbits.formats import FLOATS
-from fewbits.schemes import SCHEMES
+from fewbits.formats.dtypes import FLOATS
+from fewbits.formats.schemes import SCHEMES
 
 BASELINE = "bf16"
 FORMATS = (BASELINE, *SCHEMES)
@@ -30,13 +30,13 @@ _TIMED_PARAMETERS = 160 << 20
 _PROBE_ROWS = 8
 
 
-class Weight(NamedTuple):
+class NamedMatrix(NamedTuple):
     name: str
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
 
 
-def generated_layer(shape: tuple[int, int] = (14336, 4096)) -> Weight:
+def generated_layer(shape: tuple[int, int] = (14336, 4096)) -> NamedMatrix:
     """An MLP layer of an 8B model: Gaussian values, with rows and columns of unequal size."""
 
     def read() -> Any:
@@ -46,10 +46,10 @@ def generated_layer(shape: tuple[int, int] = (14336, 4096)) -> Weight:
         values *= rng.lognormal(0, 0.3, shape[1]).astype(np.float32)
         return fb.cast(values, BASELINE)
 
-    return Weight("generated", shape, read)
+    return NamedMatrix("generated", shape, read)
 
 
-def checkpoint_weights(source: str) -> tuple[list[Weight], int]:
+def checkpoint_weights(source: str) -> tuple[list[NamedMatrix], int]:
     """The float matrices, each taken as (outputs, inputs), and the number of other values."""
     weights, others = [], 0
     for tensor in weights_of(Checkpoint(files.locate(source))):
@@ -67,7 +67,7 @@ def checkpoint_weights(source: str) -> tuple[list[Weight], int]:
             continue
         for index in np.ndindex(shape[:-2]):
             label = f"{name}{list(index) if index else ''}"
-            weights.append(Weight(label, shape[-2:], partial(_matrix, tensor, index)))
+            weights.append(NamedMatrix(label, shape[-2:], partial(_matrix, tensor, index)))
     if not weights:
         raise ValueError(f"{source} holds no float matrix, so there is nothing to compare.")
     return weights, others
@@ -97,13 +97,13 @@ class _Tally:
 class Comparison:
     """Call `add` for each weight, then `time` a few times for each batch size, then `report`."""
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
+    def __init__(self, weights: Sequence[NamedMatrix]) -> None:
         self._tallies = {name: _Tally() for name in FORMATS}
         self._share = _TIMED_PARAMETERS / sum(math.prod(weight.shape) for weight in weights)
         self._matrices = self._parameters = self._timed_parameters = 0
         self._skipped: list[str] = []
 
-    def add(self, weight: Weight) -> None:
+    def add(self, weight: NamedMatrix) -> None:
         values = weight.read()
         probe = _activations(_PROBE_ROWS, weight.shape[1])
         exact = fb.linear(probe, values, out_dtype="float32")

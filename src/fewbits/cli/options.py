@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 import typer
 
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Source: TypeAlias = Annotated[
+SourceArgument: TypeAlias = Annotated[
     str, typer.Argument(help="A safetensors file, a folder or a hub name.", show_default=False)
 ]
 Destination: TypeAlias = Annotated[

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fewbits as fb
-from fewbits import transfers
-from fewbits.arrays import Array, Library, device_of, library_of
-from fewbits.formats import FLOATS, in_numpy
-from fewbits.quantized import moved
-from fewbits.rounding import MODES
-from fewbits.schemes import SCHEMES
+from fewbits.arrays import transfers
+from fewbits.arrays.buffers import Array, device_of
+from fewbits.arrays.libraries import Library, library_of
+from fewbits.arrays.quantized import moved
+from fewbits.formats.dtypes import FLOATS, in_numpy
+from fewbits.formats.rounding import MODES
+from fewbits.formats.schemes import SCHEMES
 
 Values = NDArray[Any]
 _K = 416  # whole blocks of 32, and a short one of 128

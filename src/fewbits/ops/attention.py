@@ -11,25 +11,39 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fewbits import arrays, dispatch
-from fewbits.arrays import Array, Buffer, Shape, Spec, as_buffer
-from fewbits.calls import Attention, Dials, Factor, Operand, Scales
-from fewbits.cpu.attention import kernels as cpu
-from fewbits.dispatch import Operation
-from fewbits.float_mode import as_double
-from fewbits.formats import BOOL, FLOAT32, DType, Format, is_integer, working_format
-from fewbits.gpu import attention as gpu
-from fewbits.ops import gradients, outputs, ufuncs
-from fewbits.ops.evaluate import evaluate
-from fewbits.ops.fuse import Value
-from fewbits.ops.graphs import Recipe
-from fewbits.ops.pack import operand
+from fewbits.arrays.buffers import (
+    Array,
+    Buffer,
+    Spec,
+    allocate,
+    as_buffer,
+    common_device,
+    contiguous,
+    publish,
+)
+from fewbits.arrays.libraries import library_of
+from fewbits.arrays.operands import Operand, OperandData, Scales
+from fewbits.backends.cpu.attention import kernels as cpu
+from fewbits.backends.cpu.jit.compiler import host
+from fewbits.backends.gpu import attention as gpu
+from fewbits.backends.reference import attention as reference
+from fewbits.formats.dtypes import BOOL, FLOAT32, DType, Format, is_integer, working_format
+from fewbits.formats.float_mode import as_double
+from fewbits.formats.layout import Shape
+from fewbits.formats.packing import round_up
+from fewbits.ops import gradients, outputs
+from fewbits.ops.functions import ufuncs
+from fewbits.ops.functions.fuse import FusedValue
+from fewbits.ops.matmul.pack import operand
 from fewbits.ops.seeds import noise_key
-from fewbits.packing import round_up
-from fewbits.reference import attention as reference
+from fewbits.ops.tracing.evaluate import evaluate
+from fewbits.ops.tracing.graphs import Traceable
+from fewbits.plan import dispatch
+from fewbits.plan.calls import Attention, AttentionNumbers
+from fewbits.plan.dispatch import Operation
 
 Causal: TypeAlias = bool | Literal["top_left", "bottom_right"]
-Window: TypeAlias = tuple[int | None, int | None]
+SlidingWindow: TypeAlias = tuple[int | None, int | None]
 
 # A few queries' keys are split, by shape alone, into about this many tasks of at least that many.
 _FEW_ROWS, _ENOUGH_TASKS, _SHORTEST_SPLIT = 16, 256, 1024
@@ -37,7 +51,7 @@ _FEW_ROWS, _ENOUGH_TASKS, _SHORTEST_SPLIT = 16, 256, 1024
 
 class _Options(NamedTuple):
     causal: Causal
-    window: Window | None
+    window: SlidingWindow | None
     softcap: bool
     dropout: bool
 
@@ -83,7 +97,7 @@ def _grouped(spec: Spec, batch: Shape, heads: int, group: int, splits: int) -> S
     return replace(spec, shape=shape, strides=(*outer, head * group, 0, head, row, column))
 
 
-def _check_types(q: Spec, k: Factor, v: Factor, mask: Spec | None, scores: Shape) -> None:
+def _check_types(q: Spec, k: Operand, v: Operand, mask: Spec | None, scores: Shape) -> None:
     if not isinstance(q.dtype, Format) or q.dtype.bits < 16:
         raise TypeError(
             f"attention: q is {q.dtype}, but must be a float of 16 bits or more. Cast it."
@@ -105,21 +119,21 @@ def _check_types(q: Spec, k: Factor, v: Factor, mask: Spec | None, scores: Shape
 
 
 @dataclass(frozen=True)
-class _Call(Attention):
+class _AttentionCall(Attention):
     result: Spec | None = None  # as the user sees it
 
 
 def _describe(
     name: str,
     q: Spec,
-    k: Factor,
-    v: Factor,
+    k: Operand,
+    v: Operand,
     mask: Spec | None,
     options: _Options,
     may_split: bool,
     upstream: Spec | None,
-) -> _Call:
-    device = arrays.common_device(name, q, k.codes, v.codes, mask)
+) -> _AttentionCall:
+    device = common_device(name, q, k.codes, v.codes, mask)
     batch, heads, group = _shapes(q, k.codes, v.codes)
     queries, keys = q.shape[-2], k.codes.shape[-2]
     has_heads = any(len(x.shape) > 2 for x in (q, k.codes, v.codes))
@@ -136,15 +150,13 @@ def _describe(
         partial(_grouped, batch=batch, heads=heads, group=n, splits=splits) for n in (group, 1)
     )
 
-    def cached(factor: Factor) -> Factor:
+    def cached(factor: Operand) -> Operand:
         scales = factor.scales if factor.codes.size else None
         block = (1,) * (len(batch) + 3) + scales.block[-2:] if scales else ()
-        return Factor(by_key(factor.codes), Scales(by_key(scales.grid), block) if scales else None)
+        return Operand(by_key(factor.codes), Scales(by_key(scales.grid), block) if scales else None)
 
     def new(dtype: DType, count: int, length: int, width: int) -> Spec:
-        return arrays.contiguous(
-            dtype, (*batch, heads, splits, count, length, width), q.library, device
-        )
+        return contiguous(dtype, (*batch, heads, splits, count, length, width), q.library, device)
 
     def gradient(x: Spec, count: int) -> Spec:
         """Wide, if it is yet to be summed over the axes that `x` is broadcast along."""
@@ -158,7 +170,7 @@ def _describe(
         else new(q.dtype if splits == 1 else work, group, queries, result.shape[-1])
     )
     inputs = ((q, group), (k.codes, 1), (v.codes, 1))
-    return _Call(
+    return _AttentionCall(
         by_query(q),
         cached(k),
         cached(v),
@@ -176,7 +188,7 @@ def _describe(
     )
 
 
-ATTENTION = Operation("attention", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL])
+ATTENTION = Operation("attention", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)
 
 
 def _merged(parts: Any, peaks: Any, totals: Any) -> Any:
@@ -188,7 +200,7 @@ def _merged(parts: Any, peaks: Any, totals: Any) -> Any:
 
 def _inputs(
     q: Array, k: Array, v: Array, mask: Array | None
-) -> tuple[Buffer, Operand, Operand, Buffer | None]:
+) -> tuple[Buffer, OperandData, OperandData, Buffer | None]:
     read = as_buffer("attention", q), operand("attention", k), operand("attention", v)
     return *read, None if mask is None else as_buffer("attention", mask)
 
@@ -199,7 +211,7 @@ def _forward(
     v: Array,
     mask: Array | None,
     options: _Options,
-    dials: Dials,
+    dials: AttentionNumbers,
     may_split: bool = True,
 ) -> tuple[Array, Array]:
     """The result, and the statistics that its gradient needs if it was not split."""
@@ -207,20 +219,20 @@ def _forward(
     call, run = ATTENTION.plan(
         queries.spec, keys.factor, values.factor, masks and masks.spec, options, may_split, None
     )
-    assert isinstance(call, _Call)
+    assert isinstance(call, _AttentionCall)
     assert call.result
     is_split = call.q.shape[-4] > 1
-    out = arrays.allocate(call.out if is_split else call.result)
-    statistics = arrays.allocate(call.statistics)
+    out = allocate(call.out if is_split else call.result)
+    statistics = allocate(call.statistics)
     if statistics.spec.size:
         run(queries, keys, values, masks, out, statistics, dials)
     if is_split:
         parts = out.owner, statistics.owner[..., :1], statistics.owner[..., 1:]
-        out = arrays.allocate(call.result)
+        out = allocate(call.result)
         merged = out.owner.reshape(*call.out.shape[:-4], 1, *call.out.shape[-3:])
         with dispatch.same_back_end():
-            evaluate(Recipe("attention", _merged, stand_in=Value), parts, merged)
-    return arrays.publish(out), statistics.owner
+            evaluate(Traceable("attention", _merged, stand_in=FusedValue), parts, merged)
+    return publish(out), statistics.owner
 
 
 def _row_dots(a: Any, b: Any) -> Any:
@@ -229,7 +241,7 @@ def _row_dots(a: Any, b: Any) -> Any:
 
 def _backward(
     options: _Options,
-    dials: Dials,
+    dials: AttentionNumbers,
     needed: Sequence[bool],
     upstream: Array,
     q: Array,
@@ -246,10 +258,10 @@ def _backward(
         queries.spec, keys.factor, values.factor, masks and masks.spec, options, False, seen.spec
     )
     assert call.delta
-    delta, found = arrays.allocate(call.delta), tuple(map(arrays.allocate, call.gradients))
+    delta, found = allocate(call.delta), tuple(map(allocate, call.gradients))
     with dispatch.same_back_end():
         evaluate(
-            Recipe("attention", _row_dots, stand_in=Value),
+            Traceable("attention", _row_dots, stand_in=FusedValue),
             (upstream, result),
             delta.owner.reshape(result.shape[:-1]),
         )
@@ -257,8 +269,10 @@ def _backward(
     return [*(x.owner.flatten(-5, -3) for x in found), None]
 
 
-def _with_gradients(inputs: Sequence[Array | None], options: _Options, dials: Dials) -> Array:
-    if any(arrays.library_of(x) != "torch" for x in inputs if x is not None):
+def _with_gradients(
+    inputs: Sequence[Array | None], options: _Options, dials: AttentionNumbers
+) -> Array:
+    if any(library_of(x) != "torch" for x in inputs if x is not None):
         raise TypeError(
             "attention: a gradient is wanted, so every array must be a plain torch tensor. "
             "Dequantize or convert the others. For inference, call it under torch.no_grad()."
@@ -284,7 +298,7 @@ def _number(name: str, x: object, low: float, high: float, needs: str) -> float:
     return float(number)
 
 
-def _checked_window(window: object) -> Window | None:
+def _checked_window(window: object) -> SlidingWindow | None:
     if window is None:
         return None
     is_pair = isinstance(window, tuple | list) and len(window) == 2
@@ -314,7 +328,7 @@ def attention(
     mask: Array | None = None,
     causal: Causal = False,
     scale: float | None = None,
-    window: Window | None = None,
+    window: SlidingWindow | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
@@ -373,7 +387,7 @@ def attention(
         bool(cap),
         bool(chance),
     )
-    dials = Dials(scale, cap, chance, key)
+    dials = AttentionNumbers(scale, cap, chance, key)
     if not wanted:
         return _forward(q, k, v, mask, options, dials)[0]
     return _with_gradients((q, k, v, mask), options, dials)

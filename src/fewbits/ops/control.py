@@ -7,20 +7,20 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from fewbits import dispatch
-from fewbits.devices import resolve_device
-from fewbits.dispatch import Explanation, Operation
-from fewbits.formats import is_integer
-from fewbits.jit import cores
+from fewbits.arrays.devices import resolve_device
+from fewbits.formats.dtypes import is_integer
 from fewbits.ops.attention import ATTENTION
-from fewbits.ops.cast import CAST, ROUND_TO
-from fewbits.ops.evaluate import EVALUATE
-from fewbits.ops.fill import FULL
-from fewbits.ops.matmul import LINEAR, MATMUL
-from fewbits.ops.pack import PACK
-from fewbits.ops.quantize import DEQUANTIZE, QUANTIZE
-from fewbits.ops.relayout import RELAYOUT
-from fewbits.ops.step import STEP
+from fewbits.ops.convert.cast import CAST, ROUND_TO
+from fewbits.ops.convert.quantize import DEQUANTIZE, QUANTIZE
+from fewbits.ops.convert.relayout import RELAYOUT
+from fewbits.ops.functions.fill import FULL
+from fewbits.ops.matmul.pack import PACK
+from fewbits.ops.matmul.products import LINEAR, MATMUL
+from fewbits.ops.optimizers.batches import STEP
+from fewbits.ops.tracing.evaluate import EVALUATE
+from fewbits.plan import dispatch
+from fewbits.plan import threads as cores
+from fewbits.plan.dispatch import Explanation, Operation
 
 OPERATIONS: list[Operation[Any]] = [
     MATMUL,

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from fewbits.arrays import Array
+from fewbits.arrays.buffers import Array
+from fewbits.arrays.libraries import imported
 
 
 def wanted(*inputs: Array) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch is None or not torch.is_grad_enabled():
         return False
     return any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
@@ -19,7 +19,7 @@ def wanted(*inputs: Array) -> bool:
 
 @cache
 def _function() -> Any:
-    torch: Any = sys.modules["torch"]
+    torch: Any = imported("torch")
 
     class Fewbits(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod

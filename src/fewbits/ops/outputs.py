@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from fewbits import arrays, transfers
-from fewbits.arrays import Array, Buffer, Library, Shape, Spec, as_buffer
+from fewbits.arrays import transfers
+from fewbits.arrays.buffers import Array, Buffer, Spec, as_buffer, contiguous, require_storable
+from fewbits.arrays.libraries import Library, imported, library_of
 from fewbits.errors import warn
-from fewbits.formats import DType
+from fewbits.formats.dtypes import DType
+from fewbits.formats.layout import Shape
 
 
 def out_buffer(operation: str, out: Array, what: str = "out") -> Buffer:
-    library = arrays.library_of(out)
+    library = library_of(out)
     if library == "jax":
         advice = "Leave out out=." if what == "out" else "Pass a NumPy copy."
         raise TypeError(f"{operation}: {what} is a JAX array, which is immutable. {advice}")
@@ -47,7 +48,7 @@ def result_spec(
     if math.prod(shape) * dtype.itemsize >= 1 << 62:
         raise MemoryError(f"{operation}: no machine could hold a result of shape {shape}.")
     if out is None:
-        return arrays.require_storable(operation, arrays.contiguous(dtype, shape, library, device))
+        return require_storable(operation, contiguous(dtype, shape, library, device))
     if out.dtype != dtype:
         raise TypeError(f"{operation}: out is {out.dtype}, but the result is {dtype}.")
     if out.shape != shape:
@@ -96,7 +97,7 @@ def delivered(out: Array) -> Array:
 
 
 def all_delivered(written: Sequence[Array]) -> None:
-    if torch := sys.modules.get("torch"):
+    if torch := imported("torch"):
         if not all(issubclass(kind, torch.Tensor) for kind in set(map(type, written))):
             written = [x for x in written if isinstance(x, torch.Tensor)]
         torch.autograd.graph.increment_version(written)

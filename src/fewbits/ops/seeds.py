@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 
-from fewbits import dispatch, rounding
-from fewbits.arrays import Spec
+from fewbits.arrays.buffers import Spec
+from fewbits.arrays.libraries import imported
+from fewbits.formats import rounding
+from fewbits.plan import dispatch
 
 
 def noise_key(
@@ -28,7 +29,7 @@ def noise_key(
         )
     if source.library != "torch" and not (out and out.library == "torch"):
         return int.from_bytes(os.urandom(8))
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     # On the CPU, whatever the default device, since reading a number from a GPU waits for it.
     drawn = torch.empty((), dtype=torch.int64, device="cpu").random_()
     return rounding.key_of_seed(operation, drawn.item())

@@ -14,12 +14,14 @@ if importlib.util.find_spec("torch") is None:
 
 import torch
 
+from fewbits import pickles as _pickles
 from fewbits.checkpoints import files as _files
-from fewbits.schemes import ScaleRule, Scheme
+from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
-from fewbits.torch.converting import Recipe as _Recipe
+from fewbits.torch.converting import Schemes as _Recipe
 from fewbits.torch.converting import quantize_
 from fewbits.torch.functional import scaled_dot_product_attention
+from fewbits.torch.layers import _revived as _revived
 from fewbits.torch.report import LayerReport, Report
 from fewbits.torch.survey import Choice as _Choice
 from fewbits.torch.weight import PackedWeight
@@ -33,9 +35,6 @@ __all__ = [
     "quantize_",
     "scaled_dot_product_attention",
 ]
-
-# Pickles name a class by its module, so they get the one that will never move.
-LayerReport.__module__ = PackedWeight.__module__ = Report.__module__ = __name__
 
 
 def from_pretrained(
@@ -84,3 +83,13 @@ def from_pretrained(
         return pretrained.load(name, found, recipe, choice, dtype, model_class)
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None
+
+
+def _revived_model(original: type, version: int) -> Any:
+    """Pickles of packed transformers models call this, as those of layers call `_revived`."""
+    from fewbits.torch.model import revived
+
+    return revived(original, version)
+
+
+_pickles.publish(__name__, [*__all__, "_revived"])

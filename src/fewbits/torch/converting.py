@@ -10,10 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fewbits.arrays.libraries import imported
 from fewbits.checkpoints import accuracy, global_scales, models
+from fewbits.formats.schemes import (
+    ScaleRule,
+    Scheme,
+    has_global_scale,
+    resolve_rule,
+    resolve_scheme,
+)
 from fewbits.ops.control import explain
-from fewbits.ops.quantize import quantize
-from fewbits.schemes import ScaleRule, Scheme, has_global_scale, resolve_rule, resolve_scheme
+from fewbits.ops.convert.quantize import quantize
 from fewbits.torch.products import project
 from fewbits.torch.report import TIED, LayerReport, Report
 from fewbits.torch.survey import Choice, Use, install_all, uses_of
@@ -24,7 +31,7 @@ def _values(weight: Tensor) -> Tensor:
     return weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
 
 
-class Recipe(NamedTuple):
+class Schemes(NamedTuple):
     """What the weights become."""
 
     scheme: Scheme
@@ -32,9 +39,9 @@ class Recipe(NamedTuple):
     tied: Scheme | None
 
     @staticmethod
-    def of(operation: str, scheme: object, rule: ScaleRule | None, tied: object) -> Recipe:
+    def of(operation: str, scheme: object, rule: ScaleRule | None, tied: object) -> Schemes:
         resolve_rule(operation, record := resolve_scheme(operation, scheme), rule)
-        return Recipe(record, rule, None if tied is None else resolve_scheme(operation, tied))
+        return Schemes(record, rule, None if tied is None else resolve_scheme(operation, tied))
 
     def scheme_of(self, uses: Sequence[Use]) -> Scheme:
         is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
@@ -79,7 +86,7 @@ def nothing_to_do(operation: str, reasons: Sequence[str | None]) -> ValueError:
 
 
 def _convert(
-    uses: list[Use], recipe: Recipe, skipped: str | None, global_scale: float | None
+    uses: list[Use], recipe: Schemes, skipped: str | None, global_scale: float | None
 ) -> LayerReport:
     first, error, kernel = uses[0], None, None
     shape, before = tuple(first.weight.shape), first.weight.nbytes
@@ -123,7 +130,7 @@ def quantize_(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
-    recipe = Recipe.of("quantize_", scheme, scale_rule, tied_scheme)
+    recipe = Schemes.of("quantize_", scheme, scale_rule, tied_scheme)
     choice = Choice.of("quantize_", filter, exclude)
     choice.warn_of_typos("quantize_", weights := uses_of(model))
     reasons = [
@@ -140,7 +147,7 @@ def quantize_(
     try:
         layers = tuple(_convert(uses, recipe, why, scales.get(uses[0].name)) for uses, why in pairs)
     finally:
-        if "transformers" in sys.modules:
+        if imported("transformers"):
             from fewbits.torch.model import adopt
 
             adopt(model)

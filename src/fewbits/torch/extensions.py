@@ -22,7 +22,7 @@ from fewbits.torch import saving
 from fewbits.torch.products import autocast
 
 NAME = "fewbits"
-_Contents: TypeAlias = tuple[dict[str, Tensor] | None, dict[str, str]]
+_StateAndMetadata: TypeAlias = tuple[dict[str, Tensor] | None, dict[str, str]]
 
 
 def _attention(
@@ -98,10 +98,10 @@ def describe(config: Any, settings: dict[str, Any]) -> None:
     vars(config).pop("quantization_config", None)
     if described := settings.get("quantization_config"):
         is_refused = WEIGHTS_KEY in settings
-        config.quantization_config = Config(**{"quant_method": None} if is_refused else described)
+        config.quantization_config = {"quant_method": None} if is_refused else described
 
 
-def _of_an_old_pickle(model: Any) -> _Contents:
+def _of_an_old_pickle(model: Any) -> _StateAndMetadata:
     """A model that was pickled without `PackedModel` is saved by transformers' own method.
 
     That renames whatever it is given, which must not happen a second time.
@@ -120,7 +120,7 @@ def _of_an_old_pickle(model: Any) -> _Contents:
 
 class Quantizer(HfQuantizer):
     _conversions: dict[str, Callable[[Tensor], Tensor]]
-    _given: _Contents | None = None
+    _given: _StateAndMetadata | None = None
 
     def validate_environment(self, *_: Any, **__: Any) -> None:
         if not isinstance(self.quantization_config, Loading):
@@ -147,7 +147,7 @@ class Quantizer(HfQuantizer):
         finally:
             self._given = None
 
-    def get_state_dict_and_metadata(self, model: Any) -> _Contents:
+    def get_state_dict_and_metadata(self, model: Any) -> _StateAndMetadata:
         return self._given or _of_an_old_pickle(model)
 
     def is_serializable(self) -> bool:

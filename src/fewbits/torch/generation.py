@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from fewbits.schemes import in_words
+from fewbits.formats.schemes import in_words
 from fewbits.torch.report import TIED
 from fewbits.torch.survey import Choice, packed_uses, uses_of
 from fewbits.torch.weight import PackedWeight, scheme_of

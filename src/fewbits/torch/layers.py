@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewbits.arrays.libraries import imported
 from fewbits.errors import require_version
 from fewbits.torch import operators, state
 from fewbits.torch.products import autocast, look_up, project
@@ -22,7 +22,7 @@ _VERSION_KEY, _SCHEMES_KEY = "fewbits_version", "fewbits_schemes"  # in a state 
 
 def is_conv1d(module: nn.Module) -> bool:
     """transformers' linear layer whose weight is (inputs, outputs)."""
-    kind = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    kind = getattr(imported("transformers.pytorch_utils"), "Conv1D", None)
     return kind is not None and isinstance(module, kind)
 
 

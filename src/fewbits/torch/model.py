@@ -25,7 +25,7 @@ from fewbits.checkpoints import atomic, files, folders
 from fewbits.checkpoints.save import write_json
 from fewbits.checkpoints.settings import Settings
 from fewbits.errors import require_version, warn
-from fewbits.torch import saving
+from fewbits.torch import _revived_model, saving
 from fewbits.torch.extensions import NAME, Config, Quantizer, describe
 from fewbits.torch.layers import packed_weights
 from fewbits.torch.survey import Use, install_all, packed_uses, uses_of
@@ -41,7 +41,9 @@ class PackedModel(_Mixin):
     _original: type
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _revived, (self._original, _PICKLE_VERSION), self.__getstate__()
+        everything: Any = self.__getstate__()
+        attributes = {key: x for key, x in everything.items() if key != "hf_quantizer"}
+        return _revived_model, (self._original, _PICKLE_VERSION), attributes
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT's `modules_to_save` are copies to train, but it unfreezes only their parameters."""
@@ -243,10 +245,12 @@ def _packed_class(original: Any) -> Any:
     return type(original.__name__, (PackedModel, original), {"_original": original, **names})
 
 
-def _revived(original: Any, version: int) -> Any:
-    """Pickles call this by name."""
+def revived(original: Any, version: int) -> Any:
+    """An empty model, for a pickle to fill."""
     require_version("a pickled model", version, _PICKLE_VERSION)
-    return object.__new__(_packed_class(original))
+    model = object.__new__(_packed_class(original))
+    model.__dict__["hf_quantizer"] = Quantizer(Config())
+    return model
 
 
 def adopt(model: nn.Module) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +14,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fewbits.calls import Rates, Role, Rule, UpdateMode
+from fewbits.arrays.libraries import imported
 from fewbits.errors import require_version
-from fewbits.formats import is_integer
-from fewbits.ops import optimizers
-from fewbits.ops import step as steps
+from fewbits.formats.dtypes import is_integer
+from fewbits.ops.optimizers import batches as steps
+from fewbits.ops.optimizers import steps as optimizers
+from fewbits.plan.calls import Rates, Role, Rule, UpdateMode
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
@@ -228,7 +228,7 @@ def _zeros(param: Tensor, group: _State, name: str) -> Tensor:
 
 
 def _sharded_type() -> Any:
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return getattr(imported("torch.distributed.tensor"), "DTensor", None)
 
 
 def _local(x: Any, param: Any) -> Any:

@@ -15,21 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewbits.arrays.quantized import Quantized, blank
 from fewbits.checkpoints import files, llama4, models
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Weight
-from fewbits.ops.interop import to_torch
-from fewbits.quantized import Quantized, blank
-from fewbits.schemes import Scheme
+from fewbits.formats.schemes import Scheme
+from fewbits.ops.convert.interop import to_torch
 from fewbits.torch import extensions, settings
-from fewbits.torch.converting import Recipe, nothing_to_do, trim_memory
+from fewbits.torch.converting import Schemes, nothing_to_do, trim_memory
 from fewbits.torch.model import adopt
 from fewbits.torch.survey import Choice, Use, install_all, packed_uses, uses_of
 from fewbits.torch.weight import PackedWeight, oriented, overwrite, repack, standing_for
 
 
-def _tensor(weight: Weight, config: models.Config, dtype: torch.dtype) -> Tensor:
+def _tensor(weight: Weight, config: models.ModelConfig, dtype: torch.dtype) -> Tensor:
     value = weight.read_plain()
     if not isinstance(value, Quantized):
         plain: Tensor = to_torch(np.require(value, requirements="A"))
@@ -41,7 +41,9 @@ def _tensor(weight: Weight, config: models.Config, dtype: torch.dtype) -> Tensor
     return standing_for(value, models.is_gpt_oss_experts(weight.name, value.shape, config), dtype)
 
 
-def _state_dict(weights: list[Weight], config: models.Config, dtype: torch.dtype) -> dict[str, Any]:
+def _state_dict(
+    weights: list[Weight], config: models.ModelConfig, dtype: torch.dtype
+) -> dict[str, Any]:
     """As the dense model's checkpoint would be."""
     state = {weight.name: _tensor(weight, config, dtype) for weight in weights}
     for name, experts in llama4.stacks(state).items() if llama4.applies(config) else ():
@@ -58,7 +60,7 @@ class _Arrival(NamedTuple):
 
 
 class _Loader:
-    def __init__(self, weights: list[Weight], recipe: Recipe | None, choice: Choice) -> None:
+    def __init__(self, weights: list[Weight], recipe: Schemes | None, choice: Choice) -> None:
         self._recipe, self._choice = recipe, choice
         self.faults: list[str] = []  # raised within transformers, they would become long reports
         self._joined: dict[str, tuple[str, ...]] = {}
@@ -88,7 +90,7 @@ class _Loader:
         }
 
     def _convert(
-        self, uses: list[Use], shape: torch.Size, recipe: Recipe | None, x: Tensor
+        self, uses: list[Use], shape: torch.Size, recipe: Schemes | None, x: Tensor
     ) -> Tensor:
         if x.shape != shape:
             self.faults.append(
@@ -111,7 +113,7 @@ class _Loader:
         self.forget()
         return x
 
-    def _with_others(self, recipe: Recipe, x: Tensor, uses: list[Use]) -> PackedWeight:
+    def _with_others(self, recipe: Schemes, x: Tensor, uses: list[Use]) -> PackedWeight:
         """A packed weight that gets its values once all those that it is joined to have come."""
         names, is_flipped = self._joined[uses[0].name], uses[0].is_flipped
         shape = tuple((x.mT if is_flipped else x).shape)
@@ -123,7 +125,7 @@ class _Loader:
         return packed
 
     @staticmethod
-    def _fill(recipe: Recipe, arrivals: list[_Arrival]) -> None:
+    def _fill(recipe: Schemes, arrivals: list[_Arrival]) -> None:
         scale = recipe.shared_scale(arrival.dense for arrival in arrivals)
         for dense, uses, packed in arrivals:
             overwrite(packed, recipe.apply(dense, uses, scale)[0])
@@ -148,7 +150,7 @@ class _Loader:
 def load(
     name: str | os.PathLike[str],
     found: files.Files,
-    recipe: Recipe | None,
+    recipe: Schemes | None,
     choice: Choice,
     dtype: torch.dtype | None,
     model_class: Any,

@@ -7,11 +7,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fewbits.ops.interop import to_torch
-from fewbits.ops.matmul import linear, matmul
-from fewbits.ops.pack import Packed
-from fewbits.ops.quantize import dequantize
-from fewbits.quantized import Quantized
+from fewbits.arrays.quantized import Quantized
+from fewbits.ops.convert.interop import to_torch
+from fewbits.ops.convert.quantize import dequantize
+from fewbits.ops.matmul.pack import Packed
+from fewbits.ops.matmul.products import linear, matmul
 
 Piece: TypeAlias = Quantized | Packed
 # A matrix is one piece, or several below each other where a file held them apart.

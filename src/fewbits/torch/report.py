@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from fewbits.schemes import Scheme, in_words
+from fewbits.formats.schemes import Scheme, in_words
 
 # A head's errors go straight into the logits, so it gets the 8-bit format with the most mantissa.
 # Powers of two round a column that is nearly constant alike in every row, and softmax ignores that.

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from fewbits import rearranging, transfers
+from fewbits.arrays import rearranging, transfers
 from fewbits.checkpoints import llama4, models, placement, readers
 from fewbits.checkpoints.contents import Contents
 from fewbits.checkpoints.conventions import compressed_tensors
-from fewbits.checkpoints.source import Value
+from fewbits.checkpoints.source import StoredValue
 from fewbits.errors import warn
-from fewbits.ops.interop import to_torch
+from fewbits.ops.convert.interop import to_torch
 from fewbits.torch.layers import dense_state_dict
 from fewbits.torch.weight import PackedWeight, oriented, portable, scheme_of
 
@@ -53,12 +53,12 @@ def _with_llama4_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def _dense(x: Tensor) -> Value:
+def _dense(x: Tensor) -> StoredValue:
     values = x.dequantize() if isinstance(x, PackedWeight) else x.detach()
     return transfers.fetch("save_pretrained", values)
 
 
-def _value(name: str, x: Tensor, config: models.Config) -> Value:
+def _value(name: str, x: Tensor, config: models.ModelConfig) -> StoredValue:
     if isinstance(x, PackedWeight):
         weight = oriented(x, models.is_gpt_oss_experts(name, tuple(x.shape), config))
         matrices = weight._matrices if weight is not None else []

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewbits.arrays.quantized import Quantized, global_factor, moved
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
-from fewbits.ops.pack import Packed
-from fewbits.quantized import Quantized, global_factor, moved
-from fewbits.schemes import has_global_scale
+from fewbits.formats.schemes import has_global_scale
+from fewbits.ops.matmul.pack import Packed
 from fewbits.torch.weight import PackedWeight, changed, pieces, portable, requantized, scheme_of
 
 VERSION = 2  # which added the guard

@@ -13,13 +13,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fewbits import rearranging
+from fewbits.arrays import rearranging
+from fewbits.arrays.quantized import Quantized, global_factor
 from fewbits.errors import PerformanceWarning, warn
-from fewbits.ops.interop import to_torch
-from fewbits.ops.pack import Packed, operand, pack, unpacked
-from fewbits.ops.quantize import dequantize, quantize
-from fewbits.quantized import Quantized, global_factor
-from fewbits.schemes import Scheme, has_global_scale
+from fewbits.formats.schemes import Scheme, has_global_scale
+from fewbits.ops.convert.interop import to_torch
+from fewbits.ops.convert.quantize import dequantize, quantize
+from fewbits.ops.matmul.pack import Packed, operand, pack, unpacked
 from fewbits.torch import operators
 from fewbits.torch.products import Matrix, Piece, autocast, combine, look_up, project
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Source, Weight, fp8_format, require_shape, scaled
-from fewbits.layout import LAYOUTS, Placement
-from fewbits.packing import Bits, round_up
-from fewbits.schemes import SCHEMES, Scheme, grid_shape
+from fewbits.formats.layout import LAYOUTS, Placement
+from fewbits.formats.packing import Bits, round_up
+from fewbits.formats.schemes import SCHEMES, Scheme, grid_shape
 
 NAME = "ComfyUI"
 _HEADER_KEY = "_quantization_metadata"

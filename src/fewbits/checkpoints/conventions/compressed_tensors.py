@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints.container import Stored
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Parts, Source, Weight, fp8_format, is_fp8, scaled
-from fewbits.formats import E4M3FN, E8M0, FLOAT32
-from fewbits.quantized import Quantized
-from fewbits.schemes import SCHEMES, Scheme
+from fewbits.formats.dtypes import E4M3FN, E8M0, FLOAT32
+from fewbits.formats.schemes import SCHEMES, Scheme
 
 NAME = "compressed-tensors"
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}

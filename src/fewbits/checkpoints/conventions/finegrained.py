@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from fewbits.checkpoints.container import FP4, Stored
 from fewbits.checkpoints.source import Source, Weight, fp8_format, holds_exponents, is_fp8, scaled
-from fewbits.formats import E8M0
-from fewbits.schemes import SCHEMES, Scheme
+from fewbits.formats.dtypes import E8M0
+from fewbits.formats.schemes import SCHEMES, Scheme
 
 NAME = "fine-grained FP8"
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints.source import Parts, Source, Weight, scaled
-from fewbits.quantized import Quantized
-from fewbits.schemes import SCHEMES
+from fewbits.formats.schemes import SCHEMES
 
 NAME = "gpt-oss"
 

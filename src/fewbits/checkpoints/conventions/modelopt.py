@@ -16,7 +16,7 @@ from fewbits.checkpoints.source import (
     require_shape,
     scaled,
 )
-from fewbits.schemes import Scheme, grid_shape
+from fewbits.formats.schemes import Scheme, grid_shape
 
 NAME = "ModelOpt"
 

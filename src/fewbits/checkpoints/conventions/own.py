@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints import container
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.checkpoints.source import Parts, Source, Value, Weight, plain, scaled
+from fewbits.checkpoints.source import Parts, Source, StoredValue, Weight, plain, scaled
 from fewbits.errors import require_version
-from fewbits.formats import FLOATS, in_numpy
-from fewbits.ops.blocked import Blocked, described, description
-from fewbits.quantized import Quantized
-from fewbits.schemes import Scheme
+from fewbits.formats.dtypes import FLOATS, in_numpy
+from fewbits.formats.schemes import Scheme
+from fewbits.ops.convert.blocked import Blocked, described, description
 
 NAME = "fewbits"
 # Version 2 added layouts, and 3 guards. A file with neither is written as version 1.
@@ -97,7 +97,7 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
     return weight._replace(read=read)
 
 
-def parts_of(name: str, value: Value) -> Parts:
+def parts_of(name: str, value: StoredValue) -> Parts:
     """Under names that no other loader could take for the weight itself."""
     if isinstance(value, Blocked):
         storage, is_known = value.storage, value.dtype.name in container.WRITABLE
@@ -113,7 +113,7 @@ def parts_of(name: str, value: Value) -> Parts:
     return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
 
 
-def entry_of(value: Value, stored: Parts) -> dict[str, Any]:
+def entry_of(value: StoredValue, stored: Parts) -> dict[str, Any]:
     parts = {part: tensor for part, (tensor, _) in stored.items()}
     if isinstance(value, Blocked):
         dtype = {} if value.dtype.name in container.WRITABLE else {"dtype": value.dtype.name}

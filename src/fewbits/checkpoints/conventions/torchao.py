@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Source, Weight, fp8_format, scaled
-from fewbits.schemes import Scheme
+from fewbits.formats.schemes import Scheme
 
 NAME = "torchao"
 

@@ -1,0 +1,106 @@
+"""Indexing codes and their scales together."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewbits.formats.packing import Bits
+from fewbits.formats.schemes import WHOLE, Scheme, block_shape
+
+
+class QuantizedParts(NamedTuple):
+    data: Any  # NumPy's, or an array on a GPU
+    scale: Any
+    scheme: Scheme
+    shape: tuple[int, ...]
+
+
+def take(parts: QuantizedParts, key: tuple[Any, ...]) -> QuantizedParts:
+    """NumPy's indexing, on every axis but the last. No value changes."""
+    data, scale, scheme, shape = parts
+    *leading, last = _spelled_out(key, len(shape))
+    length, stored, blocks = _columns(last, scheme, shape[-1])
+    data = _pick(data, leading, stored)
+    if scheme.block is None:
+        scale = scale.reshape((1,) * data.ndim)
+    elif len(shape) == 1 or scheme.block[0] == 1:
+        scale = _pick(scale, leading, blocks)
+    elif (rows := _whole_blocks(leading[-1], shape[-2], scheme.block[0] or WHOLE)) is not None:
+        scale = _pick(scale, [*leading[:-1], rows], blocks)
+    else:  # the rows part from their blocks, so each takes a copy of its scales
+        lines = np.arange(math.prod(scale.shape[:-1])).reshape(scale.shape[:-1])
+        line = lines[..., np.arange(shape[-2]) // (scheme.block[0] or WHOLE)][tuple(leading)]
+        scale = _pick(scale.reshape(lines.size, scale.shape[-1]), [line], blocks)
+        scheme = Scheme(scheme.element, (1, scheme.block[1]), scheme.scale)
+    return QuantizedParts(data, scale, scheme, (*data.shape[:-1], length))
+
+
+def _pick(array: Any, leading: list[Any], last: slice) -> Any:
+    """NumPy's `array[*leading, last]`, also for libraries that read some indices differently."""
+    if isinstance(array, np.ndarray) or all(map(_is_plain, (*leading, last))):
+        return array[(*leading, last)]
+    axes = np.indices(array.shape[:-1], sparse=True)
+    rows = [np.broadcast_to(axis[..., None], (*array.shape[:-1], 1)) for axis in axes]
+    rows = [np.array(row[(*leading, slice(None))]) for row in rows]
+    if _is_plain(last):
+        return array[(*(row[..., 0] for row in rows), last)]
+    return array[(*rows, np.arange(*last.indices(array.shape[-1])))]
+
+
+def _is_plain(item: object) -> bool:
+    forward = isinstance(item, slice) and (item.step is None or item.step > 0)
+    return (
+        forward or type(item) is int or isinstance(item, np.integer) or item is None or item is ...
+    )
+
+
+def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
+    """With the ellipsis, written or implied, as slices."""
+    items = [np.asarray(item) if isinstance(item, list) and item else item for item in key]
+    axes = sum(
+        np.ndim(item) if np.asarray(item).dtype == bool else 1
+        for item in items
+        if item is not None and item is not ...
+    )
+    if axes > rank or not rank:
+        raise IndexError(f"Quantized: too many indices for an array of {rank} axes.")
+    at, *others = [i for i, item in enumerate(items) if item is ...] or [len(items)]
+    if others:
+        raise IndexError("Quantized: an index can have only one ellipsis.")
+    # An empty one still stands between the arrays on either side, which changes what they mean.
+    filling: list[Any] = [slice(None)] * (rank - axes) or ([...] if 0 < at < len(items) - 2 else [])
+    return [*items[:at], *filling, *items[at + 1 :]]
+
+
+def _whole_blocks(item: object, length: int, block: int) -> slice | None:
+    """The scales of a slice that cuts no block but its last, if `item` is one."""
+    if not isinstance(item, slice):
+        return None
+    if block == WHOLE:
+        return slice(None)
+    start, stop, step = item.indices(length)
+    if not range(start, stop, step):
+        return slice(0)
+    return slice(start // block, -(-stop // block)) if step == 1 and start % block == 0 else None
+
+
+def _columns(item: object, scheme: Scheme, length: int) -> tuple[int, slice, slice]:
+    """The new length of the last axis, and its slices of the data and of the scales."""
+    bits, block = scheme.element.bits, block_shape(scheme, 1)[0]
+    blocks = _whole_blocks(item, length, block)
+    if blocks is not None and isinstance(item, slice):
+        start, stop, step = item.indices(length)
+        count = len(range(start, stop, step))
+        if bits == 8 or not count:
+            return count, item if count else slice(0), blocks
+        if step == 1 and start * bits % 8 == 0:
+            return count, slice(start * bits // 8, *Bits(bits).storage_shape((stop,))), blocks
+    grain = math.lcm(Bits(bits).codes_per(8), 1 if block == WHOLE else block)
+    needs = f" of step 1 that starts at a multiple of {grain}" if grain > 1 else ""
+    raise IndexError(
+        f"Quantized: the last axis is indexed by {item!r}, but in {scheme} it takes only a "
+        f"slice{needs}. Index the result of dequantize() instead."
+    )

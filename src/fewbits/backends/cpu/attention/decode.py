@@ -1,0 +1,170 @@
+"""A few queries on a long sequence. A task reads each key once, for its whole group of heads.
+
+Too few to fill the lanes, the queries stay rows, and the keys go across the lanes instead.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fewbits.backends.cpu import scales
+from fewbits.backends.cpu.attention.parts import TILE_ROWS
+from fewbits.backends.cpu.attention.task import AttentionTask, AttentionVariant
+from fewbits.backends.cpu.decode import decode
+from fewbits.backends.cpu.jit.compiler import Target, routine
+from fewbits.backends.cpu.jit.ir import Function, Value, reduce, shuffle
+from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
+from fewbits.backends.cpu.primitives import multiply_add
+from fewbits.backends.shared.attention import HIDDEN, base_of, biased, inverse, marked
+from fewbits.backends.shared.types import F32, I64, code_type
+from fewbits.backends.shared.values import maximum, minimum
+from fewbits.formats.dtypes import FLOAT32, DType, Format
+
+MOST_ROWS = 16
+
+
+def _lane_per_vector(vectors: list[Value]) -> Value:
+    """The sum of each of as many vectors as there are lanes."""
+    lanes = vectors[0].type.lanes
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [
+            shuffle(a, b, range(0, 2 * lanes, 2)) + shuffle(a, b, range(1, 2 * lanes, 2))
+            for a, b in pairs
+        ]
+    return vectors[0]
+
+
+class Reading(NamedTuple):
+    """Keys or values that are decoded in registers, straight from their rows."""
+
+    dtype: DType
+    scale: Format | None  # one for each row
+
+
+def _rows(
+    t: AttentionTask, name: str, how: Reading | None, first: Value, count: Value
+) -> tuple[Value, Value]:
+    """The address of a block's rows, and the bytes between them."""
+    if how:
+        return t.at(name, 0, first), t.matrix[name].row
+    t.stage(name, 0, first, count, t.area["near"])
+    return t.area["near"], t.matrix[name].pitch
+
+
+def _scaler(
+    t: AttentionTask, name: str, how: Reading | None, first: Value, count: Value
+) -> Callable[[Value], Value]:
+    """What applies a block's scales to a vector with a lane for each of its rows."""
+    if not (how and how.scale):
+        return lambda values: values
+    grid, globals = t.origin[f"{name}_grid"], t.numbers.v if name == "v" else t.numbers.k
+    scales.spread(
+        t.isa.target, how.scale, grid, t.matrix[name].grid.row, globals, first, count, t.area["far"]
+    )
+    factors = t.area["far"].load(F32[t.lanes])
+    return lambda values: values * factors
+
+
+def _dots(t: AttentionTask, how: Reading | None, rows: Value, first: Value, count: Value) -> None:
+    """Of the queries with a block of keys. Meanwhile the same keys' values are fetched."""
+    f, target, area, v = t.f, t.isa.target, t.area, t.matrix["v"]
+    lanes, dtype = target.vector_bits // 32, how.dtype if how else FLOAT32
+    (source, step), pitch, keys = (
+        _rows(t, "k", how, first, count),
+        t.matrix["q"].pitch,
+        lanes // TILE_ROWS,
+    )
+    values, v_row, v_step = t.at("v", 0, first), v.row, v.column
+    with f.loop(0, rows, TILE_ROWS) as top, f.loop(0, count, keys) as j:
+        sums, queries = (
+            [f.variable(0, F32[lanes]) for _ in range(lanes)],
+            area["panel"] + top * pitch,
+        )
+        lines = [source + minimum(j + i, count - 1) * step for i in range(keys)]
+        with f.loop(0, t.matrix["k"].width, t.lanes) as d:
+            for i, line in enumerate(lines):
+                for offset in range(0, t.lanes * dtype.itemsize, 64):
+                    (values + (d * v_step + (j + i) * v_row) + offset).prefetch(2)
+                codes = (line + d * dtype.itemsize).load(code_type(dtype)[t.lanes])
+                for half, part in enumerate(decode(target, codes, dtype, FLOAT32).split(lanes)):
+                    for r, total in enumerate(sums[i::keys]):
+                        query = (queries + (4 * d + r * pitch) + 4 * half * lanes).load(F32[lanes])
+                        total.value = multiply_add(target, part, query, total.value)
+        for r, some in enumerate(_lane_per_vector([total.value for total in sums]).split(keys)):
+            (area["scores"] + 4 * ((top + r) * t.lanes + j)).store(some)
+
+
+@routine
+def few_queries(
+    f: Function, target: Target, recipe: AttentionVariant, k: Reading | None, v: Reading | None
+) -> None:
+    t = AttentionTask(f, target, recipe)
+    plan, area, panel, line = t.plan, t.area, F32[t.lanes], 4 * t.lanes
+    rows, pitch, queries = plan.group * plan.queries, t.matrix["out"].pitch, t.matrix["q"].pitch
+    padded, ones = rows + (TILE_ROWS - 1) & -TILE_ROWS, f.stack(panel)
+    ones.store(f.value(1, panel))
+    # Each row has a line of scores, one of bias, one of its running totals, and a peak.
+    totals, peaks = area["upstream"], area["other_panel"]
+    with f.loop(0, plan.group) as head:
+        t.stage("q", head, t.null, plan.queries, area["panel"] + head * plan.queries * queries)
+    start, stop = t.visible_keys(t.null, plan.queries - 1)
+    with f.loop(rows * queries, padded * queries, line) as offset:
+        (area["panel"] + offset).store(f.value(0, panel))
+    with t.attempts([(area["sums"], padded * pitch), (totals, rows * line)]) as product:
+        with f.loop(0, rows) as r:
+            (peaks + 4 * r).store(f.value(HIDDEN, F32))
+        with f.loop(start, stop, t.lanes) as j:
+            exit_if_cancelled(plan.address)
+            count, shows = minimum(stop - j, t.lanes), f.variable(0)
+            with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
+                bias = t.bias(head, i, j, count, along_keys=True)
+                (area["bias"] + (head * plan.queries + i) * line).store(bias)
+                shows.value |= t.anywhere(bias.ne(HIDDEN)).to(I64)
+            with f.when(shows.value.ne(0)):
+                _dots(t, k, rows, j, count)
+                by_key, by_value = _scaler(t, "k", k, j, count), _scaler(t, "v", v, j, count)
+                with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
+                    r = head * plan.queries + i
+                    at = area["scores"] + r * line
+                    scores = biased(
+                        t.scoring.scores(by_key(at.load(panel))),
+                        (area["bias"] + r * line).load(panel),
+                    )
+                    _raise_peak(
+                        t, scores, peaks + 4 * r, totals + r * line, area["sums"] + r * pitch
+                    )
+                    weights = t.decay(scores - base_of((peaks + 4 * r).load(F32)))
+                    (totals + r * line).store((totals + r * line).load(panel) + weights)
+                    at.store(
+                        marked(scores, t.dropped(head, i, j, along_keys=True)(by_value(weights)))
+                    )
+                (source, step), size = _rows(t, "v", v, j, count), v.dtype.itemsize if v else 4
+                with f.loop(0, t.matrix["v"].width, t.lanes) as d:
+                    sums = (area["sums"] + 4 * d, pitch, rows, count, ones)
+                    ahead = t.at("k", 0, j + t.lanes, d), t.matrix["k"].row
+                    product.call(area["scores"], line, 4, source + d * size, step, *sums, *ahead)
+    with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
+        r = head * plan.queries + i
+        total = reduce((totals + r * line).load(panel), operator.add)
+        _multiply(t, area["sums"] + r * pitch, pitch, inverse(total))
+        t.emit("out", head, i, 1, area["sums"] + r * pitch)
+        t.at("statistics", head, i, 0).store((peaks + 4 * r).load(F32))
+        t.at("statistics", head, i, 1).store(total)
+
+
+def _multiply(t: AttentionTask, address: Value, size: Value | int, factor: Value) -> None:
+    with t.f.loop(0, size, 4 * t.lanes) as offset:
+        (address + offset).store((address + offset).load(F32[t.lanes]) * factor)
+
+
+def _raise_peak(t: AttentionTask, scores: Value, peak: Value, totals: Value, sums: Value) -> None:
+    """If a score passes the row's peak, fade what has been summed so far."""
+    before = peak.load(F32)
+    with t.f.when(t.anywhere(scores > before), rare=True):
+        peak.store(after := reduce(maximum(before.splat(t.lanes), scores), maximum))
+        fade = t.decay((before - after).splat(t.lanes))
+        _multiply(t, totals, 4 * t.lanes, fade)
+        _multiply(t, sums, t.matrix["out"].pitch, fade)

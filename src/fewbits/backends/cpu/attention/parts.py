@@ -1,0 +1,125 @@
+"""The routines that every attention kernel calls: rows in, rows out, and one small product.
+
+In between, all is float32 in scratch, in rows that are padded with zeros to whole panels.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from fewbits.backends.cpu import bits, memory, scales
+from fewbits.backends.cpu.decode import Vectors, decode
+from fewbits.backends.cpu.jit.compiler import Target, routine
+from fewbits.backends.cpu.jit.ir import Function, Variable
+from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.primitives import multiply_add, panel_width
+from fewbits.backends.shared.encode import encode
+from fewbits.backends.shared.types import F32, I64, PTR, U32, code_type
+from fewbits.backends.shared.values import select
+from fewbits.formats.dtypes import FLOAT32, DType, Format
+from fewbits.formats.rounding import for_store
+
+TILE_ROWS = 4  # of a panel each, which makes half of the registers accumulators
+
+
+class MatrixAccess(Record):
+    """How to read or write one of the arrays."""
+
+    move = Field(PTR)  # `stage` or `emit`
+    head = Field()
+    row = Field()
+    column = Field()
+    width = Field()
+    pitch = Field()  # bytes between its rows in scratch
+    grid = Nested(scales.Grid)
+
+
+@routine
+def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_blocks: bool) -> None:
+    """Decode `rows` rows from `first`. Scales change along a row only if it is `in_blocks`."""
+    record, codes, first, rows, out, grid, factors, spare = f.parameters(
+        PTR, PTR, I64, I64, *[PTR] * 4
+    )
+    matrix, globals, lanes = (
+        MatrixAccess(record),
+        scales.GlobalScales(factors),
+        min(panel_width(target), 32),
+    )
+    width, pitch, row_step, step = matrix.width, matrix.pitch, matrix.row, matrix.column
+    sub_byte, is_own = scale is not None and dtype.bits < 8, matrix.grid.row.block.eq(1)
+    if scale and not in_blocks:
+        with f.when(rows > 0):
+            scales.spread(target, scale, grid, matrix.grid.row, globals, first, rows, spare)
+    with f.loop(0, rows) as r:
+        source, line = codes + (first + r) * row_step, out + r * pitch
+        if scale and in_blocks:
+            offset = Variable((first + r) * matrix.grid.row.stride)
+            with f.when(~is_own):
+                offset.value = matrix.grid.row.offset(first + r)
+            with f.when(width > 0):
+                along = (matrix.grid.column, globals, f.value(0, I64), width, spare)
+                scales.spread(target, scale, grid + offset.value, *along)
+        with f.loop(0, width, lanes) as j:
+            at = source + (j * dtype.bits >> 3 if sub_byte else j) * step
+            if sub_byte:
+                found = bits.load(at, dtype.bits, lanes, step, width - j)
+            else:
+                found = memory.load(at, code_type(dtype)[lanes], step, width - j)
+            values = decode(target, found, dtype, FLOAT32)
+            if scale:
+                values *= (
+                    (spare + 4 * j).load(F32[lanes]) if in_blocks else (spare + 4 * r).load(F32)
+                )
+            (line + 4 * j).store(values)
+            with f.when(width - j < lanes, rare=True):
+                (line + 4 * j).store(select(memory.first_lanes(width - j, lanes), values, 0.0))
+        with f.loop((width + (lanes - 1) & -lanes) * 4, pitch, 4 * lanes) as offset_:
+            (line + offset_).store(f.value(0, F32[lanes]))
+
+
+@routine
+def emit(f: Function, target: Target, dtype: DType) -> None:
+    """The inverse of `stage`."""
+    record, codes, first, rows, staged = f.parameters(PTR, PTR, I64, I64, PTR)
+    matrix, lanes = MatrixAccess(record), min(panel_width(target), 32)
+    with f.loop(0, rows) as r, f.loop(0, matrix.width, lanes) as j:
+        values = (staged + (r * matrix.pitch + 4 * j)).load(F32[lanes])
+        result = encode(Vectors(target), values, dtype, for_store(dtype))
+        at = codes + ((first + r) * matrix.row + j * matrix.column)
+        memory.store(at, result, matrix.column, matrix.width - j)
+
+
+@routine
+def product(
+    f: Function, target: Target, marks: Literal["a", "b"] | None, streamed: DType | None
+) -> None:
+    """`c = keep * c + a @ b`, a panel wide. A -0 in the operand that `marks` skips its term.
+
+    Each row of `c` is multiplied by the one panel at `keep`, or starts from zero if that is null.
+    `b` may be `streamed` codes. Then it is also given memory to ask for, and the step through that.
+    """
+    a, a_row, a_step, b, b_step, c, c_row, rows, depth, keep, *ahead = f.parameters(
+        PTR, I64, I64, PTR, I64, PTR, I64, I64, I64, PTR, *[PTR, I64] * bool(streamed)
+    )
+    panel = F32[panel_width(target)]
+    with f.loop(0, rows, TILE_ROWS) as top:
+        sums, lines = [f.variable(0, panel) for _ in range(TILE_ROWS)], a + top * a_row
+        with f.loop(0, depth) as k:
+            codes = (b + k * b_step).load(code_type(streamed or FLOAT32)[panel.lanes])
+            right, column = decode(target, codes, streamed or FLOAT32, FLOAT32), lines + k * a_step
+            for offset in (0, 64) * bool(streamed):
+                (ahead[0] + k * ahead[1] + offset).prefetch(2)
+            for r, total in enumerate(sums):
+                left = (column + r * a_row).load(F32).splat(panel.lanes)
+                added = multiply_add(target, left, right, total.value)
+                if marks:
+                    added = select(
+                        (left if marks == "a" else right).view(U32).eq(1 << 31), total.value, added
+                    )
+                total.value = added
+        with f.when(keep.to(I64).ne(0)):
+            for r, total in enumerate(sums):
+                before = (c + (top + r) * c_row).load(panel)
+                total.value = multiply_add(target, before, keep.load(panel), total.value)
+        for r, total in enumerate(sums):
+            (c + (top + r) * c_row).store(total.value)

@@ -1,0 +1,220 @@
+"""The cast kernel, which with scales also quantizes and dequantizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from fewbits.arrays.buffers import Buffer
+from fewbits.arrays.operands import NO_GLOBALS, Globals
+from fewbits.backends.cpu import bits, memory, scales
+from fewbits.backends.cpu.decode import Vectors
+from fewbits.backends.cpu.jit.compiler import Routine, Target, routine
+from fewbits.backends.cpu.jit.ir import Function, Value, Variable
+from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.memory import Strides, strides_of
+from fewbits.backends.cpu.tiling import TaskTile, Tiling, locate, tiling_of
+from fewbits.backends.shared.encode import noise
+from fewbits.backends.shared.scaling import Conversion, convert
+from fewbits.backends.shared.types import F32, I64, PTR, U64, code_type
+from fewbits.backends.shared.values import minimum, select
+from fewbits.formats.dtypes import DType
+from fewbits.formats.packing import round_up
+from fewbits.plan.calls import Cast
+from fewbits.plan.dispatch import Runner
+from fewbits.plan.walk import Walk, walk_of, with_long_rows
+
+_PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
+_STREAM_FROM = 32 << 20  # output bytes, past which no last-level cache would keep them
+
+
+Factors: TypeAlias = Callable[[Value], Value | None]
+
+
+class CastArguments(Record):
+    """Followed by whatever the plan's `choose` needs."""
+
+    source = Field(PTR)
+    out = Field(PTR)
+    grid = Field(PTR)
+    key = Field(U64)
+    globals = Nested(scales.GlobalScales)
+
+
+class CastParameters(Record):
+    """Followed by the tiling."""
+
+    source = Nested(Strides)
+    out = Nested(Strides)
+    index = Nested(Strides)
+    grid = Nested(scales.Grid)
+    ahead = Field()  # bytes to prefetch
+    stream = Field()
+    # If not null, fills a line of the grid just before it is read. It is called with (arguments,
+    # plan, the source's corner, rows, first column, columns, the line, scratch).
+    choose = Field(PTR)
+
+
+class _CastVariant(NamedTuple):
+    """The part of a `Cast` that the code is specialized on."""
+
+    how: Conversion
+    coarse: bool
+    sub_byte_source: bool
+    sub_byte_out: bool
+
+
+def _along(index: Value, step: Value, dtype: DType, sub_byte: bool) -> Value:
+    return (index * dtype.bits >> 3 if sub_byte else index) * step
+
+
+def _factors(recipe: _CastVariant, block: Value, column: Value, line: Value, lanes: int) -> Factors:
+    """How to read the scales of the vector at an offset from `column`."""
+    if not recipe.how.scale:
+        return lambda _: None
+    if not recipe.coarse:
+        return lambda j: (line + 4 * j).load(F32[lanes])
+    return lambda j: scales.coarse(line, block, (column & (block - 1)) + j, lanes)
+
+
+def _row(
+    target: Target,
+    recipe: _CastVariant,
+    plan: CastParameters,
+    key: Value,
+    starts: tuple[Value, Value, Value],
+    columns: Value,
+    factors: Factors,
+    lost: Variable,
+) -> None:
+    """Convert one row of a tile, given where its source, output and logical index start."""
+    f, lanes, (source, out, index) = key.f, _lanes(target, recipe), starts
+    source_step, out_step, index_step = plan.source.column, plan.out.column, plan.index.column
+    size, ahead = recipe.how.out.itemsize, plan.ahead
+    # To stream, a short first vector brings the output to alignment. That would cut across blocks
+    # and bytes, so scaled casts, whose output is always new memory, leave the code out.
+    alignment = min(64, lanes * size)
+    misalignment = out.to(I64) & (alignment - 1)
+    stream = plan.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not recipe.how.scale)
+    head = ((0 - misalignment) & (alignment - 1)) // size
+    done, step = f.variable(0), Variable(select(stream & (head > 0), head, lanes))
+    with f.repeat(lambda: done.value < columns):
+        j = done.value
+        count = minimum(step.value, columns - j)
+        codes_at = source + _along(j, source_step, recipe.how.source, recipe.sub_byte_source)
+        out_at = out + _along(j, out_step, recipe.how.out, recipe.sub_byte_out)
+        for offset in range(0, lanes * recipe.how.source.itemsize, 64):
+            (codes_at + ahead + offset).prefetch()
+        if recipe.sub_byte_source:
+            codes = bits.load(codes_at, recipe.how.source.bits, lanes, source_step, count)
+        else:
+            codes = memory.load(codes_at, code_type(recipe.how.source)[lanes], source_step, count)
+        random = None
+        if recipe.how.rounding.mode == "stochastic":
+            offsets = f.vector(I64, range(lanes)) * index_step
+            random = noise((offsets + (index + j * index_step)).to(U64), key)
+        watch = partial(memory.note_nan, lost, count)
+        result = convert(Vectors(target), recipe.how, codes, factors(j), random, watch)
+        if recipe.sub_byte_out:
+            bits.store(out_at, result, recipe.how.out.bits, out_step, count)
+        else:
+            streamed = stream & count.eq(lanes)
+            with f.when(streamed):
+                out_at.stream(result)
+            with f.when(~streamed):
+                memory.store(out_at, result, out_step, count)
+        done.value, step.value = j + count, f.value(lanes, I64)
+
+
+def tile_of(arguments: CastArguments, plan: CastParameters, task: Value) -> TaskTile:
+    """The origins are those of the source, the output, the grid and the logical index."""
+    bases = [arguments.source, arguments.out, arguments.grid, task.f.value(0, I64)]
+    return locate(plan.end, task, bases)
+
+
+@routine
+def cast(f: Function, target: Target, recipe: _CastVariant) -> None:
+    address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
+    arguments, plan = CastArguments(address), CastParameters(plan_address)
+    top, rows, column, columns, (source, out, grid, index) = tile_of(arguments, plan, task)
+    source += _along(column, plan.source.column, recipe.how.source, recipe.sub_byte_source)
+    out += _along(column, plan.out.column, recipe.how.out, recipe.sub_byte_out)
+    index += column * plan.index.column
+    factors = _factors(recipe, plan.grid.column.block, column, scratch, _lanes(target, recipe))
+    lost = f.variable(0)
+    with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
+        if recipe.how.scale:
+            line = grid + plan.grid.row.offset(top + first)
+            with f.when(plan.choose.to(I64).ne(0)):
+                band = (source + (top + first) * plan.source.row, stop - first, column, columns)
+                plan.choose.call(address, plan_address, *band, line, scratch)
+            along = (line, plan.grid.column, arguments.globals, column, columns, scratch)
+            scales.spread(target, recipe.how.scale, *along, recipe.how.inverts, recipe.coarse)
+        with f.loop(top + first, top + stop) as row:
+            starts = (
+                source + row * plan.source.row,
+                out + row * plan.out.row,
+                index + row * plan.index.row,
+            )
+            _row(target, recipe, plan, arguments.key, starts, columns, factors, lost)
+    f.exit(lost.value)
+
+
+def _lanes(target: Target, recipe: _CastVariant) -> int:
+    """Enough to fill a register with the narrowest codes, or two on the slower paths."""
+    narrowest = min(recipe.how.source.itemsize, recipe.how.out.itemsize, 2)
+    quick = (
+        recipe.how.rounding.mode == "nearest"
+        and recipe.how.source.itemsize < 8 > recipe.how.out.itemsize
+    )
+    return target.vector_bits // (8 * narrowest if quick else 16)
+
+
+def converter(call: Cast, target: Target, walk: Walk, fits: bool = False) -> Routine:
+    sub_byte = (call.sub_byte_source, call.sub_byte_out)
+    coarse = walk.block[-1] >= scales.COARSE and walk.block[-1].bit_count() == 1
+    return cast(target, _CastVariant(Conversion.of(call, fits), coarse, *sub_byte))
+
+
+def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 0) -> Launch:
+    (source, out, grid, index), (rows, columns) = walk.strides, tiling.tile
+    size = call.out.dtype.itemsize
+    dense = out[-1] == size and columns >= 2048
+    ahead, row_size = _PREFETCH_AHEAD, columns * call.source.dtype.itemsize
+    if call.scales and min(rows, walk.shape[-2]) > 1:  # what comes next is below
+        ahead = -(-ahead // row_size) * source[-2]
+    plan = CastParameters.pack(
+        source=strides_of(source),
+        out=strides_of(out),
+        index=strides_of(index),
+        grid=scales.grid_of(grid, walk.block),
+        ahead=ahead,
+        stream=dense and call.out.size * size >= _STREAM_FROM,
+        choose=choose,
+    )
+    scratch = 8 * round_up(columns + 128, 64) if call.scales else 0
+    return Launch(task, plan + tiling.pack(), tiling.tasks, 0.15 * call.source.size, scratch)
+
+
+def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals) -> bytes:
+    factors = scales.GlobalScales.layout.pack(*globals)
+    return CastArguments.layout.pack(source.address, out.address, grid, key, factors)
+
+
+def prepare(call: Cast, target: Target) -> Runner:
+    walk = walk_of(call := with_long_rows(call))
+    tiling = tiling_of(walk, call.source.dtype.itemsize, scaled=call.scales is not None)
+    start = launch(call, walk, tiling, converter(call, target, walk))
+
+    def run(
+        source: Buffer,
+        out: Buffer,
+        key: int,
+        grid: Buffer | None = None,
+        globals: Globals = NO_GLOBALS,
+    ) -> bool:
+        return bool(start(arguments(source, out, key, grid.address if grid else 0, globals)))
+
+    return run

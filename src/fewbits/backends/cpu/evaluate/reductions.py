@@ -1,0 +1,325 @@
+"""Graphs with reductions: a sweep for each group of them, and a last one for the outputs.
+
+A task takes some kept positions through every sweep, while they are in its cache. Where those are
+too few to share out, the reduced axes are cut into chunks, by shape alone, and each sweep is a
+launch of its own.
+
+Vectors run along a reduced axis, and are folded at the end of each segment of it; or else along a
+strip of a kept axis, for a segment of a few rows at a time. Either way each reduction has a strip
+of totals in scratch, which in the first case is a few equal lanes. A row of one segment
+also keeps its costly values there, such as softmax's exponentials.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from fewbits.arrays.buffers import Buffer, as_buffer
+from fewbits.backends.cpu.evaluate.elementwise import PREFETCH_AHEAD
+from fewbits.backends.cpu.evaluate.operands import (
+    GraphVariant,
+    Operands,
+    argument_packer,
+    pack_strides,
+)
+from fewbits.backends.cpu.jit.compiler import Target, routine
+from fewbits.backends.cpu.jit.ir import Function, Value, Variable, reduce, shuffle
+from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.jit.record import Field, Record
+from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
+from fewbits.backends.cpu.memory import first_lanes
+from fewbits.backends.cpu.tiling import Tiling, locate
+from fewbits.backends.shared.evaluate import Evaluator, combine, type_of
+from fewbits.backends.shared.types import F32, I64, PTR, Type
+from fewbits.backends.shared.values import select
+from fewbits.formats.dtypes import FLOAT32
+from fewbits.plan.calls import Evaluate
+from fewbits.plan.dispatch import Runner
+from fewbits.plan.graph import Graph, Step, identity
+from fewbits.plan.walk import Axis, fold_of
+
+_SEGMENT, _SEGMENT_ROWS = 8192, 8  # over which a lane sums in float32
+_STRIP = 2048
+_FEW = 4  # lanes for the arithmetic that is done once a row
+_TASK = 1 << 16  # elements
+_ENOUGH_TASKS = 64
+
+
+class _ReductionArguments(Record):
+    """Followed by the operands'."""
+
+    sweep = Field()
+    partials = Field(PTR)  # every task's totals, if there are chunks
+
+
+class _ReductionParameters(Record):
+    """Followed by the strides, the tiling of tasks, and the tiling of segments."""
+
+    count = Field()
+    chunks = Field()
+    segments = Field()
+    segments_at = Field()  # an offset from the tiling of tasks
+    strip = Field()  # bytes of totals for each reduction
+
+
+def _roots(graph: Graph, sweep: int) -> list[int]:
+    if sweep < len(graph.passes):
+        return [graph.steps[number].operands[0] for number in graph.passes[sweep]]
+    return [output.step for output in graph.outputs if not output.closing]
+
+
+def _worth_keeping(graph: Graph) -> dict[int, int]:
+    """The costly float32 steps that a later sweep needs again, with the first sweep that does."""
+    first: dict[int, int] = {}
+    again = set()
+    for sweep in range(len(graph.passes) + 1):
+        roots = _roots(graph, sweep)
+        again |= set(graph.needed(roots)) - set(graph.needed(roots, first))
+        for number in set(graph.needed(roots, first)) - set(graph.steady(roots)):
+            step = graph.steps[number]
+            costly = step in graph.approximations or (
+                step.kind == "input" and step.detail[1].bits <= 8
+            )
+            first |= {number: sweep} if costly and step.work == FLOAT32 else {}
+    return {number: first[number] for number in sorted(again & set(first))}
+
+
+class _ReductionTask:
+    def __init__(
+        self, f: Function, target: Target, recipe: GraphVariant, along_reduced: bool, keeps: bool
+    ) -> None:
+        arguments, plan, self.number, self.scratch = f.parameters(PTR, PTR, I64, PTR)
+        self.f, self.graph, self.along_reduced = f, recipe.graph, along_reduced
+        self.arguments, self.plan = _ReductionArguments(arguments), _ReductionParameters(plan)
+        self.operands = Operands(target, recipe, self.arguments.end, self.plan.end)
+        self.lanes, self.slots = self.operands.lanes, self.graph.numbers("reduce", "scan")
+        self.per_position = self.operands.with_lanes(_FEW if along_reduced else self.lanes)
+        self.tile = locate(self.operands.end, self.number, self.operands.bases)
+        self.width = f.value(1, I64) if along_reduced else self.tile.rows
+        self.kept = _worth_keeping(self.graph) if keeps else {}
+        self.strip, self.split = self.plan.strip, self.plan.chunks > 1
+
+    def totals(self, number: int, j: Value, base: Value | None = None) -> Value:
+        """The address of a reduction's totals for the vector from `j`."""
+        size = max(self.graph.steps[number].work.itemsize, 1)
+        return (self.scratch if base is None else base) + (
+            self.slots.index(number) * self.strip + j * size
+        )
+
+    def type_of_totals(self, step: Step) -> Type:
+        return type_of(step.work)[self.lanes if step.kind == "scan" else self.per_position.lanes]
+
+    def load(self, number: int, j: Value, base: Value | None = None) -> Value:
+        return self.totals(number, j, base).load(self.type_of_totals(self.graph.steps[number]))
+
+    def absorb(self, number: int, j: Value, vector: Value) -> Value:
+        total = combine(self.graph.steps[number].detail, self.load(number, j), vector)
+        self.totals(number, j).store(total)
+        return total
+
+    def clear(self, numbers: Sequence[int]) -> None:
+        with self.f.loop(0, self.width, self.lanes) as j:
+            for number in numbers:
+                self.totals(number, j).store(self.neutral(self.graph.steps[number]))
+
+    def neutral(self, step: Step, of_operand: bool = False) -> Value:
+        work = self.graph.steps[step.operands[0]].work if of_operand else step.work
+        type = type_of(work)[self.lanes] if of_operand else self.type_of_totals(step)
+        return self.f.value(identity(step.detail, work), type)
+
+    def partials(self, task: Value) -> Value:
+        return self.arguments.partials + task * self.strip * len(self.slots)
+
+    def gather(self, numbers: Sequence[int]) -> None:
+        """The totals of all the chunks of this task's positions, in order."""
+        self.clear(numbers)
+        first = self.number - self.number % self.plan.chunks
+        with (
+            self.f.loop(first, first + self.plan.chunks) as task,
+            self.f.loop(0, self.width, self.lanes) as j,
+        ):
+            for number in numbers:
+                self.absorb(number, j, self.load(number, j, self.partials(task)))
+
+    def scatter(self, numbers: Sequence[int]) -> None:
+        with self.f.loop(0, self.width, self.lanes) as j:
+            for number in numbers:
+                self.totals(number, j, self.partials(self.number)).store(self.load(number, j))
+
+    def inside(self, values: Value, count: Value, step: Step) -> Value:
+        """With nothing from the lanes past the end of a reduced axis."""
+        if not self.along_reduced:
+            return values
+        kept = Variable(values)
+        with self.f.when(count < self.lanes, rare=True):
+            kept.value = select(first_lanes(count, self.lanes), values, self.neutral(step, True))
+        return kept.value
+
+    def leaf(self, j: Value, count: Value, number: int, step: Step, *operands: Value) -> Value:
+        if step.kind == "count":
+            return self.plan.count.splat(self.per_position.lanes)
+        if step.kind == "reduce":
+            return self.load(number, j)
+        sums, lanes = self.inside(operands[0], count, step), self.lanes
+        if self.along_reduced:
+            for shift in (1 << i for i in range(lanes.bit_length() - 1)):
+                sums += shuffle(self.neutral(step), sums, range(lanes - shift, 2 * lanes - shift))
+        sums = self.absorb(number, j, sums)
+        if self.along_reduced:
+            self.totals(number, j).store(shuffle(sums, sums, [lanes - 1] * lanes))
+        return sums
+
+    def at(self, places: Sequence[Value], j: Value) -> Evaluator[Value]:
+        """For what is the same all along the reduced axes, at the kept positions from `j`."""
+        operands, count = self.per_position, self.width - j
+        return operands.at(operands.root(), places, count, partial(self.leaf, j, count))
+
+    def exchange(self, evaluator: Evaluator[Value], sweep: int, i: Value) -> None:
+        """Read what earlier sweeps kept of this vector, and keep what later ones will read."""
+        for row, (number, first) in enumerate(self.kept.items()):
+            at = self.scratch + (self.strip * len(self.slots) + 4 * (row * _SEGMENT + i))
+            if first < sweep:
+                evaluator.known[number] = at.load(F32[self.lanes])
+            elif first == sweep:
+                at.store(*evaluator.values([number]))
+
+    @contextmanager
+    def segments(self, start: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
+        """Loop over this task's: where each starts, and its length."""
+        f, tile, operands = self.f, self.tile, self.operands
+        steps = operands.columns if self.along_reduced else operands.rows
+        with f.loop(tile.column, tile.column + tile.columns) as segment:
+            places, length = [Variable(place) for place in start], Variable(self.plan.count)
+            with f.when(self.plan.segments > 1):  # short rows are spared the divisions
+                exit_if_cancelled(self.plan.address)
+                found = locate(operands.end + self.plan.segments_at, segment, start)
+                length.value = found.columns
+                for place, moved in zip(
+                    places, operands.moved(found.origins, steps, found.column), strict=True
+                ):
+                    place.value = moved
+            yield [place.value for place in places], length.value
+
+    def sweep(self, start: Sequence[Value], sweep: int) -> None:
+        """Total a group of reductions or, after the last, write the outputs."""
+        f, graph, operands, along = self.f, self.graph, self.operands, self.along_reduced
+        reductions, roots = [*graph.passes, []][sweep], _roots(graph, sweep)
+        steps = [graph.steps[number] for number in reductions]
+        repeated = [i for i, same in enumerate(operands.recipe.repeated) if same and along]
+        inner, stride = (operands.columns, self.lanes) if along else (operands.rows, 1)
+        with (
+            self.segments(start) as (corner, length),
+            f.when(length > 0),
+            f.loop(0, self.width, self.lanes) as j,
+        ):
+            corner, width = operands.moved(corner, operands.columns, j), self.width - j
+            steady, outer = graph.steady(roots, repeated), operands.root()
+            for number, value in zip(steady, self.at(corner, j).values(steady), strict=True):
+                outer.known[number] = shuffle(value, value, [0] * self.lanes) if along else value
+            sums = [Variable(self.neutral(step, True)) for step in steps]
+            with f.loop(0, length, stride) as i:
+                places, count = operands.moved(corner, inner, i), length - i if along else width
+                ahead = PREFETCH_AHEAD if along else PREFETCH_AHEAD // 4
+                evaluator = operands.at(outer, places, count, partial(self.leaf, j, count), ahead)
+                self.exchange(evaluator, sweep, i)
+                for step, total, values in zip(steps, sums, evaluator.values(roots), strict=False):
+                    total.value = combine(
+                        step.detail, total.value, self.inside(values, count, step)
+                    )
+                if not reductions:
+                    operands.store(evaluator, places, count)
+            for number, step, total in zip(reductions, steps, sums, strict=True):
+                wide = total.value.to(type_of(step.work))
+                if along:
+                    wide = reduce(wide, partial(combine, step.detail)).splat(_FEW)
+                self.absorb(number, j, wide)
+
+    def finish(self, start: Sequence[Value]) -> None:
+        f, operands, closing = self.f, self.per_position, {o.closing for o in self.graph.outputs}
+        if False in closing:
+            self.clear(self.graph.numbers("scan"))
+            self.sweep(start, len(self.graph.passes))
+        if True in closing:
+            with f.when(self.tile.column.eq(0)), f.loop(0, self.width, self.lanes) as j:
+                places = operands.moved(start, operands.columns, j)
+                operands.store(self.at(places, j), places, self.width - j, closing=True)
+
+
+@routine
+def reduction(
+    f: Function, target: Target, recipe: GraphVariant, along_reduced: bool, keeps: bool
+) -> None:
+    task = _ReductionTask(f, target, recipe, along_reduced, keeps)
+    operands, tile, passes = task.operands, task.tile, recipe.graph.passes
+    with f.loop(tile.row, tile.row + tile.rows, task.width) as position:
+        start = operands.moved(
+            tile.origins, operands.rows if along_reduced else operands.columns, position
+        )
+        for i, reductions in enumerate([*passes, []]):
+            is_due = ~task.split | task.arguments.sweep.eq(i)
+            if not reductions and all(output.closing for output in recipe.graph.outputs):
+                is_due &= tile.column.eq(0)  # the other chunks have nothing to write
+            with f.when(is_due):
+                with f.when(task.split):
+                    task.gather([number for earlier in passes[:i] for number in earlier])
+                if reductions:
+                    task.clear(reductions)
+                    task.sweep(start, i)
+                    with f.when(task.split):
+                        task.scatter(reductions)
+                else:
+                    task.finish(start)
+    f.exit(operands.lost.value)
+
+
+def _tiling(
+    outer: Sequence[Axis], shape: tuple[int, int], tile: tuple[int, int], operands: int
+) -> Tiling:
+    strides = [(*(axis.strides[i] for axis in outer), 0, 0) for i in range(operands)]
+    return Tiling((*(axis.length for axis in outer), *shape), tile, strides)
+
+
+def prepare(call: Evaluate, target: Target) -> Runner:
+    (*outer, kept), (*beyond, reduced), along = fold_of(call, closing_cost=3)
+    count, operands = math.prod(call.shape[axis] for axis in call.axes), len(kept.strides)
+    segments = _tiling(
+        beyond, (1, reduced.length), (1, _SEGMENT if along else _SEGMENT_ROWS), operands
+    )
+    total = max(segments.tasks, 1)
+    width = min(kept.length, max(_TASK // max(count, 1), 1) if along else _STRIP)
+    tasks = _tiling(outer, (kept.length, total), (width, total), operands)
+    if not call.graph.numbers("scan"):
+        chunks = min(_ENOUGH_TASKS // tasks.tasks, width * count // _TASK, count // 64)
+        tasks = tasks._replace(tile=(width, -(-total // max(chunks, 1))))
+    chunks, slots = -(-total // tasks.tile[1]), len(call.graph.numbers("reduce", "scan"))
+    rows, columns = (kept.strides, reduced.strides) if along else (reduced.strides, kept.strides)
+    strip = 8 * (64 if along else -(-width // 64) * 64)
+    header = _ReductionParameters.pack(
+        count=count, chunks=chunks, segments=total, segments_at=len(tasks.pack()), strip=strip
+    )
+    plan = header + pack_strides(rows, columns) + tasks.pack() + segments.pack()
+    cost = 0.03 * call.work * (3 + len(call.graph.steps))
+    kept_rows = len(_worth_keeping(call.graph)) if along and total == 1 else 0
+    task = reduction(target, GraphVariant.of(call, columns), along, kept_rows > 0)
+    launch, pack = (
+        Launch(task, plan, tasks.tasks, cost, strip * slots + 4 * _SEGMENT * kept_rows),
+        argument_packer(call),
+    )
+    sweeps = range(len(call.graph.passes) + 1 if chunks > 1 else 1)
+
+    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
+        arguments = pack(inputs, outs, scalars)
+        partials = as_buffer(
+            call.name, np.empty(tasks.tasks * strip * slots * (chunks > 1), np.uint8)
+        )
+        lost = [
+            launch(_ReductionArguments.layout.pack(i, partials.address) + arguments) for i in sweeps
+        ]
+        return any(lost)
+
+    return run

@@ -1,0 +1,75 @@
+"""Structures that Python writes and generated code reads, declared once for both."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, ClassVar, Generic, TypeVar
+
+from fewbits.backends.cpu.jit.ir import Value
+from fewbits.backends.shared.types import F64, I64, PTR, U64, Type
+
+_CODES = {I64: "q", U64: "Q", PTR: "Q", F64: "d"}
+
+
+class Field:
+    """Eight bytes of a `Record`. Reading the attribute emits a load."""
+
+    offset: int
+
+    def __init__(self, type: Type = I64) -> None:
+        self.type = type
+        self.code = _CODES[type]
+
+    def __get__(self, record: Record, owner: type) -> Value:
+        return (record.address + self.offset).load(self.type)
+
+
+class Record:
+    """A view, from generated code, of the bytes that `pack` returns.
+
+    Subclasses list `Field`s and `Nested` records as class attributes.
+    """
+
+    _members: ClassVar[dict[str, Field | Nested[Any]]]
+    layout: ClassVar[struct.Struct]
+
+    def __init_subclass__(cls) -> None:
+        cls._members = {k: v for k, v in vars(cls).items() if isinstance(v, Field | Nested)}
+        codes = "="
+        for member in cls._members.values():
+            member.offset = struct.calcsize(codes)
+            codes += member.code
+        cls.layout = struct.Struct(codes)
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+
+    @property
+    def end(self) -> Value:
+        """The address of whatever follows the record."""
+        return self.address + self.layout.size
+
+    @classmethod
+    def offset_of(cls, name: str) -> int:
+        return cls._members[name].offset
+
+    @classmethod
+    def pack(cls, **values: float | bytes) -> bytes:
+        assert values.keys() == cls._members.keys(), values.keys() ^ cls._members.keys()
+        return cls.layout.pack(*(values[name] for name in cls._members))
+
+
+_Inner = TypeVar("_Inner", bound=Record)
+
+
+class Nested(Generic[_Inner]):
+    """A record inside another, packed from its own bytes."""
+
+    offset: int
+
+    def __init__(self, record: type[_Inner]) -> None:
+        self.record = record
+        self.code = f"{record.layout.size}s"
+
+    def __get__(self, record: Record, owner: type) -> _Inner:
+        return self.record(record.address + self.offset)

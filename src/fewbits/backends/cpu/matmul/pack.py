@@ -1,0 +1,117 @@
+"""Laying a weight out in the panels that this tier's matmul reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fewbits.arrays.buffers import allocate_aligned, contiguous
+from fewbits.arrays.operands import OperandData
+from fewbits.backends.cpu import tiers
+from fewbits.backends.cpu.decode import decode
+from fewbits.backends.cpu.jit.compiler import Target, routine
+from fewbits.backends.cpu.jit.ir import Function
+from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.matmul.reader import is_microscaled, packed_panels
+from fewbits.backends.cpu.matmul.reorder import reorder
+from fewbits.backends.cpu.memory import Strides, strides_of
+from fewbits.backends.cpu.tiling import Tiling, locate
+from fewbits.backends.shared.types import I64, PTR, code_type, uint
+from fewbits.formats.dtypes import DType, Format, Integer, max_code, sign_bit, working_format
+from fewbits.formats.packing import K_STEP, Panels, round_up
+from fewbits.plan.calls import Pack
+from fewbits.plan.dispatch import Runner
+
+_TILE_DEPTH = 1536  # whole runs of 6-bit codes
+
+
+class _PackArguments(Record):
+    source = Field(PTR)
+    out = Field(PTR)
+
+
+class _PackParameters(Record):
+    """Followed by the tiling."""
+
+    reorder = Field(PTR)
+    source = Nested(Strides)
+    panel_size = Field()
+
+
+@routine
+def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
+    """Reorder one tile, and say whether it holds an infinity or a NaN."""
+    address, plan_address, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    arguments, plan = _PackArguments(address), _PackParameters(plan_address)
+    n, outputs, k, depth, _ = locate(plan.end, task, [])
+    width, work = panels.width, working_format(dtype)
+    line, panel_size = width * dtype.itemsize, plan.panel_size
+    out = arguments.out + (n // width * panel_size + k * line)
+    strides = (plan.source.column, plan.source.row)
+    steps = (line * panels.group, panel_size)
+    plan.reorder.call(arguments.source, k, n, depth, outputs, *strides, out, *steps)
+    if isinstance(dtype, Integer):
+        return
+    special = f.variable(0)
+    with (
+        f.loop(0, (outputs + (width - 1)) // width) as panel,
+        f.loop(0, (depth + (K_STEP - 1)) & -K_STEP) as i,
+    ):
+        codes = (out + (panel * panel_size + i * line)).load(code_type(dtype)[width])
+        finite = abs(decode(target, codes, dtype, work)) <= work.max
+        special.value |= (~finite).view(uint(width)).ne(0).to(I64)
+    f.exit(special.value)
+
+
+def _all_finite(grid: NDArray[Any], fmt: Format) -> bool:
+    codes = grid.view(f"u{grid.itemsize}")
+    if fmt.specials == "fnuz":
+        return not (codes == sign_bit(fmt)).any()
+    return bool((codes & (sign_bit(fmt) - 1)).max(initial=0) <= max_code(fmt))
+
+
+def _by_blocks(grid: NDArray[Any], fmt: Format) -> NDArray[Any]:
+    """A column-major copy, in which whole panels of scales can be read.
+
+    A column is an odd number of cache lines, which keeps them out of each other's sets.
+    """
+    outputs, blocks = grid.shape
+    room = allocate_aligned(contiguous(fmt, (blocks, round_up(outputs, 64) | 64)))
+    room.owner.fill(1)
+    copy: NDArray[Any] = room.owner[:, :outputs].T
+    for start in range(0, outputs, 256):
+        copy[start : start + 256] = grid[start : start + 256]
+    return copy
+
+
+def prepare(call: Pack, target: Target) -> Runner:
+    dtype, shape = call.source.dtype, call.source.shape
+    panels = packed_panels(target, call.weight)
+    storage = contiguous(dtype, panels.placement(*shape).stored)
+    tiling = Tiling(shape, (64, _TILE_DEPTH), [])
+    plan = _PackParameters.pack(
+        reorder=reorder(target, dtype.itemsize, panels, None).address,
+        source=strides_of(call.source.strides),
+        panel_size=storage.strides[0],
+    )
+    launch = Launch(
+        pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, 0.3 * call.work
+    )
+
+    scales = call.weight.scales
+
+    def run(weight: OperandData) -> tuple[NDArray[Any], Panels, bool, NDArray[Any] | None]:
+        out = allocate_aligned(storage)
+        special = launch(_PackArguments.layout.pack(weight.codes.address, out.address))
+        if weight.grid is None or scales is None:
+            return out.owner, panels, not special, None
+        grid, fmt = weight.grid.numpy(scales.grid), scales.format
+        copy = _by_blocks(grid, fmt) if is_microscaled(call.weight) else grid.copy()
+        return out.owner, panels, not special and _all_finite(grid, fmt), copy
+
+    return run
+
+
+KERNELS = tiers.kernels(prepare)

@@ -1,0 +1,156 @@
+"""Optimizer steps: one launch for any number of parameters, each cut into tiles."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from operator import and_
+
+from fewbits.arrays.buffers import Buffer, Spec
+from fewbits.backends.cpu import memory, tiers
+from fewbits.backends.cpu.decode import Vectors
+from fewbits.backends.cpu.jit.compiler import Target, routine
+from fewbits.backends.cpu.jit.ir import Function, Value, Variable
+from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.jit.record import Field, Record
+from fewbits.backends.cpu.tiling import locate, tiling_of
+from fewbits.backends.shared import step as arithmetic
+from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
+from fewbits.backends.shared.values import select
+from fewbits.formats.dtypes import BFLOAT16
+from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
+from fewbits.plan.dispatch import Runner
+from fewbits.plan.walk import step_walk
+
+_PREFETCH_AHEAD = 1024  # bytes, measured on Zen 5
+_NUMBERS = struct.Struct(f"={len(Rates._fields)}dQ")  # and the key; then come the addresses
+
+
+class _Entry(Record):
+    """The plan is a count, one of these for each parameter, and then their shapes."""
+
+    first_task = Field()
+    salt = Field(U64)
+    first_index = Field()
+    shape = Field()  # where in the plan its row strides, column strides and tiling are
+
+
+def _find(plan: Value, task: Value) -> tuple[Value, _Entry]:
+    """The last parameter whose first task is not after this one."""
+    f = plan.f
+    low, high = f.variable(0), Variable(plan.load(I64))
+
+    def entry(number: Value) -> _Entry:
+        return _Entry(plan + (8 + number * _Entry.layout.size))
+
+    with f.repeat(lambda: high.value - low.value > 1):
+        middle = low.value + high.value >> 1
+        is_after = entry(middle).first_task > task
+        low.value, high.value = (
+            select(is_after, low.value, middle),
+            select(is_after, middle, high.value),
+        )
+    return low.value, entry(low.value)
+
+
+def _stepped(
+    target: Target,
+    rule: Rule,
+    codes: dict[Role, Value],
+    rates: dict[str, Value],
+    first: Value,
+    along: Value,
+    key: Value,
+) -> dict[Role, Value]:
+    """The new codes of a vector whose indices go from `first` in steps of `along`."""
+    lanes = codes["param"].type.lanes
+
+    def part(some: dict[Role, Value], numbers: range) -> dict[Role, Value]:
+        index = first.f.vector(U32, numbers) * along + first
+        return arithmetic.step(
+            Vectors(target), rule, some, lambda name: rates[name].splat(len(numbers)), index, key
+        )
+
+    if any(fmt != BFLOAT16 for _, fmt in rule.formats):
+        return part(codes, range(lanes))
+    # Taken as the two halves of words, bfloat16 codes widen and narrow with no shuffle.
+    even, odd = (
+        part(
+            {role: x.view(U32) >> 16 * i & 0xFFFF for role, x in codes.items()}, range(i, lanes, 2)
+        )
+        for i in (0, 1)
+    )
+    return {role: (even[role].to(U32) | odd[role].to(U32) << 16).view(U16) for role in even}
+
+
+@routine
+def step(f: Function, target: Target, rule: Rule) -> None:
+    arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    (number, entry), lanes, count = _find(plan, task), target.vector_bits // 16, len(rule.formats)
+    addresses, shape = arguments + (_NUMBERS.size + number * (8 * count)), plan + entry.shape
+    bases = [*((addresses + 8 * i).load(PTR) for i in range(count)), entry.first_index]
+    tile = locate(shape + 16 * len(bases), task - entry.first_task, bases)
+    strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
+    downs, alongs = strides[: len(bases)], strides[len(bases) :]
+    rates = {
+        name: (arguments + 8 * i).load(F64).to(float_type(rule.work))
+        for i, name in enumerate(Rates._fields)
+    }
+    key = (arguments + (_NUMBERS.size - 8)).load(U64) + entry.salt
+    sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
+    is_dense = reduce(and_, map(Value.eq, alongs, sizes))
+
+    def one_vector(starts: list[Value], j: Value, steps: Sequence[Value], left: Value) -> None:
+        places, codes = {}, {}
+        for (role, fmt), start, along in zip(rule.formats, starts, steps, strict=False):
+            at = start + j * along
+            for offset in range(0, lanes * fmt.itemsize, 64):
+                (at + (_PREFETCH_AHEAD + offset)).prefetch()
+            places[role], codes[role] = (
+                (at, along),
+                memory.load(at, code_type(fmt)[lanes], along, left),
+            )
+        first = (starts[-1] + j * alongs[-1]).to(U32)
+        results = _stepped(target, rule, codes, rates, first, alongs[-1].to(U32), key)
+        for role, result in results.items():
+            memory.store(places[role][0], result, places[role][1], left)
+
+    whole = select(is_dense, tile.columns & -lanes, 0)
+    with f.loop(tile.row, tile.row + tile.rows) as row:
+        moves = zip(tile.origins, downs, alongs, strict=True)
+        starts = [origin + (row * down + tile.column * along) for origin, down, along in moves]
+        with f.loop(0, whole, lanes) as j:
+            one_vector(starts, j, sizes, f.value(lanes, I64))
+        with f.loop(whole, tile.columns, lanes) as j:
+            one_vector(starts, j, alongs, tile.columns - j)
+
+
+@lru_cache(maxsize=4096)
+def _shape_of(specs: tuple[Spec, ...]) -> tuple[bytes, int]:
+    """And its number of tasks."""
+    walk = step_walk(specs)
+    tiling = tiling_of(walk, specs[1].dtype.itemsize, scaled=False, source=1)
+    strides = [each[axis] for axis in (-2, -1) for each in walk.strides]
+    return struct.pack(f"={len(strides)}q", *strides) + tiling.pack(), tiling.tasks
+
+
+def _prepare(call: OptimizerStep, target: Target) -> Runner:
+    entries, shapes, tasks = [], [], 0
+    offset = 8 + len(call.arrays) * _Entry.layout.size
+    for specs, (salt, first) in zip(call.arrays, call.streams, strict=True):
+        shape, count = _shape_of(specs)
+        entries.append(_Entry.pack(first_task=tasks, salt=salt, first_index=first, shape=offset))
+        shapes.append(shape)
+        tasks, offset = tasks + count, offset + len(shape)
+    plan = b"".join([struct.pack("=q", len(entries)), *entries, *shapes])
+    launch = Launch(step(target, call.rule), plan, tasks, 0.3 * call.work, may_pause=False)
+    pack: Callable[..., bytes] = struct.Struct(f"={len(entries) * len(call.rule.formats)}Q").pack
+
+    def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
+        launch(_NUMBERS.pack(*rates, key) + pack(*[buffer.address for buffer in buffers]))
+
+    return run
+
+
+KERNELS = tiers.kernels(_prepare)

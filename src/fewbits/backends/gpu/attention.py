@@ -1,0 +1,420 @@
+"""Attention and its gradients, in tiles, with operands in 16 bits or widened to float32.
+
+A tile's rows run over the queries of a whole group of heads, so decoding reads each key once.
+The keys' gradients have programs of their own, so that no two add to one place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from fewbits.arrays.buffers import Buffer, Spec
+from fewbits.arrays.devices import BF16_MATRIX, FP4_MATRIX, TRITON_MATRIX, Gpu
+from fewbits.arrays.operands import Operand, OperandData
+from fewbits.backends.gpu import launch
+from fewbits.backends.gpu.isa import TYPES, Tiles
+from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
+from fewbits.backends.gpu.launch import GpuLaunch, numbers
+from fewbits.backends.gpu.matmul.product import GpuOperand
+from fewbits.backends.gpu.matmul.tiles import folds_exactly
+from fewbits.backends.gpu.memory import (
+    Span,
+    Strided,
+    Window,
+    extent_of,
+    power_of_two_above,
+    split_number,
+    strided,
+)
+from fewbits.backends.shared.attention import HIDDEN, Scoring, base_of, bias_of, biased, inverse
+from fewbits.backends.shared.decode import decode
+from fewbits.backends.shared.encode import encode, noise
+from fewbits.backends.shared.exact import is_finite
+from fewbits.backends.shared.types import F32, F64, I32, I64, U32, U64
+from fewbits.backends.shared.values import maximum, minimum, select
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32, DType, Format, holds
+from fewbits.formats.rounding import for_store
+from fewbits.plan.calls import Attention, AttentionNumbers
+from fewbits.plan.dispatch import Kernel, Runner
+
+_WIDEST = 256
+
+
+class AttentionTiling(NamedTuple):
+    operands: Format
+    rows: int
+    keys: int
+    warps: int
+
+    def __str__(self) -> str:
+        return f"online softmax on {self.operands} operands, in tiles of {self.rows} x {self.keys}"
+
+
+def _width(spec: Spec) -> int:
+    return max(power_of_two_above(spec.shape[-1]), 16)
+
+
+def _tiling(call: Attention, gpu: Gpu, fmt: Format) -> AttentionTiling:
+    """The sizes follow from registers and shared memory. None was timed."""
+    width, rows = max(_width(call.q), _width(call.out)), math.prod(call.q.shape[-3:-1])
+    if fmt == FLOAT32:
+        return AttentionTiling(fmt, 16, 16, 4 if width <= 64 else 8)
+    if call.gradients:  # which hold two more tiles, and two sums
+        side = 32 if width <= 128 else 16
+        return AttentionTiling(fmt, side, side, 8 if width > 64 else 4)
+    # From Hopper on, the matrix unit reads the keys and values from shared memory.
+    roomy = gpu.shared_bytes > 200 << 10 and not (call.dropout or call.softcap)
+    most, keys = (32, 32) if width > 128 else (128, 64) if roomy else (64, 32)
+    if gpu.runtime == "hip" and gpu.warp == 32:  # Radeon's unit holds each operand twice
+        keys = 16
+    if gpu.runtime == "cuda" and FP4_MATRIX in gpu.features and gpu.shared_bytes > 200 << 10:
+        most = 32  # with more, Blackwell's tensor memory is used, and Triton 3.6 crashes on this
+    rows = min(most, max(power_of_two_above(rows), 16))
+    return AttentionTiling(fmt, rows, keys, 8 if rows * max(width, keys) >= 8192 else 4)
+
+
+class _Rows(NamedTuple):
+    """Queries, as columns of indices."""
+
+    head: Tile
+    position: Tile
+    inside: Tile
+
+
+def _any(mask: Tile) -> Tile:
+    return mask.to(I32).reduce("max", 1).reduce("max", 0) > 0
+
+
+class _AttentionProgram:
+    def __init__(
+        self, name: str, call: Attention, gpu: Gpu, tiling: AttentionTiling, tiles: int
+    ) -> None:
+        grids = (x.scales.grid for x in (call.k, call.v) if x.scales)
+        extent = extent_of(
+            call.q, call.k.codes, call.v.codes, call.mask, call.out, *grids, *call.gradients
+        )
+        self.f = f = Program(name, gpu, extent, tiling.warps, stages=2)
+        self.call, self.tiling, self.isa = call, tiling, Tiles(gpu)
+        counts = [*call.q.shape[:-3], tiles]
+        f.count = math.prod(counts)
+        *self.batch, self.number = split_number(f.number(), counts)
+        self.low, self.high, self.queries = (
+            f.size(n, hinted=False) for n in (*call.band, call.q.shape[-2])
+        )
+        cap = f.argument("softcap", F64).to(F32) if call.softcap else None
+        self.scoring = Scoring(self.isa, f.argument("scale", F64).to(F32), cap)
+
+    def rows(self, number: Tile, head: Tile | None = None) -> _Rows:
+        """A tile of one head's queries or, by default, of the whole group's."""
+        index = (number * self.tiling.rows + self.f.range(self.tiling.rows)).with_axis(1)
+        if head is not None:
+            return _Rows(head, index, index < self.queries)
+        count = self.f.size(math.prod(self.call.q.shape[-3:-1]), hinted=False)
+        return _Rows(index // self.queries, index % self.queries, index < count)
+
+    def _place(self, array: Strided, rows: _Rows, columns: Span) -> tuple[list[Tile], Tile]:
+        within = columns.mask(indices := columns.indices(1))
+        offsets = array.offsets([*self.batch, rows.head, rows.position, indices])
+        return offsets, rows.inside if within is None else rows.inside & within
+
+    def columns(self, spec: Spec, only: int | None = None) -> Span:
+        return Span(
+            self.number.constant(only or 0),
+            _width(spec) if only is None else 1,
+            spec.shape[-1],
+            short=not spec.shape[-1],
+        )
+
+    def load(self, name: str, spec: Spec, rows: _Rows, columns: Span) -> Tile:
+        array = strided(self.f, name, spec)
+        return array.pointer.load(*self._place(array, rows, columns))
+
+    def store(
+        self, name: str, spec: Spec, rows: _Rows, values: Tile, only: int | None = None
+    ) -> None:
+        array = strided(self.f, name, spec)
+        offsets, mask = self._place(array, rows, self.columns(spec, only))
+        array.pointer.store(offsets, self.narrowed(values, spec.dtype), mask)
+
+    def narrowed(self, values: Tile, dtype: DType) -> Tile:
+        return encode(self.isa, values, dtype, for_store(dtype))
+
+    def operand(self, name: str, spec: Spec, rows: _Rows) -> Tile:
+        codes, fmt = self.load(name, spec, rows, self.columns(spec)), self.tiling.operands
+        return (
+            codes.view(TYPES[fmt])
+            if spec.dtype == fmt
+            else self.isa.exactly(decode(self.isa, codes, spec.dtype, FLOAT32), fmt)
+        )
+
+    def keys(self, number: Tile) -> Span:
+        return Span(number, self.tiling.keys, self.call.keys, varies=True)
+
+    def window(self, spec: Spec, keys: Span) -> Window:
+        return Window((*self.batch, self.number.constant(0)), keys, self.columns(spec))
+
+    def cached(self, name: str, factor: Operand, keys: Span) -> tuple[Tile, Tile | None]:
+        """Keys or values, and the scales that each row of them still lacks."""
+        side, fmt = GpuOperand(name, factor), self.tiling.operands
+        window = self.window(factor.codes, keys)
+        if factor.codes.dtype == fmt and not factor.scales:
+            return side.codes(window, TYPES[fmt]), None
+        scales = side.remaining_scale(window)
+        values = self.isa.exactly(side.values(window, FLOAT32, bool(side.block)), fmt)
+        return values, None if scales is None else scales.transposed()
+
+    def across(self, a: Tile, b: Tile, scales: Tile | None) -> Tile:
+        products = dot(a, b, self.f.zeros(F32, a.shape[0], b.shape[0]))
+        return products if scales is None else products * scales
+
+    def accumulate(self, sums: Tile, weights: Tile, shown: Tile | None, rows: Tile) -> Tile:
+        """`sums + weights @ rows`. Given what is `shown`, no other infinity or NaN gets through."""
+        fmt = self.tiling.operands
+        if shown is not None:
+            bad = ~is_finite(values := rows.to(F32))
+            rows, flags = (
+                self.isa.exactly(x, fmt) for x in (select(bad, 0.0, values), bad.to(F32))
+            )
+            hits = self.across(self.isa.exactly(shown.to(F32), fmt), flags.transposed(), None)
+            sums = select(hits > 0.0, math.nan, sums)
+        rounded = self.narrowed(weights, fmt).view(TYPES[fmt])
+        return dot(rounded, rows.transposed(), sums)
+
+    def bias(self, rows: _Rows, keys: Span) -> Tile:
+        j, mask = keys.indices(1), self.call.mask
+        distance, bias = j - rows.position, self.f.zeros(F32, self.tiling.rows, keys.count)
+        inside = (distance >= self.low) & (distance <= self.high) & rows.inside
+        if mask:
+            bias = bias_of(self.isa, self.load("mask", mask, rows, keys), mask.dtype)
+        return select(inside & (j < self.f.size(self.call.keys, hinted=False)), bias, HIDDEN)
+
+    def dropped(self, rows: _Rows, keys: Span) -> Callable[[Tile], Tile]:
+        if not self.call.dropout:
+            return lambda values: values
+        f, places = self.f, [*self.batch, rows.head, rows.position, keys.indices(1)]
+        index, (*batch, _, group, length, _) = f.constant(0, I64), self.call.q.shape
+        for place, n in zip(
+            [*places[: len(batch)], *places[-3:]],
+            (*batch, group, length, self.call.keys),
+            strict=True,
+        ):
+            index = index * f.size(n, hinted=False).to(I64) + place.to(I64)
+        kept = noise(index.to(U64), f.argument("key", U64)) >= f.argument("threshold", U64).to(U32)
+        return lambda values: values * select(kept, f.argument("boost", F64).to(F32), 0.0)
+
+    @contextmanager
+    def visible_keys(self, rows: _Rows) -> Iterator[tuple[Span, Tile]]:
+        """Loop over the tiles of this split that are not wholly hidden, with their bias."""
+        f, size = self.f, self.tiling.keys
+        first, last = (
+            select(rows.inside, x, -(1 << 30)).reduce("max", 1).reduce("max", 0)
+            for x in (-rows.position, rows.position)
+        )
+        start = self.batch[-1] * (span := f.size(self.call.span, hinted=False))
+        stop = minimum(
+            minimum(start + span, f.size(self.call.keys, hinted=False)), last + self.high + 1
+        )
+        start = maximum(start, self.low - first) // size
+        with f.loop((stop + (size - 1)) // size - start) as i:
+            bias = self.bias(rows, keys := self.keys(start + i))
+            with self.unless_hidden(bias):
+                yield keys, bias
+
+    def unless_hidden(self, bias: Tile) -> AbstractContextManager[None]:
+        return self.f.when(_any(bias.ne(HIDDEN))) if self.call.mask else nullcontext()
+
+    def attempts(self, body: Callable[[bool], list[Tile]]) -> list[Tile]:
+        """A NaN may be from a hidden row, so then it is all done again, carefully."""
+        results = [TileVariable(tile) for tile in body(False)]
+        flags = [_any(x.value.ne(x.value)) for x in results]
+        with self.f.when(reduce(or_, flags)):
+            for result, tile in zip(results, body(True), strict=True):
+                result.value = tile
+        return [result.value for result in results]
+
+    def differentiate(
+        self, rows: _Rows, keys: Span, bias: Tile, q: Tile, upstream: Tile, k: Tile, v: Tile
+    ) -> tuple[Tile, Tile]:
+        """The weights, and the products' gradients."""
+        call = self.call
+        assert call.delta
+        peaks, totals, delta = (
+            self.load(name, spec, rows, self.columns(spec, i)).view(F32)
+            for name, spec, i in (
+                ("statistics", call.statistics, 0),
+                ("statistics", call.statistics, 1),
+                ("delta", call.delta, 0),
+            )
+        )
+        plain = self.scoring.scores(self.across(q, k, None))
+        drop, hidden = self.dropped(rows, keys), bias.eq(HIDDEN)
+        weights = (biased(plain, bias) - base_of(peaks)).quick_exp() * inverse(totals)
+        gradient = self.scoring.gradient(
+            plain, weights, drop(self.across(upstream, v, None)), delta
+        )
+        return select(hidden, 0.0, drop(weights)), select(hidden, 0.0, gradient)
+
+
+def _query_tiles(call: Attention, tiling: AttentionTiling) -> int:
+    return -(-math.prod(call.q.shape[-3:-1]) // tiling.rows)
+
+
+def _forward(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
+    p = _AttentionProgram("attention", call, gpu, tiling, _query_tiles(call, tiling))
+    f, rows = p.f, p.rows(p.number)
+    q = p.operand("q", call.q, rows)
+
+    def body(careful: bool) -> list[Tile]:
+        sums = TileVariable(f.zeros(F32, tiling.rows, _width(call.out)))
+        totals = TileVariable(f.zeros(F32, tiling.rows, 1))
+        peaks = TileVariable(totals.value + HIDDEN)
+        with p.visible_keys(rows) as (keys, bias):
+            scores = biased(p.scoring.scores(p.across(q, *p.cached("k", call.k, keys))), bias)
+            before = peaks.value
+            peaks.value = maximum(before, scores.reduce("max", 1).with_axis(1))
+            base = base_of(peaks.value)
+            weights, fade = (scores - base).quick_exp(), (before - base).quick_exp()
+            totals.value = totals.value * fade + weights.reduce("sum", 1).with_axis(1)
+            (v, scales), shown = p.cached("v", call.v, keys), bias.ne(HIDDEN) if careful else None
+            weights = p.dropped(rows, keys)(weights)
+            if scales is None:
+                sums.value = p.accumulate(sums.value * fade, weights, shown, v)
+            else:  # they go into the weights, relative to the greatest so that float16 holds them
+                weights = select(bias.eq(HIDDEN), 0.0, weights * scales)
+                top = abs(weights).reduce("max", 1).with_axis(1)
+                part = p.accumulate(
+                    f.zeros(F32, *sums.value.shape), weights * inverse(top), shown, v
+                )
+                sums.value = part.fma(top, sums.value * fade)
+        return [sums.value, peaks.value, totals.value]
+
+    sums, *statistics = p.attempts(body)
+    p.store("out", call.out, rows, sums * inverse(statistics[1]))
+    for i, values in enumerate(statistics):
+        p.store("statistics", call.statistics, rows, values, i)
+    return f
+
+
+def _query_gradient(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
+    p = _AttentionProgram("query_gradient", call, gpu, tiling, _query_tiles(call, tiling))
+    rows = p.rows(p.number)
+    q, upstream = p.operand("q", call.q, rows), p.operand("out", call.out, rows)
+
+    def body(careful: bool) -> list[Tile]:
+        sums = TileVariable(p.f.zeros(F32, *q.shape))
+        with p.visible_keys(rows) as (keys, bias):
+            k, v = p.cached("k", call.k, keys)[0], p.cached("v", call.v, keys)[0]
+            _, gradient = p.differentiate(rows, keys, bias, q, upstream, k, v)
+            sums.value = p.accumulate(sums.value, gradient, bias.ne(HIDDEN) if careful else None, k)
+        return [sums.value]
+
+    p.store("d_q", call.gradients[0], rows, p.attempts(body)[0] * p.scoring.scale)
+    return p.f
+
+
+def _key_gradients(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
+    p = _AttentionProgram("key_gradients", call, gpu, tiling, -(-call.keys // tiling.keys))
+    f, keys, first = p.f, p.keys(p.number), p.number * tiling.keys
+    k, v = p.cached("k", call.k, keys)[0], p.cached("v", call.v, keys)[0]
+    start = maximum(first - p.high, 0) // tiling.rows
+    stop = minimum(first + tiling.keys - p.low, p.queries)
+
+    def body(careful: bool) -> list[Tile]:
+        d_k, d_v = (TileVariable(f.zeros(F32, *x.shape)) for x in (k, v))
+        with (
+            f.loop(f.size(call.q.shape[-3], hinted=False)) as head,
+            f.loop((stop + (tiling.rows - 1)) // tiling.rows - start) as i,
+        ):
+            bias = p.bias(rows := p.rows(start + i, head), keys)
+            with p.unless_hidden(bias):
+                q, upstream = p.operand("q", call.q, rows), p.operand("out", call.out, rows)
+                weights, gradient = p.differentiate(rows, keys, bias, q, upstream, k, v)
+                shown = bias.ne(HIDDEN).transposed() if careful else None
+                d_k.value = p.accumulate(d_k.value, gradient.transposed(), shown, q)
+                d_v.value = p.accumulate(d_v.value, weights.transposed(), shown, upstream)
+        return [d_k.value, d_v.value]
+
+    d_k, d_v = p.attempts(body)
+    for name, spec, sums in zip(
+        ("d_k", "d_v"), call.gradients[1:], (d_k * p.scoring.scale, d_v), strict=True
+    ):
+        strided(f, name, spec).store(p.window(spec, keys), p.narrowed(sums, spec.dtype))
+    return f
+
+
+def _prepare(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Runner:
+    makers = (_query_gradient, _key_gradients) if call.gradients else (_forward,)
+    programs = (make(call, gpu, tiling) for make in makers)
+    launches = [GpuLaunch(f, call.home) for f in programs if f.count]
+
+    def run(
+        q: Buffer,
+        k: OperandData,
+        v: OperandData,
+        mask: Buffer | None,
+        out: Buffer,
+        statistics: Buffer,
+        dials: AttentionNumbers,
+        delta: Buffer | None = None,
+        gradients: Sequence[Buffer] = (),
+    ) -> None:
+        buffers = {"q": q, "mask": mask, "out": out, "statistics": statistics, "delta": delta}
+        buffers |= {"k": k.codes, "v": v.codes, "k_grid": k.grid, "v_grid": v.grid}
+        buffers |= zip(("d_q", "d_k", "d_v"), gradients, strict=False)
+        arguments = numbers(
+            k_factor=k.globals[0],
+            k_divisor=k.globals[1],
+            v_factor=v.globals[0],
+            v_divisor=v.globals[1],
+        )
+        arguments |= {name: buffer.address for name, buffer in buffers.items() if buffer}
+        arguments |= dials._asdict() | {"threshold": dials.threshold, "boost": dials.boost}
+        for start in launches:
+            start(arguments)
+
+    return run
+
+
+def _refuses(call: Attention, gpu: Gpu, widens: bool = True) -> list[str]:
+    # The gradients stage four float32 tiles at once.
+    widest = _WIDEST // 2 if widens and call.gradients and gpu.shared_bytes <= 64 << 10 else _WIDEST
+    too_wide = max(call.q.shape[-1], call.out.shape[-1]) > widest
+    return call.objections() + [f"its heads are at most {widest} wide"] * too_wide
+
+
+def _half_refuses(call: Attention, gpu: Gpu) -> list[str]:
+    fmt = call.q.dtype
+    if not isinstance(fmt, Format) or fmt.bits != 16:
+        return [f"q is {fmt}, which is not narrowed"]
+    unit = BF16_MATRIX if fmt == BFLOAT16 else TRITON_MATRIX
+    reasons = gpu.lacks(unit) + _refuses(call, gpu, widens=False)
+    for side in (GpuOperand("k", call.k), GpuOperand("v", call.v)):
+        if not holds(fmt, side.factor.codes.dtype) or (side.block and not folds_exactly(side, fmt)):
+            reasons.append(f"{fmt} does not hold the values of {side.name}")
+    return reasons
+
+
+def _kernel(
+    name: str, refuses: Callable[[Attention, Gpu], list[str]], widens: bool
+) -> Kernel[Attention]:
+    def tiling(call: Attention, gpu: Gpu) -> AttentionTiling:
+        assert isinstance(call.q.dtype, Format)
+        return _tiling(call, gpu, FLOAT32 if widens else call.q.dtype)
+
+    return launch.kernel(
+        name,
+        lambda call, gpu: _prepare(call, gpu, tiling(call, gpu)),
+        lambda call, gpu: str(tiling(call, gpu)),
+        refuses,
+    )
+
+
+KERNELS = [
+    _kernel("attention_half", _half_refuses, False),
+    _kernel("attention_fma", _refuses, True),
+]

@@ -1,0 +1,132 @@
+"""The cast kernel, which with scales also dequantizes, and ends every quantization."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fewbits.arrays.buffers import Buffer
+from fewbits.arrays.devices import Gpu
+from fewbits.arrays.operands import NO_GLOBALS, Globals
+from fewbits.backends.gpu import launch
+from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu.language import Program, Tile
+from fewbits.backends.gpu.launch import GpuLaunch, number, numbers
+from fewbits.backends.gpu.memory import (
+    Strided,
+    Window,
+    extent_of,
+    joined_number,
+    power_of_two_above,
+    strided,
+    tiled,
+)
+from fewbits.backends.gpu.scales import Blocks, spread
+from fewbits.backends.shared.decode import decode
+from fewbits.backends.shared.encode import noise
+from fewbits.backends.shared.scaling import Conversion, convert
+from fewbits.backends.shared.types import U64
+from fewbits.formats.dtypes import FLOAT32
+from fewbits.plan.calls import Cast
+from fewbits.plan.dispatch import Runner
+from fewbits.plan.walk import Walk, walk_of
+
+_WIDTHS = (16, 128, 1024, 4096)  # few, since each is compiled by itself
+
+
+def tile_for(walk: Walk, size: int, source: int = 0) -> tuple[int, int]:
+    """Long rows where the source is contiguous along them, and squares elsewhere."""
+    (rows, columns), (down, along) = walk.shape[-2:], map(abs, walk.strides[source][-2:])
+    if rows == 1:
+        return 1, size
+    if 0 < down < along:
+        return size // 64, 64
+    # As wide as leaves at most a fifth of the lanes idle.
+    width = max((w for w in _WIDTHS if w <= size and 4 * (-columns % w) <= columns), default=16)
+    return size // width, width
+
+
+def cast_tile(call: Cast, walk: Walk) -> tuple[int, int]:
+    narrow = max(call.source.dtype.bits, call.out.dtype.bits) < 64
+    return tile_for(walk, 4096 if narrow and call.rounding.mode == "nearest" else 1024)
+
+
+class Pass(NamedTuple):
+    """One program's part of a cast."""
+
+    f: Program
+    call: Cast
+    walk: Walk
+    window: Window
+
+    @staticmethod
+    def of(name: str, call: Cast, gpu: Gpu, tile: tuple[int, int] | None = None) -> Pass:
+        walk = walk_of(call)
+        tile = tile or cast_tile(call, walk)
+        extent = extent_of(call.source, call.out, call.scales.grid if call.scales else None)
+        warps = max(4, power_of_two_above(tile[0] * tile[1] // (32 * gpu.warp)))
+        f = Program(name, gpu, extent, min(warps, 512 // gpu.warp))
+        by_rows = walk.strides[0][-2] == call.source.dtype.itemsize and walk.shape[-2] > 1
+        return Pass(f, call, walk, tiled(f, walk.shape, tile, rows_vary=not by_rows))
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.window, self.walk.block)
+
+    def _array(self, operand: int) -> Strided:
+        name, spec = (("source", self.call.source), ("out", self.call.out))[operand]
+        return strided(self.f, name, spec, self.walk.strides[operand])
+
+    def grid(self) -> Strided:
+        assert self.call.scales
+        return strided(self.f, "grid", self.call.scales.grid, self.walk.strides[2])
+
+    def load(self) -> Tile:
+        if self.call.sub_byte_source:
+            return self._array(0).load_bits(self.window, self.call.source.dtype.bits)
+        return self._array(0).load(self.window)
+
+    def finish(self, how: Conversion, codes: Tile, factors: Tile | None) -> None:
+        """Convert and store, given a factor for each run of `blocks`."""
+        f, random = self.f, None
+        if how.rounding.mode == "stochastic":
+            index = joined_number(self.window.indices()[0], self.walk.strides[3])
+            random = noise(index.to(U64), f.argument("key", U64))
+        factors = None if factors is None else spread(factors, self.window.shape)
+        result = convert(Tiles(f.gpu), how, codes, factors, random)
+        if self.call.sub_byte_out:
+            self._array(1).store_bits(self.window, result, how.out.bits)
+        else:
+            self._array(1).store(self.window, result)
+
+
+def prepare(call: Cast, gpu: Gpu) -> Runner:
+    if not call.work:
+        return lambda *_: False
+    part, factors = Pass.of("cast", call, gpu), None
+    if call.scales:
+        factors = decode(Tiles(gpu), part.blocks.load(part.grid()), call.scales.format, FLOAT32)
+        factors = factors * number(part.f, "factor") / number(part.f, "divisor")
+    part.finish(Conversion.of(call), part.load(), factors)
+    start = GpuLaunch(part.f, call.home)
+
+    def run(
+        source: Buffer,
+        out: Buffer,
+        key: int,
+        grid: Buffer | None = None,
+        globals: Globals = NO_GLOBALS,
+    ) -> bool:
+        arguments: dict[str, float] = {"source": source.address, "out": out.address, "key": key}
+        if grid:
+            arguments |= numbers(factor=globals[0], divisor=globals[1]) | {"grid": grid.address}
+        start(arguments)
+        return False
+
+    return run
+
+
+def _summarize(call: Cast, gpu: Gpu) -> str:
+    return "tiles of {} x {}".format(*cast_tile(call, walk_of(call)))
+
+
+KERNEL = launch.kernel("cast", prepare, _summarize)

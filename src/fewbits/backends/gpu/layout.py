@@ -1,0 +1,69 @@
+"""Changes of layout: a cast for each strided box, and a gather for what is not strided."""
+
+from __future__ import annotations
+
+from fewbits.arrays.buffers import Buffer
+from fewbits.arrays.devices import Gpu
+from fewbits.backends.gpu import cast, launch
+from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu.language import Program
+from fewbits.backends.gpu.launch import GpuLaunch
+from fewbits.backends.gpu.memory import extent_of, joined_number, strided, tiled
+from fewbits.backends.shared.layout import stored_at
+from fewbits.backends.shared.scaling import Conversion, convert
+from fewbits.backends.shared.types import I64, code_type
+from fewbits.plan import boxes
+from fewbits.plan.calls import Relayout
+from fewbits.plan.dispatch import Runner
+from fewbits.plan.walk import walk_of
+
+
+def _prepare(call: Relayout, gpu: Gpu) -> Runner:
+    parts = [(cast.prepare(box.cast, gpu), box) for box in boxes.strided_boxes(call)]
+
+    def run(source: Buffer, out: Buffer) -> None:
+        for start, box in parts:
+            start(source.moved(box.source), out.moved(box.out), 0)
+
+    return run
+
+
+def _gathering(call: Relayout, box: boxes.Box, gpu: Gpu) -> GpuLaunch:
+    walk, dtype = walk_of(box.cast), box.cast.source.dtype
+    f = Program("gather", gpu, extent_of(call.source.spec, call.out.spec))
+    window = tiled(f, walk.shape, cast.tile_for(walk, 1024))
+    indices, mask = window.indices()
+    position = joined_number(indices, walk.strides[0])
+    axes = [
+        [
+            (f.size(n, hinted=False), f.size(stride // dtype.itemsize, hinted=False))
+            for n, stride in axis
+        ]
+        for axis in boxes.radices(call.source)
+    ]
+    offsets = stored_at(position + f.argument("first", I64).to(f.index), axes)
+    codes = f.pointer("source", code_type(dtype), aligned=False).load([offsets], mask)
+    result = convert(Tiles(gpu), Conversion.of(box.cast), codes, None, None)
+    strided(f, "out", box.cast.out, walk.strides[1]).store(window, result)
+    return GpuLaunch(f, call.home)
+
+
+def _prepare_gather(call: Relayout, gpu: Gpu) -> Runner:
+    parts = [(_gathering(call, box, gpu), box) for box in boxes.gathered_boxes(call)]
+
+    def run(source: Buffer, out: Buffer) -> None:
+        for start, box in parts:
+            start({"source": source.address, "first": box.source, "out": out.address + box.out})
+
+    return run
+
+
+KERNELS = [
+    launch.kernel(
+        "boxes",
+        _prepare,
+        lambda *_: "a cast for each strided box",
+        lambda call, _: boxes.objections(call),
+    ),
+    launch.kernel("gather", _prepare_gather, lambda *_: "each element is found by its index"),
+]

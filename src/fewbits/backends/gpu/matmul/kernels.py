@@ -1,0 +1,157 @@
+"""The matmul kernels, best first, and what each refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fewbits.arrays.devices import (
+    BF16_MATRIX,
+    FNUZ_MATRIX,
+    FP8_MATRIX,
+    FP16_MATRIX,
+    TRITON_MATRIX,
+    Gpu,
+)
+from fewbits.backends.gpu import launch
+from fewbits.backends.gpu.isa import E4M3FNUZ, FNUZ, OCP
+from fewbits.backends.gpu.matmul import panels, rows, tiles
+from fewbits.backends.gpu.matmul.product import GpuOperand, Product
+from fewbits.formats.dtypes import BFLOAT16, E4M3FN, FLOAT16, FLOAT64, Format
+from fewbits.plan.calls import Matmul
+from fewbits.plan.dispatch import Kernel, Runner
+
+_ROWS_BESIDE_MATRIX_UNIT = 4  # past which it wins, although most of its tile is padding
+
+
+def _kernel(
+    name: str,
+    prepare: Callable[[Product, Gpu], Runner],
+    summarize: Callable[[Product, Gpu], str],
+    refuses: Callable[[Product, Gpu], list[str]],
+) -> Kernel[Matmul]:
+    return launch.kernel(
+        name,
+        lambda call, gpu: prepare(Product.of(call), gpu) if call.out.size else lambda *_: False,
+        lambda call, gpu: (
+            summarize(Product.of(call), gpu) if call.work else "there is nothing to multiply"
+        ),
+        lambda call, gpu: refuses(Product.of(call), gpu) + call.objections(),
+    )
+
+
+def _tiled(
+    name: str,
+    formats: Callable[[Product, Gpu], tuple[Format, Format]],
+    refuses: Callable[[Product, Gpu], list[str]],
+) -> Kernel[Matmul]:
+    def tiling(product: Product, gpu: Gpu) -> tiles.ProductTiling:
+        return tiles.choose(product, formats(product, gpu), gpu)
+
+    return _kernel(
+        name,
+        lambda p, gpu: tiles.prepare(tiling(p, gpu), gpu),
+        lambda p, gpu: str(tiling(p, gpu)),
+        refuses,
+    )
+
+
+def _problems(product: Product, problem: Callable[[GpuOperand], str | None]) -> list[str]:
+    return [
+        found for side in sorted(product.sides, key=lambda s: s.name) if (found := problem(side))
+    ]
+
+
+def _fp8_format(side: GpuOperand, gpu: Gpu) -> Format | None:
+    dtype = side.factor.codes.dtype
+    if FNUZ_MATRIX in gpu.features and dtype == E4M3FN:
+        return E4M3FNUZ
+    return next(
+        (fmt for fmt in (FNUZ if FNUZ_MATRIX in gpu.features else OCP) if fmt == dtype), None
+    )
+
+
+def _fp8_formats(product: Product, gpu: Gpu) -> tuple[Format, Format]:
+    left, right = (_fp8_format(side, gpu) for side in product.sides)
+    assert left
+    assert right
+    return left, right
+
+
+def _fp8_refuses(product: Product, gpu: Gpu) -> list[str]:
+    def problem(side: GpuOperand) -> str | None:
+        if not _fp8_format(side, gpu):
+            return f"{side.name} is {side.factor.codes.dtype}, which the fp8 unit does not take"
+        if side.block and side.block % tiles.LONG_BLOCK:
+            return f"{side.name}'s scales change every {side.block} along K, too often to pay"
+        return None
+
+    lacks = [] if FNUZ_MATRIX in gpu.features else gpu.lacks(FP8_MATRIX)
+    return lacks or _problems(product, problem)
+
+
+def _half_problems(product: Product, fmt: Format) -> list[str]:
+    return _problems(product, lambda side: tiles.problem(side, fmt))
+
+
+def _half_formats(product: Product, gpu: Gpu) -> tuple[Format, Format]:
+    def cost(fmt: Format) -> tuple[int, ...]:
+        steps = sum(bool(s.block) and not tiles.folds_exactly(s, fmt) for s in product.sides)
+        conversions = sum(side.factor.codes.dtype != fmt for side in product.sides)
+        # float16 decodes quicker, but AMD's older units flush its subnormals.
+        return (
+            len(_half_problems(product, fmt)),
+            steps,
+            conversions,
+            (fmt == FLOAT16) == (gpu.runtime == "hip"),
+        )
+
+    best = min((FLOAT16, BFLOAT16), key=cost)
+    return best, best
+
+
+def _half_refuses(product: Product, gpu: Gpu) -> list[str]:
+    problems = [_half_problems(product, fmt) for fmt in (FLOAT16, BFLOAT16)]
+    return (
+        gpu.lacks(TRITON_MATRIX)
+        or gpu.lacks(BF16_MATRIX)
+        or (problems[0] + problems[1]) * all(problems)
+    )
+
+
+def _panels_refuses(product: Product, gpu: Gpu) -> list[str]:
+    if TRITON_MATRIX in gpu.features:
+        return ["Triton uses this matrix unit by itself"]
+    reasons = gpu.lacks(FP16_MATRIX) + _problems(product, panels.problem)
+    if len(product.call.out.shape) > 2:
+        reasons.append("it takes one pair of matrices, and this is a batch of them")
+    return reasons + ["there is nothing to multiply"] * (not product.call.work)
+
+
+def _rows_refuses(product: Product, gpu: Gpu) -> list[str]:
+    most = rows.MOST_ROWS if _half_refuses(product, gpu) else _ROWS_BESIDE_MATRIX_UNIT
+    reasons = ["it sums in float32"] * (product.call.accumulator == FLOAT64)
+    if (x := product.sides[1]).factor.sub_byte and x.factor.flipped:
+        reasons.append(f"{x.name}'s rows share their bytes")
+    if (count := product.call.out.shape[-1]) > most:
+        reasons.append(f"it is for up to {most} rows, and there are {count}")
+    return reasons + ["there is nothing to multiply"] * (not product.call.work)
+
+
+def _panels_summary(product: Product, gpu: Gpu) -> str:
+    heights = " and ".join(str(panels.Panel.of(side).height) for side in product.sides)
+    return f"the vendor's float16 GEMM, on decoded panels of {heights} rows"
+
+
+KERNELS = [
+    _kernel(
+        "rows", rows.prepare, lambda product, gpu: str(rows.shape_of(product, gpu)), _rows_refuses
+    ),
+    _tiled("fp8", _fp8_formats, _fp8_refuses),
+    _tiled("half", _half_formats, _half_refuses),
+    _kernel("panels", panels.prepare, _panels_summary, _panels_refuses),
+    _tiled(
+        "fma",
+        lambda product, _: (product.call.accumulator,) * 2,
+        lambda *_: [],
+    ),
+]

@@ -1,0 +1,189 @@
+"""Products by the vendor's float16 GEMM, for tensor cores that Triton does not use.
+
+Each side is decoded into a float16 panel of bounded size, the vendor sums in float32, and the
+epilogue follows. Values that float16 lacks the range for are moved there by a power of two for each
+row. Where it lacks the precision, they become two panels: a leading part and the rest. A row that
+still does not fit is marked, and the epilogue computes its tiles by FMA, so nothing is narrowed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from fewbits.arrays.buffers import Spec, allocate, contiguous
+from fewbits.arrays.devices import Gpu
+from fewbits.backends.gpu.language import Program, Tile, TileVariable
+from fewbits.backends.gpu.launch import GpuLaunch
+from fewbits.backends.gpu.matmul import tiles
+from fewbits.backends.gpu.matmul.product import Arguments, GpuOperand, Product, runner
+from fewbits.backends.gpu.memory import Span, Window, strided, tiled
+from fewbits.backends.shared.types import F16, F32, I32
+from fewbits.backends.shared.values import maximum, minimum, select
+from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, holds
+from fewbits.formats.packing import round_up
+from fewbits.plan.dispatch import Runner
+
+_PANEL_VALUES = 1 << 23
+_PANEL_ROWS = 2048
+_GRAIN = 64  # a multiple of every tile's height, and of what tensor cores want K padded to
+_STAGING_TILE = (4, 512)
+_REST = 2.0**11  # the rest is raised by this, to stay clear of underflow
+
+
+def problem(side: GpuOperand) -> str | None:
+    dtype = side.factor.codes.dtype
+    fits = holds(FLOAT16, dtype) or holds(BFLOAT16, dtype)
+    return None if fits else f"{side.name} is {dtype}, which is wider than float16"
+
+
+class Panel(NamedTuple):
+    """The scratch for some of a side's rows."""
+
+    side: GpuOperand
+    height: int
+    width: int
+
+    @staticmethod
+    def of(side: GpuOperand) -> Panel:
+        rows, depth = side.factor.codes.shape
+        width = round_up(depth, _GRAIN)
+        most = min(max(_PANEL_VALUES // width, _GRAIN), _PANEL_ROWS)
+        return Panel(side, round_up(-(-rows // -(-rows // most)), _GRAIN), width)
+
+    @property
+    def starts(self) -> range:
+        return range(0, self.side.factor.codes.shape[0], self.height)
+
+    @property
+    def shifts(self) -> bool:
+        """Whether each row needs a power of two."""
+        if self.side.block and not tiles.folds_exactly(self.side, FLOAT16):
+            return True
+        return not holds(FLOAT16, self.side.factor.codes.dtype)
+
+    @property
+    def parts(self) -> int:
+        exact = (tiles.folds_exactly(self.side, fmt) for fmt in (FLOAT16, BFLOAT16))
+        return 2 if self.side.block and not any(exact) else 1
+
+    def scratch(self) -> dict[str, Spec]:
+        home, name = self.side.factor.codes, self.side.name
+        shapes = {
+            "panel": (FLOAT16, (self.parts * self.height, self.width)),
+            "shift": (FLOAT32, (self.height, 1)),
+        }
+        return {
+            f"{name}_{key}": contiguous(*kind, home.library, home.device)
+            for key, kind in shapes.items()
+        }
+
+    def rows(self, local: Span) -> Span:
+        """Rows of the panel, as rows of the side."""
+        first = local.number.f.argument(f"{self.side.name}_first", local.number.type)
+        length = self.side.factor.codes.shape[0]
+        return Span(first // local.count + local.number, local.count, length, varies=True)
+
+
+def _row_shifts(panel: Panel, rows: Span, steps: Tile) -> tuple[Tile, Tile]:
+    """The power of two that takes each row's peak just below 2^15, and its inverse."""
+    f, side, step = steps.f, panel.side, _STAGING_TILE[1]
+    peaks = TileVariable(f.zeros(I32, rows.count, step))
+    with f.loop(steps) as k:
+        window = Window((), rows, Span(k, step, side.factor.codes.shape[1]))
+        peaks.value = maximum(
+            peaks.value, abs(side.values(window, FLOAT32, bool(side.block))).view(I32)
+        )
+    exponent = minimum(maximum(peaks.value.reduce("max", 1).with_axis(1) >> 23, 15), 254) - 14
+    return ((254 - exponent) << 23).view(F32), (exponent << 23).view(F32)
+
+
+def _stager(panel: Panel, gpu: Gpu, extent: int) -> Program:
+    f, side, (height, step) = Program("stage", gpu, extent), panel.side, _STAGING_TILE
+    f.count = panel.height // height
+    local, steps = (
+        Span(f.number(), height, panel.height),
+        f.size(-(-panel.width // step), hinted=False),
+    )
+    rows, ((name, halves), (shift_name, shifts)) = panel.rows(local), panel.scratch().items()
+    up, down = _row_shifts(panel, rows, steps) if panel.shifts else (None, None)
+    misses = TileVariable(f.zeros(I32, height, step))
+    with f.loop(steps) as k:
+        window = Window((), rows, Span(k, step, side.factor.codes.shape[1]))
+        values = side.values(window, FLOAT32, bool(side.block))
+        raised = values if up is None else values * up
+        parts = [raised.to(F16)]
+        kept = parts[0].to(F32)
+        if panel.parts == 2:
+            parts.append(((raised - kept) * _REST).to(F16))
+            kept = parts[1].to(F32).fma(1 / _REST, kept)
+        if down is not None:
+            misses.value |= (~(abs(kept * down - values) <= abs(values) * 2.0**-22)).to(I32)
+        for i, part in enumerate(parts):
+            number = local.number + f.size(i * f.count, hinted=False)
+            place = Window((), Span(number, height, halves.shape[0]), Span(k, step, panel.width))
+            strided(f, name, halves, element=F16).store(place, part)
+    if down is not None:
+        marked = select(misses.value.reduce("max", 1).with_axis(1) > 0, math.nan, down)
+        strided(f, shift_name, shifts, element=F32).store(_column(local), marked)
+    return f
+
+
+def _column(rows: Span) -> Window:
+    return Window((), rows, Span(rows.number.constant(0), 1, 1))
+
+
+def _finisher(product: Product, panels: list[Panel], sums: Spec, gpu: Gpu, extent: int) -> Program:
+    by_fma = tiles.choose(product, (FLOAT32, FLOAT32), gpu)
+    f, (left, right) = Program("finish", gpu, extent), panels
+    local = tiled(f, (left.height, right.height), by_fma.shape, rows_vary=False)
+    window = Window((), left.rows(local.rows), right.rows(local.columns))
+    pitch = sums.strides[0]
+    array = strided(f, "sums", sums, (left.height * pitch, right.height * 4, pitch, 4), F32)
+    pairs = itertools.product(range(left.parts), range(right.parts))
+    quadrants = (
+        array.load(local._replace(batch=(f.constant(i, f.index), f.constant(j, f.index))))
+        * _REST ** -(i + j)
+        for i, j in pairs
+    )
+    total, marks = reduce(add, quadrants), []
+    for i, (panel, span) in enumerate(zip(panels, (local.rows, local.columns), strict=True)):
+        if panel.shifts:
+            _, (name, spec) = panel.scratch().items()
+            shifts = strided(f, name, spec, element=F32).load(_column(span))
+            total *= shifts.transposed() if i else shifts
+            marks.append(shifts.ne(shifts).to(I32).reduce("max", 1).reduce("max", 0))
+    result = TileVariable(total)
+    if marks:
+        with f.when(reduce(add, marks) > 0):
+            result.value = tiles.sums_of(by_fma, window)
+    product.finish(window, result.value)
+    return f
+
+
+def prepare(product: Product, gpu: Gpu) -> Runner:
+    home, panels = product.call.home, [Panel.of(side) for side in product.sides]
+    shape = tuple(panel.parts * panel.height for panel in panels)
+    sums = contiguous(FLOAT32, shape, home.library, home.device)
+    scratch = panels[0].scratch() | panels[1].scratch() | {"sums": sums}
+    extent = max(product.extent, *(spec.span[1] for spec in scratch.values()))
+    stage_left, stage_right = (GpuLaunch(_stager(panel, gpu, extent), home) for panel in panels)
+    finish = GpuLaunch(_finisher(product, panels, sums, gpu, extent), home)
+    (left, right), (a, b) = panels, product.names
+
+    def start(arguments: Arguments) -> None:
+        room = {name: allocate(spec) for name, spec in scratch.items()}
+        arguments |= {name: buffer.address for name, buffer in room.items()}
+        for arguments[f"{b}_first"] in right.starts:
+            stage_right(arguments)
+            for arguments[f"{a}_first"] in left.starts:
+                stage_left(arguments)
+                home.site.half_product(
+                    *(room[n].owner for n in (f"{a}_panel", f"{b}_panel", "sums"))
+                )
+                finish(arguments)
+
+    return runner(product, start)

@@ -1,0 +1,184 @@
+"""A product as the kernels see it: two sides to read, and an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from fewbits.arrays.buffers import Buffer, Number
+from fewbits.arrays.operands import Operand, OperandData
+from fewbits.backends.gpu.isa import Tiles, half_pair
+from fewbits.backends.gpu.language import Program, Tile, interleave
+from fewbits.backends.gpu.launch import number, numbers
+from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided
+from fewbits.backends.gpu.scales import Blocks, spread
+from fewbits.backends.shared.decode import decode
+from fewbits.backends.shared.encode import encode
+from fewbits.backends.shared.evaluate import activate
+from fewbits.backends.shared.types import U32, U64, Type, float_type
+from fewbits.formats.dtypes import E2M1, FLOAT16, FLOAT32, FLOAT64, Format
+from fewbits.formats.rounding import for_store
+from fewbits.plan import orientation
+from fewbits.plan.calls import Matmul
+from fewbits.plan.dispatch import Runner
+
+Arguments = dict[str, float]
+
+
+class GpuOperand(NamedTuple):
+    """An operand of shape (*batch, rows, K), and the name of its arguments."""
+
+    name: str
+    factor: Operand
+
+    @property
+    def block(self) -> int | None:
+        """The length of a block along K, if the scales change along it."""
+        scales = self.factor.scales
+        changes = scales and scales.block[-1] < self.factor.codes.shape[-1]
+        return scales.block[-1] if scales and changes else None
+
+    def array(self, f: Program, element: Type | None = None) -> Strided:
+        return strided(f, self.name, self.factor.codes, element=element)
+
+    def codes(self, window: Window, element: Type | None = None) -> Tile:
+        factor, array = self.factor, self.array(window.f, element)
+        if not factor.sub_byte:
+            return array.load(window)
+        if not factor.flipped:
+            return array.load_bits(window, factor.codes.dtype.bits)
+        *batch, row, column = array.strides
+        stored = Strided(array.pointer, (*batch, column, row))
+        return stored.load_bits(window.transposed(), factor.codes.dtype.bits).transposed()
+
+    def scales(self, window: Window) -> Tile:
+        """In float32, one for each run of the window, without the global factors."""
+        f, scales = window.f, self.factor.scales
+        assert scales
+        codes = Blocks(window, scales.block).load(strided(f, f"{self.name}_grid", scales.grid))
+        return decode(Tiles(f.gpu), codes, scales.format, FLOAT32)
+
+    def globals(self, f: Program) -> tuple[Tile, Tile]:
+        return number(f, f"{self.name}_factor"), number(f, f"{self.name}_divisor")
+
+    def values(self, window: Window, work: Format, fold: bool) -> Tile:
+        """Decoded, and multiplied by the scales if `fold` is set. In float64 they always are."""
+        if not self.factor.scales or not (fold or work == FLOAT64):
+            return self._decoded(window, work)
+        scales = self.scales(window)
+        if work == FLOAT64:
+            factor, divisor = self.globals(window.f)
+            scales = scales * factor / divisor
+        return (self._decoded(window, FLOAT32) * spread(scales, window.shape)).to(float_type(work))
+
+    def _decoded(self, window: Window, work: Format) -> Tile:
+        factor, dtype = self.factor, self.factor.codes.dtype
+        nibbles = factor.sub_byte and dtype == E2M1 and not factor.flipped
+        if not nibbles or window.columns.length % 2:
+            return decode(Tiles(window.f.gpu), self.codes(window), dtype, work)
+        pairs = self.array(window.f).load(window._replace(columns=window.columns.in_runs(2)))
+        halves = half_pair(pairs.to(U32) * 0x1001, E2M1, 0)
+        return interleave(halves) * 2.0 ** (FLOAT16.bias - E2M1.bias)
+
+    def remaining_scale(self, window: Window) -> Tile | None:
+        """What each row's float32 sum still lacks, as a column: all that is constant along K."""
+        if not self.factor.scales:
+            return None
+        factor, divisor = self.globals(window.f)
+        if self.block:
+            return (factor / divisor).broadcast((1, 1))
+        first = replace(
+            window.columns, number=factor.constant(0, window.rows.number.type), count=1, length=1
+        )
+        return spread(self.scales(window._replace(columns=first)) * factor / divisor, window.shape)
+
+
+def _with_strides(factor: Operand) -> Operand:
+    """On a GPU a packed weight is only rows, perhaps padded."""
+    if not factor.panels:
+        return factor
+    *batch, rows, columns = factor.stored.shape
+    size = factor.codes.dtype.itemsize
+    _, steps, _, group = factor.panels.placement(rows, columns).stored
+    strides = (steps * group * size, size)[:: -1 if factor.flipped else 1]
+    codes = replace(factor.codes, strides=(0,) * len(batch) + strides, aligned=True)
+    return replace(factor, codes=codes, panels=None)
+
+
+class Product(NamedTuple):
+    """`left @ right.T`. The left is the longer, so it is the weight unless the batch is huge."""
+
+    call: Matmul
+    names: tuple[str, str]
+
+    @staticmethod
+    def of(call: Matmul) -> Product:
+        call = replace(call, a=_with_strides(call.a), b=_with_strides(call.b))
+        call, swap = orientation.orient(call)
+        product = Product(call, ("b", "a") if swap else ("a", "b"))
+        return product.swapped() if call.out.shape[-2] <= call.out.shape[-1] else product
+
+    def swapped(self) -> Product:
+        return Product(orientation.swapped(self.call), self.names[::-1])
+
+    @property
+    def sides(self) -> tuple[GpuOperand, GpuOperand]:
+        return GpuOperand(self.names[0], self.call.a), GpuOperand(self.names[1], self.call.b)
+
+    @property
+    def depth(self) -> int:
+        return self.call.a.codes.shape[-1]
+
+    @property
+    def extent(self) -> int:
+        a, b = self.call.a, self.call.b
+        grids = (factor.scales.grid for factor in (a, b) if factor.scales)
+        return extent_of(a.codes, b.codes, self.call.bias, self.call.out, *grids)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """The activation's, as arguments."""
+        found = self.call.activation.constants if self.call.activation else []
+        return {f"constant{i}": bits for i, bits in enumerate(found)}
+
+    def finish(self, window: Window, sums: Tile) -> None:
+        """Apply the remaining scales, the bias and the activation, narrow once, and store."""
+        f, call, work = sums.f, self.call, self.call.accumulator
+        isa, (left, right) = Tiles(f.gpu), self.sides
+        if work == FLOAT32 and self.depth:
+            if (scale := left.remaining_scale(window)) is not None:
+                sums *= scale
+            if (scale := right.remaining_scale(window.transposed())) is not None:
+                sums *= scale.transposed()
+        z = sums * number(f, "scale", wide=work == FLOAT64)
+        if call.bias:
+            z += decode(isa, strided(f, "bias", call.bias).load(window), call.bias.dtype, work)
+        if call.activation:
+            scalars = [f.argument(name, U64) for name in self.constants]
+            z = activate(isa, call.activation.without_constants(), z, scalars)
+            z = z.broadcast(window.shape)
+        codes = encode(isa, z, call.out.dtype, for_store(call.out.dtype))
+        strided(f, "out", call.out).store(window, codes)
+
+
+def runner(product: Product, start: Callable[[Arguments], None]) -> Runner:
+    constants = product.constants
+
+    def run(
+        a: OperandData, b: OperandData, bias: Buffer | None, out: Buffer, scale: Number
+    ) -> bool:
+        arguments = numbers(scale=scale) | constants
+        arguments.update(a=a.codes.address, b=b.codes.address, out=out.address)
+        if bias:
+            arguments["bias"] = bias.address
+        if a.grid:
+            arguments |= numbers(a_factor=a.globals[0], a_divisor=a.globals[1])
+            arguments["a_grid"] = a.grid.address
+        if b.grid:
+            arguments |= numbers(b_factor=b.globals[0], b_divisor=b.globals[1])
+            arguments["b_grid"] = b.grid.address
+        start(arguments)
+        return False
+
+    return run

@@ -1,0 +1,172 @@
+"""The tiled product: one loop along K, whose operands are fp8, 16-bit floats, or wider for FMA."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from fewbits.arrays.devices import Gpu
+from fewbits.backends.gpu.isa import E4M3FNUZ, TYPES, Tiles
+from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
+from fewbits.backends.gpu.launch import GpuLaunch
+from fewbits.backends.gpu.matmul.product import GpuOperand, Product, runner
+from fewbits.backends.gpu.memory import Span, Window, power_of_two_above, split_number
+from fewbits.backends.gpu.scales import spread
+from fewbits.backends.shared.types import float_type
+from fewbits.backends.shared.values import minimum, select
+from fewbits.formats.dtypes import BFLOAT16, E4M3FN, E8M0, FLOAT32, Format, holds
+from fewbits.plan.dispatch import Runner
+
+# fp8 tensor cores sum in about 14 bits. This many products go by between promotions to float32.
+PROMOTE_EVERY = 128
+# From this length on, scaling the sum of a block is cheaper than scaling its codes.
+LONG_BLOCK = 64
+_SHORTEST_STEP = 16
+_GROUP = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
+_ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
+
+
+def folds_exactly(side: GpuOperand, fmt: Format) -> bool:
+    """Whether `fmt` holds each code times each scale, short of float32's own underflow."""
+    codes, scales = side.factor.codes.dtype, side.factor.scales
+    assert isinstance(codes, Format)
+    assert scales
+    scale = scales.format
+    precise = codes.mantissa_bits + scale.mantissa_bits + (scale != E8M0) <= fmt.mantissa_bits
+    smallest = codes.smallest_subnormal * scale.smallest_subnormal
+    in_range = codes.max * scale.max <= fmt.max and smallest >= fmt.smallest_subnormal
+    return precise and (in_range or fmt == BFLOAT16)
+
+
+def problem(side: GpuOperand, fmt: Format) -> str | None:
+    """Why a side cannot be an operand in `fmt`."""
+    if not holds(fmt, dtype := side.factor.codes.dtype):
+        return f"{fmt} does not hold {side.name}'s {dtype}"
+    if side.block and side.block % _SHORTEST_STEP and not folds_exactly(side, fmt):
+        return f"{side.name} has a scale for every {side.block} along K, which {fmt} cannot absorb"
+    return None
+
+
+class ProductTiling(NamedTuple):
+    product: Product
+    formats: tuple[Format, Format]  # of the two operands
+    folds: tuple[bool, ...]  # whether a side's scales go into its operand, or else onto each step
+    shape: tuple[int, int]
+    step: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        names = " x ".join(dict.fromkeys(fmt.name for fmt in self.formats))
+        return f"{names} operands, in tiles of {self.shape[0]} x {self.shape[1]} x {self.step}"
+
+
+def _is_direct(side: GpuOperand, fmt: Format) -> bool:
+    return side.factor.codes.dtype == fmt
+
+
+def _tile(product: Product, gpu: Gpu, decodes: bool, two_sums: bool) -> tuple[int, int]:
+    """The largest that spills no registers, and leaves no multiprocessor idle."""
+    *batch, rows, columns = product.call.out.shape
+    if gpu.runtime == "hip":
+        widest = 64 if decodes or two_sums else 128
+    else:  # from Hopper on, the right operand takes no registers
+        roomy = gpu.shared_bytes > (200 if decodes else 160) << 10
+        widest = 256 if roomy and not two_sums and product.depth % 16 == 0 else 128
+    height = 64 if gpu.runtime == "hip" and gpu.warp == 32 and decodes else 128
+    width = min(max(16, power_of_two_above(columns)), widest)
+    while max(height, width) > 64:
+        if math.prod(batch) * -(-rows // height) * -(-columns // width) >= _ENOUGH_PROGRAMS:
+            break
+        height, width = (height, width // 2) if width > height else (height // 2, width)
+    return height, width
+
+
+def choose(product: Product, formats: tuple[Format, Format], gpu: Gpu) -> ProductTiling:
+    """The sizes follow from the registers and shared memory of each design. None was timed."""
+    fmt, columns = formats[0], product.call.out.shape[-1]
+    if fmt.bits >= 32:
+        folds = tuple(bool(side.block) for side in product.sides)
+        shape = (32, 16 if columns <= 16 else 64) if fmt == FLOAT32 else (16, 16)
+        return ProductTiling(product, formats, folds, shape, _SHORTEST_STEP, warps=4, stages=2)
+    # Only the left operand of Hopper's matrix instruction can come straight from registers.
+    decoded = [not _is_direct(*pair) for pair in zip(product.sides, formats, strict=True)]
+    if decoded == [False, True] and columns >= 64:
+        product, formats = product.swapped(), formats[::-1]
+    blocks = [side.block or 0 for side in product.sides]
+    folds = tuple(
+        block % LONG_BLOCK > 0 and folds_exactly(side, fmt)
+        for side, block in zip(product.sides, blocks, strict=True)
+    )
+    stepped = [block for block, fold in zip(blocks, folds, strict=True) if block and not fold]
+    height, width = _tile(product, gpu, any(decoded), two_sums=bool(stepped) or fmt.bits == 8)
+    step = math.gcd(PROMOTE_EVERY if fmt.bits == 8 or width <= 32 else 64, *stepped)
+    room = gpu.shared_bytes // ((height + width) * step * fmt.itemsize)
+    stages = min(4, room) if gpu.runtime == "cuda" else 2
+    warps = 8 if height * width >= 128 * (128 if gpu.runtime == "cuda" else 64) else 4
+    return ProductTiling(product, formats, folds, (height, width), step, warps, stages)
+
+
+def _window(f: Program, tiling: ProductTiling) -> Window:
+    out, (height, width) = tiling.product.call.out, tiling.shape
+    *batch, rows, columns = out.shape
+    down, across = -(-rows // height), -(-columns // width)
+    f.count = math.prod(batch) * down * across
+    *outer, number = split_number(f.number(), [*batch, down * across])
+    per_group = f.size(_GROUP * across, hinted=False)
+    top, within = number // per_group * _GROUP, number % per_group
+    tall = minimum(f.size(down, hinted=False) - top, _GROUP)
+    dense = [stride == out.dtype.itemsize for stride in out.strides[-2:]]
+    row = Span(top + within % tall, height, rows, varies=not dense[0])
+    return Window(tuple(outer), row, Span(within // tall, width, columns, varies=not dense[1]))
+
+
+def _operand(side: GpuOperand, window: Window, fmt: Format, fold: bool, work: Format) -> Tile:
+    if _is_direct(side, fmt) and not fold:
+        return side.codes(window, TYPES[fmt])
+    if fmt == E4M3FNUZ:
+        # e4m3fn's bits mean half as much in e4m3fnuz, save that NaN takes the place of -0.
+        assert side.factor.codes.dtype == E4M3FN
+        codes = side.codes(window)
+        codes = select((codes & 0x7F).eq(0x7F), 0x80, select(codes.eq(0x80), 0, codes))
+        return codes.view(TYPES[fmt])
+    return Tiles(window.f.gpu).exactly(side.values(window, work, fold), fmt)
+
+
+def sums_of(tiling: ProductTiling, window: Window) -> Tile:
+    """The sums of a window of the result, which `Product.finish` has yet to scale."""
+    f, (product, formats, folds, _, step, *_) = window.f, tiling
+    work, sides = product.call.accumulator, product.sides
+    zeros = f.zeros(float_type(work), *window.shape)
+    if not product.depth:
+        return zeros
+    total, fp8 = TileVariable(zeros), formats[0].bits == 8
+    with f.loop(f.size(-(-product.depth // step), hinted=False)) as k:
+        depth = Span(k, step, product.depth)
+        parts = [Window(window.batch, span, depth) for span in (window.rows, window.columns)]
+        a, b = (_operand(*each, work) for each in zip(sides, parts, formats, folds, strict=True))
+        scales = {
+            i: spread(side.scales(part), part.shape)
+            for i, (side, part, fold) in enumerate(zip(sides, parts, folds, strict=True))
+            if side.block and not fold
+        }
+        factors = [scale.transposed() if i else scale for i, scale in scales.items()]
+        if not factors and not fp8:
+            total.value = dot(a, b, total.value)
+        else:
+            partial = dot(a, b, zeros)
+            partial = partial * factors.pop() if len(factors) > 1 else partial
+            # Triton would fold a plain sum back into the dot product, where it is narrow.
+            total.value = partial.fma(factors[0] if factors else 1.0, total.value)
+    halved = sum(
+        fmt == E4M3FNUZ != s.factor.codes.dtype for s, fmt in zip(sides, formats, strict=True)
+    )
+    return total.value * 2.0**halved if halved else total.value
+
+
+def prepare(tiling: ProductTiling, gpu: Gpu) -> Runner:
+    product = tiling.product
+    f = Program("tiles", gpu, product.extent, tiling.warps, tiling.stages)
+    window = _window(f, tiling)
+    product.finish(window, sums_of(tiling, window))
+    return runner(product, GpuLaunch(f, product.call.home))

@@ -1,0 +1,67 @@
+"""The grid of scales under a tile. One scale is read for each run of elements that share it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from fewbits.backends.gpu.language import Tile
+from fewbits.backends.gpu.memory import Span, Strided, Window
+
+
+def _run(span: Span, block: int) -> int:
+    return span.count if block >= span.length else math.gcd(block, span.count)
+
+
+class Blocks(NamedTuple):
+    """A window, cut into the longest power-of-two runs that stay inside a block."""
+
+    window: Window
+    block: tuple[int, ...]
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        return _run(self.window.rows, self.block[-2]), _run(self.window.columns, self.block[-1])
+
+    def _places(self, grid: Strided) -> tuple[list[Tile], Tile | None]:
+        batch, *spans = self.window
+        coarse = (span.in_runs(run) for span, run in zip(spans, self.runs, strict=True))
+        indices, mask = Window(batch, *coarse).indices()
+        for axis, span in zip((-2, -1), spans, strict=True):
+            if self.block[axis] >= span.length:
+                indices[axis] *= 0
+            else:
+                indices[axis] //= self.block[axis] // self.runs[axis]
+        return grid.offsets(indices), mask
+
+    def load(self, grid: Strided) -> Tile:
+        return grid.pointer.load(*self._places(grid))
+
+    def store(self, grid: Strided, codes: Tile) -> None:
+        offsets, mask = self._places(grid)
+        grid.pointer.store(offsets, codes, mask)
+
+    def raise_to(self, grid: Strided, peaks: Tile) -> None:
+        offsets, mask = self._places(grid)
+        grid.pointer.raise_to(offsets, peaks, mask)
+
+    def maximum(self, integers: Tile) -> Tile:
+        """Of each run."""
+        (rows, columns), (tall, wide) = integers.shape, self.runs
+        if wide > 1:
+            integers = integers.reshape(rows, columns // wide, wide).reduce("max", 2)
+        if tall > 1:
+            integers = integers.reshape(rows // tall, tall, columns // wide).reduce("max", 1)
+        return integers
+
+
+def spread(per_run: Tile, shape: tuple[int, ...]) -> Tile:
+    """Repeat each entry, so that the result broadcasts to `shape`."""
+    for axis, wanted in enumerate(shape):
+        before, have, after = per_run.shape[:axis], per_run.shape[axis], per_run.shape[axis + 1 :]
+        if 1 < have < wanted:
+            repeated = per_run.with_axis(axis + 1).broadcast(
+                (*before, have, wanted // have, *after)
+            )
+            per_run = repeated.reshape(*before, wanted, *after)
+    return per_run

@@ -1,0 +1,151 @@
+"""Optimizer steps. Small, dense parameters share a launch, and the others get one each.
+
+A shared launch finds its parameters in a table on the GPU. A CUDA graph could neither upload that
+nor keep it alive, so during a capture every parameter gets its own launch, which is cheap there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from fewbits.arrays import transfers
+from fewbits.arrays.buffers import Array, Buffer, Spec
+from fewbits.arrays.devices import Gpu
+from fewbits.backends.gpu import launch
+from fewbits.backends.gpu.cast import tile_for
+from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu.language import Program, Tile, TileVariable
+from fewbits.backends.gpu.launch import GpuLaunch, number, numbers
+from fewbits.backends.gpu.memory import extent_of, joined_number, strided, tiled
+from fewbits.backends.shared import step as arithmetic
+from fewbits.backends.shared.types import F64, I64, U32, U64, code_type, float_type
+from fewbits.backends.shared.values import select
+from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
+from fewbits.plan.dispatch import Runner
+from fewbits.plan.walk import step_walk
+
+_TILE = 1024
+_SMALL = 1 << 20  # elements, which take about as long as a launch
+_FIELDS = 4  # of a line of the table: first tile, length, salt, first index; then the addresses
+
+
+def _stepped(
+    f: Program, rule: Rule, codes: dict[Role, Tile], index: Tile, salt: Tile
+) -> dict[Role, Tile]:
+    def rate(name: str) -> Tile:
+        wide = number(f, name, wide=True) if name == "lr" else f.argument(name, F64)
+        return wide.to(float_type(rule.work))
+
+    return arithmetic.step(Tiles(f.gpu), rule, codes, rate, index, f.argument("key", U64) + salt)
+
+
+def _one(rule: Rule, specs: tuple[Spec, ...], gpu: Gpu) -> GpuLaunch:
+    walk, f = step_walk(specs), Program("step", gpu, extent_of(*specs))
+    window = tiled(f, walk.shape, tile_for(walk, _TILE, source=1))
+    described = zip(rule.formats, specs, walk.strides, strict=False)
+    arrays = {role: strided(f, role, spec, strides) for (role, _), spec, strides in described}
+    index = joined_number(window.indices()[0], walk.strides[-1]).to(U32)
+    codes = {role: array.load(window) for role, array in arrays.items()}
+    index += f.argument("first", U64).to(U32)
+    for role, result in _stepped(f, rule, codes, index, f.argument("salt", U64)).items():
+        arrays[role].store(window, result)
+    return GpuLaunch(f, specs[0])
+
+
+def _many(rule: Rule, count: int, tiles: int, home: Spec, gpu: Gpu) -> GpuLaunch:
+    """Each program looks its parameter up in a table."""
+    f, pitch = Program("steps", gpu, 0), _FIELDS + len(rule.formats)
+    f.count, table, tile = tiles, f.pointer("table", I64), f.number()
+    low, high = TileVariable(tile.constant(0)), TileVariable(f.size(count, hinted=False))
+    with f.loop(f.size(count.bit_length(), hinted=False)):
+        middle = low.value + high.value >> 1
+        is_after = table.load([middle * pitch]).to(f.index) > tile
+        low.value, high.value = (
+            select(is_after, low.value, middle),
+            select(is_after, middle, high.value),
+        )
+    first_tile, length, salt, first, *addresses = (
+        table.load([low.value * pitch + i]) for i in range(pitch)
+    )
+    index = (tile - first_tile.to(f.index)) * _TILE + f.range(_TILE)
+    inside = index < length.to(f.index)
+    arrays = {
+        role: at.as_pointer(code_type(fmt))
+        for (role, fmt), at in zip(rule.formats, addresses, strict=True)
+    }
+    codes = {role: array.load([index], inside) for role, array in arrays.items()}
+    for role, result in _stepped(
+        f, rule, codes, index.to(U32) + first.to(U32), salt.to(U64)
+    ).items():
+        arrays[role].store([index], result, inside)
+    return GpuLaunch(f, home)
+
+
+def _shares(specs: tuple[Spec, ...]) -> bool:
+    walk = step_walk(specs)
+    dense = [strides[-1] for strides in walk.strides] == [*(s.dtype.itemsize for s in specs), 1]
+    return specs[0].size == 1 or (dense and walk.shape[-1] == specs[0].size < _SMALL)
+
+
+def _sharing(call: OptimizerStep) -> list[int]:
+    found = [i for i, specs in enumerate(call.arrays) if specs[0].size and _shares(specs)]
+    return found if len(found) > 1 else []
+
+
+def _together(
+    call: OptimizerStep, members: list[int], gpu: Gpu
+) -> Callable[[Sequence[Buffer], dict[str, float]], None]:
+    home, width = call.home, len(call.rule.formats)
+    lengths = [call.arrays[i][0].size for i in members]
+    starts = np.cumsum([0, *(-(-n // _TILE) for n in lengths)]).tolist()
+    lines = [
+        (start, n, *call.streams[i]) for start, n, i in zip(starts, lengths, members, strict=False)
+    ]
+    start = _many(call.rule, len(members), starts[-1], home, gpu)
+
+    # An upload waits, but allocators mostly give the same addresses again. Each stream has its own
+    # tables, since freed memory is reused at once, in the order of the stream that allocated it.
+    @lru_cache(maxsize=4)
+    def table(addresses: tuple[int, ...], _stream: int) -> Array:
+        parts = (np.array(x, np.uint64).reshape(len(members), -1) for x in (lines, addresses))
+        return transfers.place(np.hstack(list(parts)).view(np.int64), home.library, home.device)
+
+    def run(buffers: Sequence[Buffer], arguments: dict[str, float]) -> None:
+        addresses = tuple(b.address for i in members for b in buffers[i * width : (i + 1) * width])
+        uploaded = table(addresses, home.site.stream())
+        start(arguments | {"table": home.site.address(uploaded)})
+
+    return run
+
+
+def _prepare(call: OptimizerStep, gpu: Gpu) -> Runner:
+    members, roles = _sharing(call), [role for role, _ in call.rule.formats]
+    together = _together(call, members, gpu) if members else None
+    every = [i for i, specs in enumerate(call.arrays) if specs[0].size]
+    alone = sorted(set(every) - set(members))
+    # The warm-up call compiles all that a capture will need.
+    needed = {call.arrays[i] for i in (every if call.rule.is_capturable else alone)}
+    starts = {specs: _one(call.rule, specs, gpu) for specs in needed}
+
+    def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
+        arguments = rates._asdict() | numbers(lr=rates.lr) | {"key": key}
+        is_captured = call.rule.is_capturable and call.home.site.is_capturing()
+        if together and not is_captured:
+            together(buffers, arguments)
+        for i in every if is_captured else alone:
+            own = {role: buffers[i * len(roles) + j].address for j, role in enumerate(roles)}
+            salt, first = call.streams[i]
+            starts[call.arrays[i]](arguments | own | {"salt": salt, "first": first})
+
+    return run
+
+
+def _summarize(call: OptimizerStep, gpu: Gpu) -> str:
+    shared = len(_sharing(call))
+    return f"{shared} parameters in one launch, and {len(call.arrays) - shared} in one each"
+
+
+KERNEL = launch.kernel("step", _prepare, _summarize)

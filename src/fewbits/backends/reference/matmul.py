@@ -1,0 +1,74 @@
+"""Matrix products in float64, a strip of each operand at a time."""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+
+import numpy as np
+
+from fewbits.arrays.buffers import Buffer
+from fewbits.arrays.operands import Operand, OperandData
+from fewbits.backends.reference import kernel, numbers
+from fewbits.backends.reference.evaluate import Evaluation
+from fewbits.backends.reference.numbers import Values
+from fewbits.formats.layout import Shape
+from fewbits.formats.packing import Bits
+from fewbits.formats.rounding import for_store
+from fewbits.plan.calls import Matmul
+from fewbits.plan.dispatch import Kernel
+
+_STRIP = 1 << 21  # elements
+
+
+def codes_of(factor: Operand, buffer: Buffer) -> Values:
+    stored = factor.stored
+    if factor.panels:
+        codes = factor.panels.placement(*stored.shape[-2:]).unpack(buffer.numpy())
+    else:
+        codes = buffer.numpy(stored)
+    if factor.sub_byte:
+        length = factor.codes.shape[-2 if factor.flipped else -1]
+        codes = Bits(factor.codes.dtype.bits).unpack(codes, length)
+    return np.broadcast_to(codes.swapaxes(-1, -2) if factor.flipped else codes, factor.codes.shape)
+
+
+def strip_of(
+    factor: Operand, codes: Values, operand: OperandData, rows: slice, at: Shape = ()
+) -> Values:
+    """The values of some rows, of every matrix or of the one `at` an index."""
+    values = numbers.values_of(codes[at][..., rows, :], factor.codes.dtype).astype(np.float64)
+    if factor.scales is None or operand.grid is None:
+        return values
+    grid, block = operand.grid.numpy(factor.scales.grid)[at], factor.scales.block
+    i, j = np.arange(codes.shape[-2])[rows, None], np.arange(codes.shape[-1])
+    spread = grid[..., i // block[-2], j // block[-1]]
+    scales = numbers.scales_of(spread, factor.scales.format, operand.globals)
+    return (values.astype(np.float32) * scales).astype(np.float64)
+
+
+def matmul(
+    call: Matmul, a: OperandData, b: OperandData, bias: Buffer | None, out: Buffer, scale: float
+) -> bool:
+    result, dtype, lost = out.numpy(call.out), call.out.dtype, False
+    a_codes, b_codes = codes_of(call.a, a.codes), codes_of(call.b, b.codes)
+    *batch, m, k = a_codes.shape
+    step = max(1, min(1024, _STRIP // max(1, k * math.prod(batch))))
+    strips = ([slice(i, i + step) for i in range(0, n, step)] for n in (m, result.shape[-1]))
+    for rows, columns in product(*strips):
+        left, right = strip_of(call.a, a_codes, a, rows), strip_of(call.b, b_codes, b, columns)
+        z = left @ right.swapaxes(-1, -2) * np.array(scale, call.accumulator.name)
+        if bias and call.bias:
+            offsets = numbers.values_of(bias.numpy(call.bias)[..., rows, columns], call.bias.dtype)
+            z += offsets.astype(call.accumulator.name)
+        if call.activation:
+            z = Evaluation(call.activation, [z], precise=True).values[
+                call.activation.outputs[0].step
+            ]
+            z = np.broadcast_to(z.astype(float), result[..., rows, columns].shape)
+        lost |= numbers.loses_nan(z, dtype)
+        result[..., rows, columns] = numbers.narrow(z, dtype, for_store(dtype), z)
+    return lost
+
+
+KERNEL: Kernel[Matmul] = kernel(matmul)

@@ -1,0 +1,272 @@
+"""From values to codes, with one rounding.
+
+Every path first finds the magnitude's code as if the exponent had no upper limit. Codes are in the
+order of their values, so rounding up is adding 1, and overflow is a clamp.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import Generic, NamedTuple
+
+from fewbits.backends.shared.types import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I64,
+    MASK,
+    U8,
+    U32,
+    U64,
+    Type,
+    code_type,
+    sint,
+    uint,
+)
+from fewbits.backends.shared.values import Isa, V, absolute, maximum, minimum, select
+from fewbits.formats.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    Format,
+    Integer,
+    max_code,
+    nan_code,
+    sign_bit,
+)
+from fewbits.formats.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding, Saturation
+
+
+def noise(index: V, key: V) -> V:
+    """The random bits of the elements with these logical indices."""
+    return random_word(index, key) >> (32 - NOISE_BITS)
+
+
+def random_word(index: V, key: V) -> V:
+    state = index.to(U32) ^ key.to(U32)
+    for step in range(2):
+        if step:
+            state += (index >> 32).to(U32) + (key >> 32).to(U32)
+        for shift, multiplier in NOISE_MIXER:
+            state = (state ^ state >> shift) * multiplier
+    return state
+
+
+def encode(isa: Isa[V], values: V, dtype: DType, rounding: Rounding, random: V | None = None) -> V:
+    """Codes for floats or 64-bit integers. Narrower integers convert only to integers."""
+    if isinstance(dtype, Integer):
+        if values.type.kind == "float":
+            return _float_to_integer(values, dtype, rounding.mode, random).to(code_type(dtype))
+        return _clamp_integer(values, dtype).to(code_type(dtype))
+    if values.type.kind != "float":
+        parts = _integer_parts(values)
+        magnitude = _round_parts(parts, dtype, rounding.mode, random)
+        never = values.constant(0, MASK)
+        return _finish(magnitude, parts.negative, never, never, dtype, rounding, values.ne(0))
+    if not _reaches(_format_of(values), dtype):
+        values = values.to(F64)
+    native = _native(isa, values, dtype, rounding)
+    return _encode_float(isa, values, dtype, rounding, random) if native is None else native
+
+
+def _format_of(values: V) -> Format:
+    return FLOAT32 if values.type.bits == 32 else FLOAT64
+
+
+def _reaches(work: Format, fmt: Format) -> bool:
+    """Whether every normal number of `fmt` is a normal number of `work`."""
+    in_range = work.min_exponent <= fmt.min_exponent and fmt.max_exponent <= work.max_exponent
+    return in_range and fmt.mantissa_bits <= work.mantissa_bits
+
+
+def _native(isa: Isa[V], values: V, fmt: Format, rounding: Rounding) -> V | None:
+    """The hardware's own conversion, where it is the one that is asked for."""
+    work = _format_of(values)
+    if rounding.saturation == "none" and fmt == work:
+        return values.view(code_type(fmt))
+    if rounding == ("nearest", "none"):
+        if fmt == FLOAT32:
+            return values.to(F32).view(code_type(fmt))
+        if fmt == FLOAT16 and work == FLOAT32 and isa.converts_half:
+            return values.to(F16).view(code_type(fmt))
+    return isa.encode(values, fmt, rounding)
+
+
+def _storage(fmt: Format) -> Type:
+    return uint(max(8, 1 << (fmt.bits - 1).bit_length()))
+
+
+def _bits_of(number: float, work: Format) -> int:
+    return int.from_bytes(struct.pack(">f" if work == FLOAT32 else ">d", number))
+
+
+def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, random: V | None) -> V:
+    work = _format_of(values)
+    bits = values.view(sint(work.bits))
+    size, negative = bits & (sign_bit(work) - 1), bits < 0
+    dropped = work.mantissa_bits - fmt.mantissa_bits
+    simple = rounding.mode == "nearest" and fmt.mantissa_bits > 0 and dropped > 1
+    is_drawn = rounding.mode == "stochastic" and fmt.mantissa_bits > 0 and 0 < dropped <= NOISE_BITS
+    if (simple or is_drawn) and fmt.min_exponent == work.min_exponent:
+        # In a prefix of the wider format the sign rides along, and overflow carries into infinity.
+        is_whole = rounding.saturation == "none" and fmt == Format(
+            work.exponent_bits, fmt.mantissa_bits
+        )
+        wide = (bits if is_whole else size).to(uint(work.bits))
+        if is_drawn and random is not None:
+            magnitude = (wide + (random >> NOISE_BITS - dropped).to(wide.type)) >> dropped
+        else:
+            magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
+        if is_whole:
+            return select(values.ne(values), nan_code(fmt), magnitude).to(_storage(fmt))
+    elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:
+        return _encode_byte(isa, values, fmt, rounding.saturation)
+    else:
+        magnitude = _round_parts(_float_parts(size, negative, work), fmt, rounding.mode, random)
+    infinity = _bits_of(math.inf, work)
+    return _finish(magnitude, negative, size.eq(infinity), size > infinity, fmt, rounding, size > 0)
+
+
+def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) -> V:
+    """Add the power of two whose last place is the format's, and let the adder round to nearest.
+
+    NaN survives as a huge code, so that it and the sign can be dealt with on bytes, four or eight
+    times as many at once.
+    """
+    if saturation == "finite" and not fmt.has_infinity:  # infinity becomes NaN, and no more
+        values, saturation = isa.multiply_add(values, 0.0, values), "all"
+    work, size = _format_of(values), absolute(values)
+    word, point = sint(work.bits), work.mantissa_bits
+    dropped, top = point - fmt.mantissa_bits, max_code(fmt)
+    last_step = math.ldexp(1.0, fmt.max_exponent - fmt.mantissa_bits)
+    clamped = minimum(size, fmt.max + last_step * (saturation == "none"))
+    binade = maximum((clamped.view(word) & -(1 << point)).view(values.type), fmt.smallest_normal)
+    magic = binade * 2.0**dropped
+    steps = (clamped + magic).view(word) - magic.view(word)
+    code = steps + ((binade.view(word) - _bits_of(fmt.smallest_normal, work)) >> dropped)
+    code = isa.saturate_to_bytes(code, U8)
+    nan = code.eq(255)
+    if saturation == "finite":
+        code = select(size.eq(math.inf), top + 1, code)
+    if not fmt.signed:
+        return select(nan | (values < 0.0), nan_code(fmt), code)
+    negative = isa.saturate_to_bytes(values.view(word), I8) < 0
+    if fmt.specials == "fnuz":
+        negative &= code.ne(0)
+    return select(nan, nan_code(fmt), select(negative, code | sign_bit(fmt), code))
+
+
+class _Fields(NamedTuple, Generic[V]):
+    """A value as significand * 2^(exponent - point)."""
+
+    negative: V
+    exponent: V
+    significand: V
+    point: int
+
+
+def _float_parts(size: V, negative: V, work: Format) -> _Fields[V]:
+    point = work.mantissa_bits
+    biased = maximum(size >> point, 1)
+    significand = (size - ((biased - 1) << point)).to(uint(work.bits))
+    return _Fields(negative, biased - work.bias, significand, point)
+
+
+def _integer_parts(values: V) -> _Fields[V]:
+    negative = values < 0
+    size = select(negative, -values, values).to(U64)
+    zeros = (size | 1).leading_zeros()
+    exponent = select(size.eq(0), FLOAT64.min_exponent, 63 - zeros.to(I64))
+    return _Fields(negative, exponent, size << zeros, 63)
+
+
+def _round_parts(parts: _Fields[V], fmt: Format, mode: Mode, random: V | None) -> V:
+    """Any mode, in integer arithmetic."""
+    significand, word = parts.significand, parts.significand.type
+    below = maximum(fmt.min_exponent - parts.exponent, 0)
+    cut = (below + (parts.point - fmt.mantissa_bits)).to(word)
+    inside, last = cut < word.bits, word.bits - 1
+    kept = select(inside, significand >> minimum(cut, last), 0)
+    # The dropped bits, aligned to the top of the word. Any that fall off the end set the last one.
+    deep = significand >> minimum(cut - word.bits, last)
+    sticky = (cut > word.bits) & significand.ne(0)
+    fraction = select(
+        inside, significand << 1 << (last - minimum(cut, last)), deep | sticky.to(word)
+    )
+    binade = maximum(parts.exponent - fmt.min_exponent, 0).to(word)
+    code = kept + (binade << fmt.mantissa_bits)
+    if not fmt.subnormals:  # as in ml_dtypes: no zero, and ties go up
+        mode = "nearest_away" if mode == "nearest" else mode
+    code += _rounds_away(code, fraction, parts.negative, mode, random).to(word)
+    return code if fmt.subnormals else maximum(code, 1) - 1
+
+
+def _rounds_away(kept: V, fraction: V, negative: V, mode: Mode, random: V | None) -> V:
+    """Whether to add 1 to `kept`, given the dropped `fraction` of a whole unsigned word."""
+    half = 1 << (fraction.type.bits - 1)
+    if mode == "stochastic":
+        assert random is not None
+        leading = fraction >> (fraction.type.bits - NOISE_BITS)
+        return leading + random.to(fraction.type) >= 1 << NOISE_BITS
+    if mode == "nearest":
+        return (fraction | (kept & 1)) > half
+    if mode == "nearest_away":
+        return fraction >= half
+    return fraction.ne(0) & _points_away(negative, mode)
+
+
+def _points_away(negative: V, mode: Mode) -> V:
+    """Whether a directed mode leads away from zero."""
+    return {"up": ~negative, "down": negative, "toward_zero": negative & 0}[mode]
+
+
+def _finish(
+    magnitude: V,
+    negative: V,
+    infinite: V,
+    nan: V,
+    fmt: Format,
+    rounding: Rounding,
+    nonzero: V,
+) -> V:
+    """Apply the overflow rule, the sign and NaN to a rounded magnitude."""
+    word, top = magnitude.type, max_code(fmt)
+    if rounding.saturation == "all":
+        code = minimum(magnitude, top)
+    elif rounding.saturation == "finite":
+        code = select(infinite, top + 1, minimum(magnitude, top))
+    elif rounding.mode in ("toward_zero", "up", "down"):
+        overflows = infinite | _points_away(negative, rounding.mode)
+        code = minimum(magnitude, overflows.to(word) + top)
+    else:
+        code = minimum(magnitude, top + 1)
+    if not fmt.signed:
+        nan |= negative & nonzero if fmt.subnormals else negative | ~nonzero
+    else:
+        signed = negative & code.ne(0) if fmt.specials == "fnuz" else negative
+        code |= select(signed, code.constant(sign_bit(fmt)), 0)
+    return select(nan, nan_code(fmt), code).to(_storage(fmt))
+
+
+def _clamp_integer(values: V, dtype: Integer) -> V:
+    source = Integer(values.type.bits, values.type.kind == "int")
+    return minimum(maximum(values, max(dtype.min, source.min)), min(dtype.max, source.max))
+
+
+def _float_to_integer(values: V, dtype: Integer, mode: Mode, random: V | None) -> V:
+    work = _format_of(values)
+    bits, whole = values.view(sint(work.bits)), 2.0**work.mantissa_bits
+    # Seen as a format whose subnormals are the integers, this is an ordinary rounding.
+    grid = Format(1, work.mantissa_bits, bias=1 - work.mantissa_bits, specials="none")
+    size = minimum(bits & (sign_bit(work) - 1), _bits_of(whole, work))
+    rounded = _round_parts(_float_parts(size, bits < 0, work), grid, mode, random)
+    rounded = rounded.to(bits.type).to(values.type)
+    values = select(absolute(values) < whole, select(bits < 0, -rounded, rounded), values)
+    # The float just past the type's maximum is exact, and the maximum itself may not be.
+    too_big = values >= float(dtype.max + 1)
+    safe = select(too_big | values.ne(values), 0.0, maximum(values, float(dtype.min)))
+    result = sint(32) if dtype.bits < 32 else (sint if dtype.signed else uint)(dtype.bits)
+    return select(too_big, dtype.max, safe.to(result))

@@ -1,0 +1,108 @@
+"""The optimizers' arithmetic, from the codes of some elements to their new codes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from fewbits.backends.shared.decode import decode
+from fewbits.backends.shared.encode import encode, random_word
+from fewbits.backends.shared.exact import bits_of, is_finite, larger
+from fewbits.backends.shared.types import F32, F64, U64
+from fewbits.backends.shared.values import Isa, V, select
+from fewbits.formats.dtypes import FLOAT16, FLOAT32, Format
+from fewbits.formats.rounding import NOISE_BITS, for_store
+from fewbits.plan.calls import Role, Rule
+
+
+def step(
+    isa: Isa[V], rule: Rule, codes: Mapping[Role, V], number: Callable[[str], V], index: V, key: V
+) -> dict[Role, V]:
+    """`number` gives a field of `Rates` by name, in the rule's `work`, and `index` has 32 bits."""
+    formats, work = dict(rule.formats), rule.work
+    old = {role: decode(isa, codes[role], fmt, work) for role, fmt in formats.items()}
+
+    def stored(role: Role, values: V) -> V:
+        if not rule.is_stochastic(role):
+            return encode(isa, values, formats[role], for_store(formats[role]))
+        salt, shift = rule.draw(role)
+        random = (random_word(index.to(U64), key + salt) >> shift & 0xFFFF) << NOISE_BITS - 16
+        return encode(isa, values, formats[role], for_store(formats[role], "stochastic"), random)
+
+    if rule.kind == "caffe2":
+        new = _caffe2(isa, rule, old, number)
+        return {role: stored(role, values) for role, values in new.items()}
+    param, grad = old["param"], old["grad"] * number("unscale")
+    if rule.decay == "coupled":
+        grad += param * number("decay")
+    direction, new = (_adam if rule.kind == "adam" else _sgd)(rule, old, grad, number)
+    if rule.decay == "decoupled":
+        direction += param * number("decay")
+    fall = direction * number("lr")
+    results = {role: stored(role, values) for role, values in new.items()}
+    if "compensation" not in old:
+        return results | {"param": stored("param", param - fall)}
+    owed = old["compensation"] - fall
+    results["param"] = stored("param", param + owed)
+    left = (param - decode(isa, results["param"], formats["param"], work)) + owed
+    return results | {"compensation": stored("compensation", select(is_finite(left), left, 0.0))}
+
+
+def _sgd(
+    rule: Rule, old: Mapping[Role, V], grad: V, number: Callable[[str], V]
+) -> tuple[V, dict[Role, V]]:
+    if "momentum" not in old:
+        return grad, {}
+    momentum = old["momentum"] * number("keep") + grad * number("take")
+    return grad + momentum * number("keep") if rule.nesterov else momentum, {"momentum": momentum}
+
+
+def _adam(
+    rule: Rule, old: Mapping[Role, V], grad: V, number: Callable[[str], V]
+) -> tuple[V, dict[Role, V]]:
+    momentum = old["momentum"] * number("keep") + grad * number("take")
+    variance = old["variance"] * number("keep2") + grad * number("take2") * grad
+    new: dict[Role, V] = {"momentum": momentum, "variance": variance}
+    if "peak" in old:
+        new["peak"] = variance = larger(old["peak"], variance)
+    size = variance.sqrt() * number("unbias2") + number("eps")
+    return momentum * number("unbias") / size, new
+
+
+def _caffe2(
+    isa: Isa[V], rule: Rule, old: Mapping[Role, V], number: Callable[[str], V]
+) -> dict[Role, V]:
+    """Every operation is rounded once to `fmt`. float32 is wide enough for all but the FMAs."""
+    fmt = FLOAT32 if rule.fp32_update else dict(rule.formats)["param"]
+
+    def rounded(x: V) -> V:
+        return decode(isa, encode(isa, x, fmt, for_store(fmt)), fmt, FLOAT32)
+
+    def fused(a: V, b: V, c: V) -> V:
+        return rounded(_unrounded_fma(isa, a, b, c, fmt))
+
+    param, grad = old["param"], old["grad"]
+    lr, keep, decay = (rounded(number(name)) for name in ("lr", "keep", "decay"))
+    decayed = fused(param, decay, grad)
+    grad = select(is_finite(param), decayed, select(decay.eq(0), grad, decayed))
+    kept = rounded(old["momentum"] * keep)
+    fall = momentum = fused(grad, lr, kept)
+    if rule.nesterov:
+        fall = rounded(fused(momentum, keep, momentum) - kept)
+    return {"param": param - fall, "grad": fall, "momentum": momentum}
+
+
+def _unrounded_fma(isa: Isa[V], a: V, b: V, c: V, fmt: Format) -> V:
+    """A value that rounds to `fmt` as the exact a * b + c would.
+
+    The product is exact in the wider type, and the sum is rounded to odd, so it is never a tie.
+    """
+    if fmt == FLOAT32 and isa.fuses:
+        return isa.multiply_add(a, b, c)
+    a, b, c = (x.to(F32 if fmt == FLOAT16 else F64) for x in (a, b, c))
+    product = a * b
+    total = product + c
+    seen = total - product
+    error = (product - (total - seen)) + (c - seen)
+    bits = bits_of(total)
+    odd = select((bits ^ bits_of(error)) < 0, bits - 1, bits) | 1
+    return select((error < 0.0) | (error > 0.0), odd, bits).view(total.type[1])

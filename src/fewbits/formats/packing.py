@@ -1,0 +1,64 @@
+"""The storage orders that the kernels read: panels of a weight, and codes narrower than a byte."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits.formats.layout import Layout, Placement
+
+# K is padded to this many values, so that a kernel's inner loop needs no remainder.
+K_STEP = 4
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+class Panels(NamedTuple):
+    """An (N, K) matrix stored as [N / width][K / group][width][group], padded with zero codes.
+
+    A panel is read front to back: each step holds `group` consecutive K for `width` outputs.
+    """
+
+    width: int
+    group: int
+    multiple: int = K_STEP  # what K is padded to
+
+    @property
+    def layout(self) -> Layout:
+        width, group, k = self
+        return Layout("n k", f"n//{width} k//{k}*k%{k}//{group} n%{width} k%{group}", name="panels")
+
+    def placement(self, n: int, k: int) -> Placement:
+        return Placement.of("pack", self.layout, (n, k), 1)
+
+
+class Bits(NamedTuple):
+    """Codes side by side along the last axis, lowest bits first. Each row starts on a byte."""
+
+    bits: int
+
+    def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], *(-(-length * self.bits // 8) for length in shape[-1:]))
+
+    def logical_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        """As many codes as the bytes hold."""
+        return (*stored[:-1], *(size * 8 // self.bits for size in stored[-1:]))
+
+    def codes_per(self, unit_bits: int) -> int:
+        """The fewest codes that fill whole units."""
+        return unit_bits // math.gcd(unit_bits, self.bits)
+
+    def pack(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        bits = np.unpackbits(codes[..., None], -1, self.bits, "little")
+        rows = bits.reshape(*codes.shape[:-1], codes.shape[-1] * self.bits)
+        return np.packbits(rows, -1, "little")
+
+    def unpack(self, storage: NDArray[np.uint8], length: int) -> NDArray[np.uint8]:
+        rows = np.unpackbits(storage, -1, length * self.bits, "little")
+        bits = rows.reshape(*storage.shape[:-1], length, self.bits)
+        return np.packbits(bits, -1, "little")[..., 0]

@@ -1,0 +1,1 @@
+"""The same values in another format, layout or library: `cast`, `quantize` and their kin."""

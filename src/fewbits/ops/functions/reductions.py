@@ -1,0 +1,434 @@
+"""Reductions, and the functions that are made of them. Each is a graph of a few primitives.
+
+This module's own `sum`, `min`, `max`, `any` and `all` hide Python's.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from numbers import Real
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from fewbits.arrays.buffers import Array
+from fewbits.backends.reference import functions as reference
+from fewbits.backends.shared import exact, exponentials
+from fewbits.backends.shared.types import Type
+from fewbits.formats.dtypes import BOOL, FLOAT32, FLOAT64, DType, Format, Integer, is_integer
+from fewbits.formats.promotion import INT32, INT64, as_float, of_sum, promote
+from fewbits.ops.functions import ufuncs as u
+from fewbits.ops.tracing.evaluate import asked_type, evaluate
+from fewbits.ops.tracing.graphs import Traceable
+from fewbits.ops.tracing.recorder import Kind, Traced
+from fewbits.plan.graph import Primitive, Step, work_of
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+# Between floats and integers of the same order, so that one reducer serves both. The least and the
+# greatest integer stand for NaNs.
+_TO_KEY = Primitive(
+    "key",
+    lambda x: reference.flip_negatives(x.view(f"i{x.itemsize}")),
+    lambda _, x: exact.flip_negatives(exact.bits_of(x)),
+)
+_FROM_KEY = Primitive(
+    "unkey",
+    lambda key: reference.flip_negatives(key).view(f"f{key.itemsize}"),
+    lambda _, key: exact.flip_negatives(key).view(Type("float", key.type.bits)),
+)
+_INVERT = Primitive("invert", np.invert, lambda _, x: ~x)
+_DECAY = Primitive("exp", np.exp, exponentials.decay, "single")
+
+
+def _floated(x: Traced, work: DType | None = None) -> Traced:
+    """As the type that a sum of such floats has."""
+    fmt = as_float(x.kind.dtype)
+    return x.held_in(work or work_of(fmt)).typed(of_sum(fmt))
+
+
+def _summand(x: Traced, asked: DType | None, wide: bool = False) -> Traced:
+    dtype = of_sum(x.kind.dtype)
+    if isinstance(dtype, Integer):
+        dtype = FLOAT64 if isinstance(asked, Format) else dtype
+        return x.held_in(dtype).typed(dtype)
+    return x.held_in(FLOAT64 if wide or asked == FLOAT64 else x.work).typed(dtype)
+
+
+def _total(x: Traced, axis: Axes) -> Traced:
+    """Floats are held in float64 from here on."""
+    return x.recorder.reduce("sum", x, axis, FLOAT64 if isinstance(x.work, Format) else x.work)
+
+
+def _without_nan(x: Traced, skips: bool, instead: Any) -> Any:
+    return u.where(u.isnan(x), instead, x) if skips and isinstance(x.work, Format) else x
+
+
+def _count(x: Traced, axis: Axes, skips: bool) -> Traced:
+    """As a weak number, so that it changes no type."""
+    count = x.recorder.leaf(Step("count", INT64), Kind(INT64, weak=True))
+    if skips:
+        count = _total(u.logical_not(u.isnan(x)).held_in(INT64), axis)
+        count.kind = Kind(INT64, weak=True)
+    return count
+
+
+def _sum(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Traced:
+    return _total(_without_nan(_summand(x, asked), skips, 0), axis)
+
+
+def _prod(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Traced:
+    x = _summand(x, asked, wide=True)
+    return x.recorder.reduce("prod", _without_nan(x, skips, 1), axis, x.work)
+
+
+def _mean(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Any:
+    x = _floated(x, FLOAT64 if asked == FLOAT64 else None)
+    return u.divide(_total(_without_nan(x, skips, 0), axis), _count(x, axis, skips))
+
+
+def _var(x: Traced, ddof: Traced, axis: Axes, skips: bool) -> Any:
+    """In two passes, and in float64, where no square overflows."""
+    x = _floated(x, FLOAT64)
+    squares = u.square(u.subtract(x, _mean(x, axis, skips, FLOAT64)))
+    squares = u.where(u.isnan(x), 0, squares) if skips else squares
+    return u.divide(_total(squares, axis), u.maximum(u.subtract(_count(x, axis, skips), ddof), 0))
+
+
+def _std(*arguments: Any) -> Any:
+    return u.sqrt(_var(*arguments))
+
+
+def _largest(x: Traced, axis: Axes, nan: str = "any", least: bool = False) -> Traced:
+    """NaN `wins`, `loses`, or may do either. It may be of nothing, and is then the lowest key."""
+    recorder, kind, work = x.recorder, x.kind, x.work
+    integer = INT32 if work.bits < 32 or work == FLOAT32 else INT64 if work == FLOAT64 else work
+    assert isinstance(integer, Integer)
+    key = (
+        recorder.apply(_TO_KEY, Kind(integer), [x], integer)
+        if isinstance(work, Format)
+        else x.held_in(integer).typed(integer)
+    )
+    key = recorder.apply(_INVERT, key.kind, [key]) if least else key
+    if isinstance(work, Format) and nan != "any":
+        key = u.where(u.isnan(x), integer.max if nan == "wins" else integer.min, key)
+    key = recorder.reduce("max", key, axis, integer)
+    key = recorder.apply(_INVERT, key.kind, [key]) if least else key
+    return (
+        recorder.apply(_FROM_KEY, kind, [key], work)
+        if isinstance(work, Format)
+        else key.held_in(work).typed(kind.dtype)
+    )
+
+
+def _extreme(x: Traced, axis: Axes, skips: bool, least: bool) -> Traced:
+    if 0 in x.recorder.sweep(x, axis):
+        raise ValueError(
+            f"{x.recorder.name}: the array has shape {x.shape}, so there is nothing to choose from "
+            f"along axis={axis}. Check for an empty array first."
+        )
+    return _largest(x, axis, "loses" if skips else "wins", least)
+
+
+def _position(x: Traced, axis: Axes, skips: bool, least: bool) -> Any:
+    hits = u.equal(x, _extreme(x, axis, skips, least))
+    hits = hits if skips else u.logical_or(hits, u.isnan(x))
+    index = x.recorder.leaf(Step("index", INT64), Kind(INT64), x.extent)
+    first = _largest(u.where(hits, index, INT64.max), axis, least=True)
+    return u.where(u.equal(first, INT64.max), -1, first) if skips else first
+
+
+def _any(x: Traced, axis: Axes, negated: bool) -> Any:
+    flags = (u.logical_not(x) if negated else x.held_in(BOOL)).held_in(INT32).typed(INT32)
+    return (u.less_equal if negated else u.greater)(_largest(flags, axis), 0)
+
+
+def _norm(x: Traced, axis: Axes, order: float) -> Any:
+    size = u.absolute(_floated(x, FLOAT64))
+    if order == math.inf:
+        return (
+            _largest(size, axis, "wins")
+            if 0 not in x.recorder.sweep(x, axis)
+            else _total(size, axis)
+        )
+    if order == 2:
+        return u.sqrt(_total(u.square(size), axis))
+    return _total(
+        size if order else u.not_equal(x, 0).held_in(FLOAT64).typed(size.kind.dtype), axis
+    )
+
+
+def _shifted(x: Traced, axis: Axes, nan: str = "any") -> tuple[Traced, Traced, Traced]:
+    """The largest value, the exponentials of the others less that, and their sum."""
+    peak = _largest(x, axis, nan)
+    powers = x.recorder.apply(_DECAY, x.kind, [u.subtract(x, peak)])
+    return peak, powers, _total(powers, axis).held_in(x.work)
+
+
+def _logsumexp(x: Traced, axis: Axes) -> Any:
+    x = _floated(x)
+    if 0 in x.recorder.sweep(x, axis):
+        return u.log(_total(x, axis).held_in(x.work))
+    peak, _, total = _shifted(x, axis, "wins")
+    return u.where(u.isinf(peak), peak, u.add(peak, u.log(total)))
+
+
+def _softmax(x: Traced, axis: Axes) -> Any:
+    _, powers, total = _shifted(_floated(x), axis)
+    return u.multiply(powers, u.reciprocal(total))
+
+
+def _log_softmax(x: Traced, axis: Axes) -> Any:
+    peak, _, total = _shifted(x := _floated(x), axis)
+    return u.subtract(u.subtract(x, peak), u.log(total))
+
+
+def _normalized(x: Traced, eps: Traced, *rest: Any) -> Any:
+    *given, has_weight, has_bias, centred, axis = rest
+    dtype = of_sum(
+        promote(*(as_float(each.kind.dtype) for each in (x, *given) if not each.kind.weak))
+    )
+    x = _floated(x, work_of(dtype))
+    if centred:
+        mean = _mean(x, axis, False, FLOAT64)
+        near = mean.held_in(x.work)  # the rest of the mean matters where the spread is far smaller
+        x = u.subtract(u.subtract(x, near), u.subtract(mean, near).held_in(x.work))
+    spread = u.add(_mean(u.square(x), axis, False, None), eps)
+    x = u.multiply(x, u.reciprocal(u.sqrt(spread)).held_in(x.work))
+    x = u.multiply(x, given.pop(0)) if has_weight else x
+    return (u.add(x, given.pop(0)) if has_bias else x).typed(dtype)
+
+
+def _cumsum(x: Traced, axis: Axes, asked: DType | None) -> Traced:
+    x = _summand(x, asked, wide=True)
+    x.recorder.sweep(x, axis)
+    return x.recorder.record("scan", x.work, x.kind, [x], "sum")
+
+
+def _reduced(*arguments: Any) -> Traced:
+    """Trace a reduction, and drop its axes unless they are to be kept."""
+    *arguments_, trace, keepdims = arguments
+    result: Traced = trace(*arguments_)
+    result = result.held_in(work_of(result.kind.dtype)) if result.recorder.is_fused else result
+    return type(result)(result.recorder, result.number, result.kind, result.extent, not keepdims)
+
+
+def _hashable(axis: Axes) -> Any:
+    """Plans are cached by equality, and 1.0 == 1, so what is no integer must not get that far."""
+    if isinstance(axis, tuple | list):
+        return tuple(map(_hashable, axis))
+    if axis is None:
+        return None
+    if is_integer(axis):
+        return operator.index(axis)
+    return object()
+
+
+class _Reduction(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        axis: Axes = None,
+        *,
+        dtype: object = None,
+        out: Array | None = None,
+        keepdims: bool = False,
+    ) -> Array: ...
+
+
+class _Spread(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        axis: Axes = None,
+        *,
+        dtype: object = None,
+        out: Array | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Array: ...
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Array])
+
+
+def _published(function: _Function, name: str, doc: str) -> _Function:
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}"
+    return function
+
+
+def _reduction(
+    name: str, doc: str, trace: Callable[..., Any], *options: Hashable, adds: bool = False
+) -> _Reduction:
+    def function(
+        x: Array,
+        axis: Axes = None,
+        *,
+        dtype: object = None,
+        out: Array | None = None,
+        keepdims: bool = False,
+    ) -> Array:
+        asked = [asked_type(name, dtype, out)] * adds
+        recipe = Traceable(
+            name, _reduced, (_hashable(axis), *options, *asked, trace, bool(keepdims))
+        )
+        return evaluate(recipe, (x,), out, dtype)
+
+    return _published(function, name, doc)
+
+
+def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> _Spread:
+    def function(
+        x: Array,
+        axis: Axes = None,
+        *,
+        dtype: object = None,
+        out: Array | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Array:
+        recipe = Traceable(name, _reduced, (_hashable(axis), skips, trace, bool(keepdims)))
+        return evaluate(recipe, (x, ddof), out, dtype)
+
+    return _published(function, name, f"{doc} It divides by the count less `ddof`.")
+
+
+_COMMON = """`axis` is None for all, an integer or a tuple. `dtype` is the result's type, and
+narrows no accumulator. Floats of 8 bits or fewer add up to bfloat16, and integers to 64 bits.
+"""
+
+sum = _reduction(
+    "sum", "The sum, in float32 over short runs and float64 beyond.", _sum, False, adds=True
+)
+nansum = _reduction("nansum", "The sum of all but NaN.", _sum, True, adds=True)
+prod = _reduction("prod", "The product, in float64.", _prod, False, adds=True)
+nanprod = _reduction("nanprod", "The product of all but NaN.", _prod, True, adds=True)
+mean = _reduction("mean", "The mean. That of nothing is NaN.", _mean, False, adds=True)
+nanmean = _reduction("nanmean", "The mean of all but NaN.", _mean, True, adds=True)
+var = _spread("var", "The variance, in two passes.", _var, False)
+nanvar = _spread("nanvar", "The variance of all but NaN.", _var, True)
+std = _spread("std", "The standard deviation.", _std, False)
+nanstd = _spread("nanstd", "The standard deviation of all but NaN.", _std, True)
+max = _reduction("max", "The greatest value, or NaN if there is one.", _extreme, False, False)
+min = _reduction("min", "The least value, or NaN if there is one.", _extreme, False, True)
+nanmax = _reduction("nanmax", "The greatest value but NaN, if there is any.", _extreme, True, False)
+nanmin = _reduction("nanmin", "The least value but NaN, if there is any.", _extreme, True, True)
+argmax = _reduction("argmax", "The row-major index of the first `max`.", _position, False, False)
+argmin = _reduction("argmin", "The row-major index of the first `min`.", _position, False, True)
+nanargmax = _reduction(
+    "nanargmax", "That of the first `nanmax`; -1 if all is NaN.", _position, True, False
+)
+nanargmin = _reduction(
+    "nanargmin", "That of the first `nanmin`; -1 if all is NaN.", _position, True, True
+)
+any = _reduction("any", "Whether any value is not zero.", _any, False)
+all = _reduction("all", "Whether no value is zero.", _any, True)
+logsumexp = _reduction("logsumexp", "`log(sum(exp(x)))`, which does not overflow.", _logsumexp)
+
+
+def norm(
+    x: Array,
+    ord: float | None = None,
+    axis: Axes = None,
+    *,
+    dtype: object = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+) -> Array:
+    """The norm of the values along `axis`, taken as one vector. `ord` is 2, 1, 0 or infinity.
+
+    >>> norm(fb.cast([3, 4], "e4m3fn")).tolist()
+    5.0
+    """
+    if not (ord is None or (isinstance(ord, Real) and ord in (0, 1, 2, math.inf))):
+        raise ValueError(f"norm: ord is {ord!r}, but must be 2, 1, 0, inf or None.")
+    recipe = Traceable(
+        "norm", _reduced, (_hashable(axis), 2 if ord is None else float(ord), _norm, bool(keepdims))
+    )
+    return evaluate(recipe, (x,), out, dtype)
+
+
+def cumsum(
+    x: Array, axis: int | None = None, *, dtype: object = None, out: Array | None = None
+) -> Array:
+    """Running sums, in float64 or 64-bit integers. Without `axis`, of the flattened array.
+
+    >>> cumsum(fb.ones(1000, "bf16"))[-1].tolist()
+    1000.0
+    """
+    return evaluate(
+        Traceable(
+            "cumsum",
+            _cumsum,
+            (_hashable(axis), asked_type("cumsum", dtype, out)),
+            flattens=axis is None,
+        ),
+        (x,),
+        out,
+        dtype,
+    )
+
+
+def softmax(x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | None = None) -> Array:
+    """`exp(x) / sum(exp(x))`, in float32. NaN, infinity or only minus infinity give NaN.
+
+    >>> softmax(fb.cast([1, 1, 1, 1], "e2m1")).tolist()
+    [0.25, 0.25, 0.25, 0.25]
+    """
+    return evaluate(Traceable("softmax", _softmax, (_hashable(axis),)), (x,), out, dtype)
+
+
+def log_softmax(
+    x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | None = None
+) -> Array:
+    """`x - logsumexp(x)`. See `softmax`."""
+    return evaluate(Traceable("log_softmax", _log_softmax, (_hashable(axis),)), (x,), out, dtype)
+
+
+def _layer(
+    name: str,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    eps: float,
+    axis: Axes,
+    out: Array,
+    dtype: object,
+) -> Array:
+    options = (weight is not None, bias is not None, name == "layer_norm", _hashable(axis))
+    given = (each for each in (weight, bias) if each is not None)
+    return evaluate(Traceable(name, _normalized, options), (x, eps, *given), out, dtype)
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    dtype: object = None,
+    out: Array | None = None,
+) -> Array:
+    """`x / sqrt(mean(x**2) + eps) * weight`, in float32, narrowed once. `weight` broadcasts.
+
+    >>> rms_norm(fb.cast([3, -3], "bf16"), fb.cast([1, 2], "bf16")).tolist()
+    [1.0, -2.0]
+    """
+    return _layer("rms_norm", x, weight, None, eps, axis, out, dtype)
+
+
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    axis: Axes = -1,
+    dtype: object = None,
+    out: Array | None = None,
+) -> Array:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`. See `rms_norm`."""
+    return _layer("layer_norm", x, weight, bias, eps, axis, out, dtype)

@@ -1,0 +1,1 @@
+"""`matmul` and `linear`, their gradients, and `pack`."""

@@ -1,0 +1,334 @@
+"""`matmul` and `linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fewbits.arrays import transfers
+from fewbits.arrays.buffers import (
+    Array,
+    Buffer,
+    Number,
+    Resident,
+    Spec,
+    allocate,
+    as_buffer,
+    as_numpy,
+    common_device,
+    device_of,
+    publish,
+    resident,
+)
+from fewbits.arrays.libraries import library_of
+from fewbits.arrays.operands import Operand, OperandData, Scales
+from fewbits.arrays.quantized import Quantized
+from fewbits.backends.cpu.jit.compiler import host
+from fewbits.backends.cpu.matmul import kernels as cpu
+from fewbits.backends.gpu.matmul import kernels as gpu
+from fewbits.backends.reference import matmul as reference
+from fewbits.formats.dtypes import DType, Integer, resolve, working_format
+from fewbits.formats.float_mode import as_double
+from fewbits.formats.layout import Shape
+from fewbits.formats.promotion import matmul_result
+from fewbits.ops import gradients, outputs
+from fewbits.ops.convert.blocked import Blocked
+from fewbits.ops.functions import ufuncs
+from fewbits.ops.functions.fuse import activation_graph
+from fewbits.ops.matmul import backward as matmul_gradients
+from fewbits.ops.matmul.pack import Packed, operand
+from fewbits.plan.calls import Matmul
+from fewbits.plan.dispatch import Operation
+from fewbits.plan.graph import Graph
+
+Activation: TypeAlias = str | Callable[[Any], Any]
+_ACTIVATIONS = {f.__name__: f for f in (ufuncs.relu, ufuncs.gelu, ufuncs.gelu_tanh, ufuncs.silu)}
+_known_graph = cache(activation_graph)
+
+
+def _text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) if len(shape) > 1 else str(shape)
+
+
+def _with_axis(spec: Spec, axis: int) -> Spec:
+    """With a new axis of length 1 before `axis`."""
+    shape = (*spec.shape[:axis], 1, *spec.shape[axis:])
+    return replace(spec, shape=shape, strides=(*spec.strides[:axis], 0, *spec.strides[axis:]))
+
+
+def _batched(factor: Operand, batch: Shape) -> Operand:
+    """As (*batch, rows, K). A vector is one row."""
+    codes, scales = factor.codes, factor.scales
+    if scales:
+        grid = scales.grid.broadcast_to((*batch, *(1, *scales.grid.shape)[-2:]))
+        scales = Scales(grid, (1,) * len(batch) + (1, *scales.block)[-2:])
+    return replace(
+        factor, codes=codes.broadcast_to((*batch, *(1, *codes.shape)[-2:])), scales=scales
+    )
+
+
+def _aligned(
+    name: str, a: Operand, b: Operand, flip_a: bool, flip_b: bool
+) -> tuple[Operand, Operand]:
+    """Both operands with K last and the same batch axes."""
+    names = ("x", "weight") if name == "linear" else ("a", "b")
+    sizes = " and ".join(
+        f"{n} is {_text(f.codes.shape)}" for n, f in zip(names, (a, b), strict=True)
+    )
+    if not a.codes.shape or not b.codes.shape:
+        raise ValueError(f"{name}: {sizes}, but each needs an axis. For a number, use scale=.")
+    a = a.transposed() if flip_a and len(a.codes.shape) > 1 else a
+    b = b.transposed() if not flip_b and len(b.codes.shape) > 1 else b
+    k, other = a.codes.shape[-1], b.codes.shape[-1]
+    if k != other:
+        advice = ""
+        if b.codes.shape[-2:-1] == (k,):
+            advice = (
+                " If the weight holds one output per column, call matmul(x, weight)."
+                if flip_b
+                else " If b holds one output per row, pass transpose_b=True or call linear()."
+            )
+        raise ValueError(f"{name}: {sizes}, so the inner sizes differ ({k} and {other}).{advice}")
+    try:
+        batch = np.broadcast_shapes(a.codes.shape[:-2], b.codes.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{name}: {sizes}, and their leading axes do not broadcast.") from None
+    return _batched(a, batch), _batched(b, batch)
+
+
+def _broadcast_bias(name: str, bias: Spec, shape: Shape) -> Spec:
+    if not bias.can_broadcast_to(shape):
+        raise ValueError(
+            f"{name}: bias has shape {bias.shape}, which does not broadcast to the result's "
+            f"{shape}. It usually has one value per output."
+        )
+    return bias.broadcast_to(shape)
+
+
+def _describe(
+    name: str,
+    a: Operand,
+    b: Operand,
+    flip_a: bool,
+    flip_b: bool,
+    bias: Spec | None,
+    activation: Graph | None,
+    dtype: DType | None,
+    out: Spec | None,
+) -> Matmul:
+    device = common_device(name, a.codes, b.codes, bias, out)
+    if isinstance(a.codes.dtype, Integer) and isinstance(b.codes.dtype, Integer):
+        raise TypeError(
+            f"{name}: the operands are {a.codes.dtype} and {b.codes.dtype}, but at least one must "
+            "be a float. Cast one first."
+        )
+    plain = [factor.codes.dtype for factor in (a, b) if not factor.scales]
+    library = min((a, b), key=lambda f: bool(f.scales or f.panels)).codes.library
+    has_rows, has_columns = len(a.codes.shape) > 1, len(b.codes.shape) > 1
+    a, b = _aligned(name, a, b, flip_a, flip_b)
+    *batch, m, _ = a.codes.shape
+    shape = (*batch, *[m] * has_rows, *[b.codes.shape[-2]] * has_columns)
+    dtype = dtype or (out.dtype if out else matmul_result(*plain))
+    result = outputs.result_spec(name, dtype, shape, library, device, out)
+
+    def as_matrices(spec: Spec) -> Spec:
+        spec = spec if has_rows else _with_axis(spec, len(batch))
+        return spec if has_columns else _with_axis(spec, len(batch) + 1)
+
+    bias = bias and as_matrices(_broadcast_bias(name, bias, shape))
+    return Matmul(a, b, bias, activation, working_format(*plain), as_matrices(result), result)
+
+
+MATMUL = Operation("matmul", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)
+LINEAR = Operation("linear", _describe, MATMUL.kernels, host)
+
+
+def _function_of(name: str, activation: Activation) -> Callable[[Any], Any]:
+    function = _ACTIVATIONS.get(activation.lower()) if isinstance(activation, str) else activation
+    if not callable(function):
+        error = ValueError if isinstance(activation, str) else TypeError
+        known = ", ".join(_ACTIVATIONS)
+        raise error(
+            f"{name}: unknown activation {activation!r}. Use one of {known}, a function, or None."
+        )
+    return function
+
+
+def _activation(name: str, activation: Activation, a: Operand, b: Operand) -> Graph:
+    """A function of the caller's is traced on every call, so that it may read changing numbers."""
+    function = _function_of(name, activation)
+    work = working_format(*(factor.codes.dtype for factor in (a, b) if not factor.scales))
+    return (_known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph)(
+        name, function, work
+    )
+
+
+def _number(name: str, scale: Array, like: Spec) -> Number:
+    if scale is None:
+        raise TypeError(f"{name}: scale is None, but must be one number. For none, leave it out.")
+    buffer = as_buffer(name, scale)
+    if buffer.spec.size != 1:
+        raise ValueError(
+            f"{name}: scale has shape {buffer.spec.shape}, but must be one number. "
+            "For a scale per row or block, pass a Quantized."
+        )
+    if buffer.spec.device != "cpu":
+        return resident(name, "scale", buffer, like)
+    return as_double(buffer.numpy())
+
+
+def _detached(x: OperandData, out: Buffer) -> OperandData:
+    codes, grid = outputs.detached(x.codes, out), x.grid and outputs.detached(x.grid, out)
+    factor, divisor = (_detached_number(number, out) for number in x.globals)
+    return OperandData(x.factor, codes, grid, (factor, divisor))
+
+
+def _detached_number(number: Number, out: Buffer) -> Number:
+    if not isinstance(number, Resident):
+        return number
+    return Resident(*outputs.detached(as_buffer("matmul", number.owner), out)[1:])
+
+
+def _slope(name: str, activation: Activation | None) -> Callable[[Any], Any] | None:
+    function = _function_of(name, activation) if activation is not None else None
+    if function is not None and function not in matmul_gradients.SLOPES:
+        raise ValueError(
+            f"{name}: a gradient is wanted, but only {', '.join(_ACTIVATIONS)} have one. "
+            "Apply the function to the result, in torch."
+        )
+    return matmul_gradients.SLOPES.get(function)
+
+
+def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
+    """While gradients are still enabled, so that a scale which needs one is refused."""
+    for x in operands:
+        if isinstance(x, Blocked):
+            as_buffer(name, x.storage)
+        elif isinstance(x, Quantized | Packed):
+            operand(name, x)
+        elif library_of(x) != "torch":
+            raise TypeError(
+                f"{name}: a gradient is wanted, so a plain operand must be a torch tensor. "
+                "Convert it with to_torch."
+            )
+
+
+def _product(
+    operation: Operation[Matmul],
+    left: Array,
+    right: Array,
+    flip_a: bool,
+    flip_b: bool,
+    scale: float,
+    bias: Array | None,
+    activation: Activation | None,
+    out_dtype: object,
+    out: Array | None,
+) -> Array:
+    name = operation.name
+    if out is None and gradients.wanted(left, right, bias):
+        _require_differentiable(name, (left, right))
+        is_here = device_of(scale) == "cpu"  # it is taken as it is now
+        kept = (
+            _number(name, scale, as_buffer(name, 0.0).spec)
+            if is_here
+            else transfers.own_copy(scale)
+        )
+        product = matmul_gradients.DifferentiableProduct(
+            matmul, (flip_a, flip_b), kept, _slope(name, activation)
+        )
+
+        def forward(a: Array, b: Array, bias: Array | None) -> Array:
+            result = _product(
+                operation, a, b, flip_a, flip_b, scale, bias, activation, out_dtype, None
+            )
+            if library_of(result) != "torch" or not result.is_floating_point():
+                raise TypeError(
+                    f"{name}: a gradient is wanted, so the result must be a torch tensor of floats."
+                )
+            return result
+
+        return product(forward, left, right, bias)
+    a, b = operand(name, left), operand(name, right)
+    graph = None if activation is None else _activation(name, activation, a.factor, b.factor)
+    factor = scale if type(scale) is float else _number(name, scale, a.codes.spec)
+    if a.codes.spec.on_gpu and isinstance(bias, int | float | np.generic):
+        bias = transfers.place(as_numpy(name, bias), a.codes.spec.library, a.codes.spec.device)
+    offsets = None if bias is None else as_buffer(name, bias)
+    given = None if out is None else outputs.out_buffer(name, out)
+    dtype = None if out_dtype is None else resolve(name, out_dtype)
+    bias_spec, out_spec = offsets and offsets.spec, given and given.spec
+    call, run = operation.plan(
+        a.factor, b.factor, flip_a, flip_b, bias_spec, graph, dtype, out_spec
+    )
+    result = given or allocate(call.result)
+    if given:
+        a, b = _detached(a, given), _detached(b, given)
+        offsets = offsets and outputs.detached(offsets, given)
+        factor = _detached_number(factor, given)
+    if run(a, b, offsets, result, factor):
+        outputs.warn_lost_nan(name, call.result.dtype)
+    return outputs.delivered(out) if given else publish(result)
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    scale: float = 1.0,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    out_dtype: object = None,
+    out: Array | None = None,
+) -> Array:
+    """`activation(scale * (a @ b) + bias)`, narrowed once, on the store.
+
+    Sums are float32, or float64 if an operand needs it. Narrow operands are decoded a block at a
+    time, never whole. The result does not depend on the number of threads. Plain torch operands
+    and the bias get gradients, beside a frozen `Quantized` or `Packed` too.
+
+    Args:
+        a, b: arrays of any float format, `Quantized`, `Packed` or `Blocked`, of shapes (..., M, K)
+            and (..., K, N). One may be an integer array. Leading axes broadcast, and vectors behave
+            as in NumPy.
+        transpose_a, transpose_b: swap an operand's last two axes first.
+        scale: one number. A float32 array on the GPU is read there.
+        bias: an array that broadcasts to the result, usually of shape (N,).
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu", or an elementwise function of
+            one argument such as `fuse` takes.
+        out_dtype: by default that of `out`, else the promoted type of the plain operands of
+            16 bits or more, else bfloat16. Formats of 8 bits or fewer saturate finite overflow.
+        out: an array to write to. It may overlap the inputs.
+
+    >>> sixteens = fb.full(4, 16, "e4m3fn")
+    >>> matmul(sixteens, sixteens).tolist()
+    1024.0
+    """
+    flips = bool(transpose_a), bool(transpose_b)
+    return _product(MATMUL, a, b, *flips, scale, bias, activation, out_dtype, out)
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    scale: float = 1.0,
+    activation: Activation | None = None,
+    out_dtype: object = None,
+    out: Array | None = None,
+) -> Array:
+    """`matmul(x, weight, transpose_b=True, ...)`, for `x` (..., K) and a `weight` (N, K).
+
+    It is fastest with a weight from `pack`.
+
+    >>> linear(np.array([1.0, 2.0]), fb.ones((3, 2), "e2m1"), np.arange(3.0)).tolist()
+    [3.0, 4.0, 5.0]
+    """
+    return _product(LINEAR, x, weight, False, True, scale, bias, activation, out_dtype, out)

@@ -1,0 +1,100 @@
+"""Running a function of arrays and numbers as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from fewbits.arrays.buffers import Buffer, Spec, allocate, as_buffer, publish
+from fewbits.backends.cpu.evaluate import kernels as cpu
+from fewbits.backends.cpu.jit.compiler import host
+from fewbits.backends.gpu import evaluate as gpu
+from fewbits.backends.reference import evaluate as reference
+from fewbits.formats.dtypes import DType, resolve
+from fewbits.formats.rounding import for_store
+from fewbits.ops import outputs
+from fewbits.ops.tracing.graphs import Traceable, TracedCall, as_results, describe, stored_types
+from fewbits.ops.tracing.recorder import Kind, Recorder, Traced, as_scalar, require_fit
+from fewbits.plan.dispatch import Operation
+
+EVALUATE = Operation("elementwise", describe, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], host)
+
+
+def _inline(
+    recipe: Traceable, arguments: Sequence[Any], recorder: Recorder, dtype: DType | None
+) -> Any:
+    """As part of a fused function."""
+    stand_ins = list(map(recorder.lift, arguments))
+    first = len(recorder.steps)
+    values, several = as_results(recorder, recipe.function(*stand_ins, *recipe.options))
+    recorder.built_in.update(range(first, len(recorder.steps)))
+    if recipe.flattens and len(values[0].shape) != 1:
+        raise ValueError(f"{recipe.name}: in a fused function it needs an axis.")
+    values = [
+        recorder.round(x, to, for_store(to)) if to else x
+        for x, to in zip(values, stored_types(values, dtype), strict=True)
+    ]
+    return tuple(values) if several else values[0]
+
+
+def _undisturbed(call: TracedCall, x: Buffer, spec: Spec, outs: Sequence[Buffer]) -> Buffer:
+    """An input, copied if writing could change it before it is read."""
+    for out, view, output in zip(outs, call.outputs, call.graph.outputs, strict=True):
+        alike = (x.address, spec.strides) == (out.address, view.strides)
+        alike &= spec.dtype.itemsize == view.dtype.itemsize
+        if output.closing or not (alike and spec.shape == view.shape == call.shape):
+            x = outputs.detached(x, out)
+    return x
+
+
+def asked_type(name: str, dtype: object, out: Any) -> DType | None:
+    """The result type that a caller has named, if any."""
+    asked = getattr(out, "dtype", None) if dtype is None else dtype
+    return None if asked is None else resolve(name, asked)
+
+
+def evaluate(
+    recipe: Traceable,
+    arguments: Sequence[Any],
+    out: Any = None,
+    dtype: object = None,
+    owner: object = None,
+) -> Any:
+    """Run the recipe on these arguments. With an `owner`, its plan is dropped when that goes."""
+    name, record = recipe.name, None if dtype is None else resolve(recipe.name, dtype)
+    given: list[Any] = []
+    parameters: list[Spec | Kind] = []
+    for x in arguments:
+        if isinstance(x, Traced):
+            if out is not None:
+                raise TypeError(
+                    f"{name}: out= cannot be used in a fused function. Return the value."
+                )
+            return _inline(recipe, arguments, x.recorder, record)
+        # Alone, a NumPy scalar is an array, so that its function is rounded as an array's is.
+        scalar = None if len(arguments) == 1 and isinstance(x, np.generic) else as_scalar(name, x)
+        given.append(scalar[1] if scalar else as_buffer(name, x))
+        parameters.append(scalar[0] if scalar else given[-1].spec)
+    targets = () if out is None else out if isinstance(out, tuple) else (out,)
+    buffers = [None if x is None else outputs.out_buffer(name, x) for x in targets]
+    signature = recipe, tuple(parameters), record, tuple(b and b.spec for b in buffers)
+    call, run = EVALUATE.plan(*signature) if owner is None else EVALUATE.plan_for(owner, *signature)
+    assert isinstance(call, TracedCall)
+    given += call.captured
+    for position, limit in call.limits:
+        require_fit(name, given[position], limit)
+    outs = tuple(b or allocate(spec) for b, spec in zip_longest(buffers, call.results))
+    inputs = tuple(given[i] for i in call.arrays)
+    if buffers:
+        inputs = tuple(
+            _undisturbed(call, x, spec, outs) for x, spec in zip(inputs, call.inputs, strict=True)
+        )
+    if run(inputs, outs, tuple(given[i] for i in call.scalars)):
+        outputs.warn_lost_nan(name, call.graph.lacking_nan)
+    results = [
+        publish(b) if x is None else outputs.delivered(x) for x, b in zip_longest(targets, outs)
+    ]
+    return tuple(results) if call.several else results[0]

@@ -1,0 +1,76 @@
+"""Rewriting a product so that the weight is on the right, and the rows are as many as can be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fewbits.arrays.buffers import Spec
+from fewbits.arrays.operands import Operand, Scales
+from fewbits.formats.schemes import WHOLE
+from fewbits.plan.calls import Matmul
+
+
+def orient(call: Matmul) -> tuple[Matmul, bool]:
+    """An equivalent call, and whether its operands have changed places."""
+    swap = _wants_swap(call)
+    return _merged(swapped(call) if swap else call), swap
+
+
+def _wants_swap(call: Matmul) -> bool:
+    """Whether `a` is the weight, so that the transposed product is the one to compute."""
+    a, b = call.a, call.b
+    if a.panels or b.panels:
+        return is_ready(a) and not is_ready(b)
+    (m, n), vector = call.out.shape[-2:], len(call.result.shape) < 2
+    # The transposed product stores its results one by one, which only a long sum pays for.
+    is_thin = n <= 32 and (n == 1 or call.a.codes.shape[-1] >= 4 * n)
+    return n < m and is_thin and (vector or a.codes.dtype.bits <= b.codes.dtype.bits)
+
+
+def is_ready(factor: Operand) -> bool:
+    return factor.panels is not None and not factor.flipped
+
+
+def _merge_rows(spec: Spec) -> Spec | None:
+    """The last batch axis and the rows as one axis, if the strides allow."""
+    (*batch, count, rows, columns), (*outer, step, row_step, column_step) = spec.shape, spec.strides
+    if count != 1 and rows != 1 and step != rows * row_step:
+        return None
+    strides = (*outer, step if rows == 1 else row_step, column_step)
+    return replace(spec, shape=(*batch, count * rows, columns), strides=strides)
+
+
+def _drop_batch(spec: Spec) -> Spec | None:
+    """Without the last batch axis, if the same matrix serves all along it."""
+    shape, strides = ((*t[:-3], *t[-2:]) for t in (spec.shape, spec.strides))
+    return None if spec.strides[-3] else replace(spec, shape=shape, strides=strides)
+
+
+def _reshaped(factor: Operand, change: Callable[[Spec], Spec | None]) -> Operand | None:
+    if change is _merge_rows and factor.sub_byte and factor.flipped:  # rows share their bytes
+        return None
+    codes, scales = change(factor.codes), factor.scales
+    if scales:
+        grid = (change if scales.block[-2] == 1 else _drop_batch)(scales.grid)
+        if grid is None or (change is _merge_rows and scales.block[-2] not in (1, WHOLE)):
+            return None
+        scales = Scales(grid, scales.block[1:])
+    return replace(factor, codes=codes, scales=scales) if codes else None
+
+
+def _merged(call: Matmul) -> Matmul:
+    """Batches that share a weight, as more rows of one product, which reads the weight once."""
+    while len(call.out.shape) > 2 and not call.a.panels:
+        a, b = _reshaped(call.a, _merge_rows), _reshaped(call.b, _drop_batch)
+        out, bias = _merge_rows(call.out), call.bias and _merge_rows(call.bias)
+        if not (a and b and out) or (call.bias and not bias):
+            break
+        call = replace(call, a=a, b=b, bias=bias, out=out)
+    return call
+
+
+def swapped(call: Matmul) -> Matmul:
+    """The transposed product."""
+    bias = call.bias and call.bias.transposed()
+    return replace(call, a=call.b, b=call.a, bias=bias, out=call.out.transposed())

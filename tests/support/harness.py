@@ -1,0 +1,55 @@
+"""Guard pages, fresh interpreters and snapshots."""
+
+import ctypes
+import mmap
+import os
+import re
+import resource
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+
+
+def guarded(x, at_end=True):
+    """A contiguous copy of `x` that touches an inaccessible page on one side."""
+    page = mmap.PAGESIZE
+    room = -(-x.nbytes // page) * page
+    memory = mmap.mmap(-1, room + 2 * page)
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for guard in (base, base + page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
+    start = page + (room - x.nbytes if at_end else 0)
+    copy = np.frombuffer(memory, np.uint8, x.nbytes, start).view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def peak_memory():
+    """In bytes. On Linux, getrusage would count the parent's peak as well."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def run_python(code, env=None, timeout=240):
+    """The output of a script in a fresh interpreter, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, **(env or {})},
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
