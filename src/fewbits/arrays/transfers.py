@@ -26,7 +26,6 @@ from fewbits.arrays.buffers import (
 from fewbits.arrays.libraries import Library
 from fewbits.formats.dtypes import UINT8, resolve
 
-T = TypeVar("T")
 
 
 def _raw(buffer: Buffer) -> Array:
@@ -90,53 +89,13 @@ def place(array: NDArray[Any], library: Library, device: str) -> Array:
     return copy.owner
 
 
-def _rebuilt(value: Any, changes: dict[type, Callable[[Any], Any]]) -> Any:
-    """Nested tuples and dataclasses, with each part of a listed type changed."""
-    if type(value) in changes:
-        return changes[type(value)](value)
-    if isinstance(value, tuple):
-        items = [_rebuilt(item, changes) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: getattr(value, field.name) for field in fields(value)}
-        new = {name: _rebuilt(part, changes) for name, part in parts.items()}
-        return value if new == parts else replace(value, **new)
-    return value
-
-
-def as_if_on_cpu(call: T) -> T:
-    moved: T = _rebuilt(call, {Spec: lambda spec: replace(spec, device="cpu")})
-    return moved
-
-
-def _write_back(out: Buffer, copy: Buffer) -> None:
-    """The bytes between its elements may be another result's, so they are read afresh."""
+def write_back(out: Buffer, copy: Buffer) -> None:
+    """Upload the elements of a copy that `download` made."""
+    if not out.spec.size:
+        return
     low, high = out.spec.span
     if high - low > out.spec.size * out.spec.dtype.itemsize:
+        # The bytes between the elements may be another result's, so they are read afresh.
         (fresh := download(out)).numpy()[...] = copy.numpy()
         copy = fresh
     out.spec.site.upload(_raw(out), copy.owner)
-
-
-def through_host(
-    run: Callable[..., Any], writes: tuple[int, ...], home: Spec
-) -> Callable[..., Any]:
-    """A CPU kernel's runner, made to take the arrays of a GPU, and to return them."""
-    down: dict[type, Callable[[Any], Any]] = {
-        Buffer: lambda buffer: download(buffer) if buffer.spec.on_gpu else buffer,
-        Resident: float,
-    }
-
-    def staged(*arguments: Any) -> Any:
-        copies = _rebuilt(arguments, down)
-        result = run(*copies)
-        for i in writes:
-            many = not isinstance(arguments[i], Buffer)
-            for out, copy in (
-                zip(arguments[i], copies[i], strict=True) if many else [(arguments[i], copies[i])]
-            ):
-                if out.spec.size:
-                    _write_back(out, copy)
-        return _rebuilt(result, {np.ndarray: lambda x: place(x, home.library, home.device)})
-
-    return staged

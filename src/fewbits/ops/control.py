@@ -42,7 +42,9 @@ KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in
 def explain(
     function: Callable[..., object], /, *args: object, device: str | None = None, **kwargs: object
 ) -> Explanation:
-    """Which kernel `function(*args, **kwargs)` would run, and why no better one. Nothing runs.
+    """Which kernel `function(*args, **kwargs)` would run, and why no better one.
+
+    It lists the kernel's launches too. Nothing is compiled, and nothing runs.
 
     Args:
         device: a machine that need not be present: "zen4", "zen3", "avx512", "avx2", "generic",
@@ -57,7 +59,7 @@ def explain(
     if not callable(function):
         raise TypeError(f"explain: got {function!r}, but needs a function such as fb.matmul.")
     machine = None if device is None else resolve_device("explain", device)
-    explanation = dispatch.dry_run(lambda: function(*args, **kwargs), machine)
+    explanation = dispatch.dry_run(lambda: function(*args, **kwargs), machine, "plan")
     if explanation is None:
         name = getattr(function, "__name__", function)
         raise ValueError(

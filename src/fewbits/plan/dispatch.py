@@ -1,7 +1,8 @@
 """Choosing a kernel, and saying why.
 
 An operation lists its kernels, best first, and each kernel declares its reasons to refuse a call.
-The first with no reasons runs. `explain`, `use` and `fewbits info` read the same declarations.
+The first with no reasons makes the call's plan. `explain`, `use` and `fewbits info` read the same
+declarations.
 
 Arrays on a GPU that no GPU kernel accepts are copied to the host, for a CPU kernel to work on.
 """
@@ -9,30 +10,34 @@ Arrays on a GPU that no GPU kernel accepts are copied to the host, for a CPU ker
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from fewbits.arrays import transfers
 from fewbits.arrays.buffers import Spec
 from fewbits.arrays.devices import Device, Gpu
 from fewbits.errors import NoKernelError, PerformanceWarning, warn
 from fewbits.formats.float_mode import keeping_subnormals
+from fewbits.plan.launches import Commands, Plan
+from fewbits.plan.staging import through_host
 from fewbits.plan.threads import thread_count
 
 REFERENCE, GPU = "reference", "gpu"
-_LARGE = 1 << 20
+_LARGE = 1 << 20  # work from which the reference is slow enough for a warning
+_MOST_SHOWN = 12  # commands in an explanation's table
 
 
 class Described(Protocol):
+    """What dispatch needs to know of a call. The classes are in `calls`."""
+
     @property
     def home(self) -> Spec: ...
 
     @property
-    def writes(self) -> tuple[int, ...]: ...
+    def writes(self) -> Sequence[str]: ...
 
     @property
     def work(self) -> int:
@@ -40,16 +45,15 @@ class Described(Protocol):
 
 
 Call = TypeVar("Call", bound=Described)
-Runner = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Kernel(Generic[Call]):
     name: str  # "back end" or "back end.variant"
     refuses: Callable[[Call, Device], list[str]]
-    prepare: Callable[[Call, Device], Runner]
+    prepare: Callable[[Call, Device], Commands]
     summarize: Callable[[Call, Device], str]
-    is_foreign: Callable[[Device], bool] = lambda _: False  # and so not worth a mention
+    is_foreign: Callable[[Device], bool] = lambda _: False  # for another architecture: not listed
 
     @property
     def on_gpu(self) -> bool:
@@ -66,6 +70,7 @@ class Explanation:
         kernel: the chosen kernel's name, or None if all refuse.
         refused: each better kernel's name, with its reasons.
         detail: how the chosen kernel would go about it, in words that may change.
+        launches: the steps that it would take, in order, in words that may change.
     """
 
     operation: str
@@ -73,6 +78,7 @@ class Explanation:
     kernel: str | None
     refused: dict[str, list[str]]
     detail: str
+    launches: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [(name, "refused", "; ".join(why)) for name, why in self.refused.items()]
@@ -80,13 +86,18 @@ class Explanation:
             rows.append((self.kernel, "chosen", self.detail))
         width = max(len(name) for name, _, _ in rows)
         lines = (f"  {name:{width}}  {verdict:7}  {why}" for name, verdict, why in rows)
-        return "\n".join([f"{self.operation} on {self.device}", *lines])
+        steps = [f"    {step}" for step in self.launches[:_MOST_SHOWN]]
+        if len(self.launches) > _MOST_SHOWN:
+            steps.append(f"    and {len(self.launches) - _MOST_SHOWN} more")
+        return "\n".join([f"{self.operation} on {self.device}", *lines, *steps])
 
 
 class _Request(NamedTuple):
+    """What `use` and `explain` have set, in this thread or task."""
+
     forced: str | None = None
-    asking: bool = False
-    about: Device | Gpu | None = None  # rather than where the arrays are
+    asking: Literal["kernel", "plan"] | None = None
+    about: Device | Gpu | None = None  # a device to explain for, in place of the arrays' own
 
     def device_for(self, home: Spec, host: Callable[[], Device]) -> Device:
         where = self.about or (home.site.gpu if home.on_gpu else host())
@@ -126,54 +137,70 @@ class Operation(Generic[Call]):
         self.name, self.describe, self.kernels, self.host = name, describe, kernels, host
         self._new_cache = partial(lru_cache(maxsize=remembers), self._plan)
         self._planned = self._new_cache()
-        self._owned = weakref.WeakKeyDictionary[object, Callable[..., tuple[Call, Runner]]]()
+        self._owned = weakref.WeakKeyDictionary[object, Callable[..., tuple[Call, Plan]]]()
+        self._outlined = lru_cache(maxsize=remembers)(lambda *_: list[tuple[Call, Plan]]())
         self._warned: set[str] = set()
 
-    def plan(self, *signature: object) -> tuple[Call, Runner]:
-        """The call's description and the function that runs it, cached by signature."""
+    def plan(self, *signature: object) -> tuple[Call, Plan]:
+        """The call's description and its plan, cached by signature."""
         return self._planned(_mode.get(), thread_count(), *signature)
 
-    def plan_for(self, owner: object, *signature: object) -> tuple[Call, Runner]:
+    def plan_for(self, owner: object, *signature: object) -> tuple[Call, Plan]:
         """`plan`, cached only while `owner` lives. The signature must not keep it alive."""
         planned = self._owned.get(owner) or self._owned.setdefault(owner, self._new_cache())
         return planned(_mode.get(), thread_count(), *signature)
 
+    def plan_like(self, outline: Hashable, length: str, *signature: object) -> tuple[Call, Plan]:
+        """`plan`, for calls that differ only in a length, and so have the same `outline`.
+
+        If the first one's plan reads that length from a slot, the others get its call and plan.
+        """
+        shared = self._outlined(_mode.get(), thread_count(), outline)
+        if shared:
+            return shared[0]
+        call, plan = self.plan(*signature)
+        if length in plan.slots:
+            shared.append((call, plan))
+        return call, plan
+
     def forget_plans(self) -> None:
         self._owned.clear()
         self._planned.cache_clear()
+        self._outlined.cache_clear()
 
-    def _plan(self, mode: _Request, _threads: int, *signature: object) -> tuple[Call, Runner]:
+    @keeping_subnormals()
+    def _plan(self, mode: _Request, _threads: int, *signature: object) -> tuple[Call, Plan]:
         """A plan divides its work among the threads, so their count is part of its key."""
-        with keeping_subnormals():
-            return self._planned_afresh(mode, *signature)
-
-    def _planned_afresh(self, mode: _Request, *signature: object) -> tuple[Call, Runner]:
         call = self.describe(self.name, *signature)
         device = mode.device_for(call.home, self.host)
-        moved = transfers.as_if_on_cpu(call) if device.gpu or mode.about else call
-        kernel, refused = self._choose(moved, device, mode.forced)
-        name, detail = (kernel.name, kernel.summarize(moved, device)) if kernel else (None, "")
-        staged = bool(kernel and device.gpu and not kernel.on_gpu)
-        detail += ", on copies in host memory" * staged
-        explanation = Explanation(
-            getattr(call, "name", self.name), device.name, name, refused, detail
-        )
+        kernel, refused = self._choose(call, device, mode)
+        is_staged = bool(kernel and device.gpu and not kernel.on_gpu)
+
+        def commands() -> Commands:
+            own = kernel.prepare(call, device) if kernel else []
+            return through_host(own, call.writes) if is_staged else own
+
+        def explanation(listed: Commands) -> Explanation:
+            name, detail = (kernel.name, kernel.summarize(call, device)) if kernel else (None, "")
+            if is_staged:
+                detail += ", on copies in host memory"
+            operation, launches = getattr(call, "name", self.name), tuple(map(str, listed))
+            return Explanation(operation, device.name, name, refused, detail, launches)
+
         if mode.asking:
-            raise _Answer(explanation)
+            raise _Answer(explanation(commands() if mode.asking == "plan" else []))
         if kernel is None:
-            advice = f"\nLeave out use({mode.forced!r}) to get the best kernel that does."
-            raise NoKernelError(
-                f"{explanation.operation}: no kernel accepts this call.\n{explanation}"
-                + advice * bool(mode.forced)
-            )
-        if not mode.forced and name == REFERENCE and device.cannot_jit:
+            table = explanation([])
+            message = f"{table.operation}: no kernel accepts this call.\n{table}"
+            if mode.forced:
+                message += f"\nLeave out use({mode.forced!r}) to get the best kernel that does."
+            raise NoKernelError(message)
+        is_reference = kernel.name == REFERENCE
+        if not mode.forced and is_reference and device.cannot_jit:
             _warn_of_no_jit(device.cannot_jit)
-        elif not mode.forced and (staged or (name == REFERENCE and call.work >= _LARGE)):
-            self._warn_once(explanation)
-        if staged:
-            run = transfers.through_host(kernel.prepare(moved, device), call.writes, call.home)
-            return call, run
-        return call, kernel.prepare(call, device)
+        elif not mode.forced and (is_staged or (is_reference and call.work >= _LARGE)):
+            self._warn_once(explanation([]))
+        return call, Plan(commands())
 
     def _warn_once(self, explanation: Explanation) -> None:
         if (occasion := f"{explanation.operation} on {explanation.device}") not in self._warned:
@@ -182,14 +209,19 @@ class Operation(Generic[Call]):
             warn(message, PerformanceWarning)
 
     def _choose(
-        self, call: Call, device: Device, forced: str | None
+        self, call: Call, device: Device, mode: _Request
     ) -> tuple[Kernel[Call] | None, dict[str, list[str]]]:
+        """The first kernel that accepts the call, and the reasons of those before it."""
+        forced, where = mode.forced, call.home.device
+        is_out_of_reach = where != "cpu" and not (device.gpu or mode.about)
         refused: dict[str, list[str]] = {}
         for kernel in self.kernels:
             is_asked = forced == kernel.name or (kernel.on_gpu and forced == GPU)
             if not is_asked and (not device.gpu if kernel.on_gpu else kernel.is_foreign(device)):
                 continue
             reasons = kernel.refuses(call, device)
+            if is_out_of_reach and not kernel.on_gpu:
+                reasons = [f"the arrays are on {where}, not the CPU", *reasons]
             if forced and not selects(forced, kernel.name):
                 reasons = [*reasons, f"use({forced!r}) rules it out"]
             if not reasons:
@@ -218,13 +250,20 @@ def same_back_end() -> AbstractContextManager[None]:
 
 
 def is_asking() -> bool:
-    return _mode.get().asking
+    return _mode.get().asking is not None
 
 
-def dry_run(call: Callable[[], object], device: Device | Gpu | None) -> Explanation | None:
-    """Run `call` up to the first operation that it dispatches, and explain that one."""
+def dry_run(
+    call: Callable[[], object],
+    device: Device | Gpu | None,
+    depth: Literal["kernel", "plan"] = "kernel",
+) -> Explanation | None:
+    """Run `call` up to the first operation that it dispatches, and explain that one.
+
+    `call` is anybody's code, which would go on to use the result. An exception ends it there.
+    """
     try:
-        with _switched(_mode.get()._replace(asking=True, about=device)):
+        with _switched(_mode.get()._replace(asking=depth, about=device)):
             call()
     except _Answer as answer:
         explanation: Explanation = answer.args[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 
 from fewbits.arrays.buffers import Spec
 from fewbits.arrays.operands import Operand, Scales
@@ -11,6 +12,7 @@ from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Matmul
 
 
+@lru_cache(maxsize=1)  # each kernel that dispatch asks about a call wants the same answer
 def orient(call: Matmul) -> tuple[Matmul, bool]:
     """An equivalent call, and whether its operands have changed places."""
     swap = _wants_swap(call)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from fewbits.arrays import devices
 from fewbits.arrays.devices import Device
 from fewbits.backends.cpu.jit.compiler import ISA_CAPS, Target
-from fewbits.plan.dispatch import Call, Kernel, Runner
+from fewbits.plan.dispatch import Call, Kernel
+from fewbits.plan.launches import Commands
 
 
 class Tier(NamedTuple):
@@ -25,10 +26,8 @@ class Tier(NamedTuple):
     def is_foreign(self, device: Device) -> bool:
         return bool(self.needs) and (self.needs >= devices.NEON) != Target(device.triple).is_arm
 
-    def refuses(self, where: str, device: Device) -> list[str]:
+    def refuses(self, device: Device) -> list[str]:
         reasons = []
-        if where != "cpu":
-            reasons.append(f"the arrays are on {where}, not the CPU")
         if device.cannot_jit:
             reasons.append(device.cannot_jit)
         if missing := self.needs - device.features:
@@ -52,7 +51,7 @@ GATHER = TIERS[-1]._replace(name="gather")
 
 
 def kernels(
-    prepare: Callable[[Call, Target], Runner],
+    prepare: Callable[[Call, Target], Commands],
     summarize: Callable[[Call, Target], str] | None = None,
     refuses: Callable[[Call, Device], list[str]] | None = None,
     tiers: Sequence[Tier] = TIERS,
@@ -61,9 +60,7 @@ def kernels(
 
     def on(tier: Tier) -> Kernel[Call]:
         def reasons(call: Call, device: Device) -> list[str]:
-            return tier.refuses(call.home.device, device) + (
-                refuses(call, device) if refuses else []
-            )
+            return tier.refuses(device) + (refuses(call, device) if refuses else [])
 
         def summary(call: Call, device: Device) -> str:
             plain = f"{tier.vector_bits}-bit vectors"

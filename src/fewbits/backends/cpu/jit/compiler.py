@@ -94,7 +94,6 @@ class Code:
 
 
 _loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
-_permanent: set[Code] = set()
 # The last reference may go in any thread, at any moment, so unloading waits for the next load.
 _unloads: list[Callable[[], None]] = []
 
@@ -156,12 +155,7 @@ class Routine:
 
     @property
     def address(self) -> int:
-        """An address that is valid for the life of the process.
-
-        This is for routines with few variants. A `Launch` should own those that are specialized
-        on a caller's function, so that they go when it does.
-        """
-        _permanent.add(self.code)
+        """It is valid while this routine is referred to, as by a launch that calls it."""
         return self.code.address
 
 

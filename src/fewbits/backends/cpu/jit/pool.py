@@ -1,4 +1,4 @@
-"""The Python half of the thread pool: workers, scratch memory and launches."""
+"""The Python half of the thread pool: workers, scratch memory and jobs."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
 from functools import cache
 
 from fewbits.backends.cpu.jit import openmp, scheduler
-from fewbits.backends.cpu.jit.compiler import Routine, Target, host
+from fewbits.backends.cpu.jit.compiler import Target, host
 from fewbits.backends.cpu.jit.contention import Backoff
 from fewbits.backends.cpu.jit.interrupt import interruptibly
 from fewbits.plan.threads import MAX_THREADS, thread_count
@@ -46,7 +45,10 @@ class _Pages:
 
 class _Pool:
     def __init__(self) -> None:
-        self._target = Target(host().triple)
+        target = Target(host().triple)
+        # The pool keeps its routines loaded.
+        self._drain, self._launch = scheduler.drain(target), scheduler.launch(target)
+        self._serve = scheduler.serve(target)
         self._mailboxes = _Pages(scheduler.LINE * MAX_THREADS)
         self._growing = threading.Lock()
         self.threads = 1
@@ -55,7 +57,7 @@ class _Pool:
         windows = sys.platform == "win32"
         libc = ctypes.CDLL("kernel32" if windows else None)
         self.system = scheduler.System.pack(
-            drain=scheduler.drain(self._target).address,
+            drain=self._drain.address,
             mailboxes=self._mailboxes.address,
             # CPython's own locks are portable, and need no GIL.
             acquire_lock=_symbol(ctypes.pythonapi, "PyThread_acquire_lock"),
@@ -69,11 +71,11 @@ class _Pool:
             monotonic_clock=getattr(time, "CLOCK_MONOTONIC", 0),
             time=_symbol(libc, "time"),
         )
-        self.launch = _Launch(scheduler.launch(self._target).address)
+        self.launch = _Launch(self._launch.address)
 
     def grow(self, threads: int) -> None:
         """Start workers until `threads` can work, or the system allows no more."""
-        serve = _Serve(scheduler.serve(self._target).address)
+        serve = _Serve(self._serve.address)
         with self._growing:
             while self.threads < threads:
                 mailbox = self._mailboxes.address + self.threads * scheduler.LINE
@@ -107,47 +109,42 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-class Launch:
-    """A kernel with its plan, ready to run on arguments: `task(arguments, plan, index, scratch)`.
+class Job:
+    """Tasks for the pool, each a call of the code at `address`, which the caller keeps loaded.
 
     `nanoseconds` is a rough cost of all the tasks on one core. The GIL is released while they run.
     The result is the OR of theirs, which are 0 or 1.
-
-    The launch keeps the code of `task` loaded, and that of the routines in `calls`, whose
-    `code.address` is in the plan.
     """
 
     def __init__(
         self,
-        task: Routine,
-        plan: bytes,
+        address: int,
+        parameters: bytes,
         tasks: int,
         nanoseconds: float,
         scratch_size: int = 0,
         may_pause: bool = True,
-        calls: Iterable[Routine] = (),
     ) -> None:
-        self._code = [task.code, *(routine.code for routine in calls)]
         scratch_size += -scratch_size % mmap.PAGESIZE
         self._threads = max(1, min(threads_for(nanoseconds), tasks))
         # A claim moves a cache line between cores, which takes as long as a small task.
         bundle = min(tasks * _WORTH_A_CLAIM / (nanoseconds + 1), tasks / (8 * self._threads), 256)
         header = scheduler.JobHeader.pack(
-            task=task.code.address,
+            task=address,
             tasks=tasks,
             bundle=max(1, int(bundle)),
             scratch_size=scratch_size,
             may_pause=may_pause,
             cancelled=0,
         )
-        self._job = header + plan
+        self._job = header + parameters
         self._scratch_size = scratch_size * self._threads
         self._is_short = nanoseconds < _SHORT_LAUNCH * self._threads
         # The estimate may be far too low, so a long job counts as if it had few tasks.
         per_task = nanoseconds / max(min(tasks, 4 * self._threads), 1)
         self._has_long_tasks = may_pause and per_task > _LONG_TASK
 
-    def __call__(
+    def run(
         self, arguments: bytes, cancellable_job: ctypes.Array[ctypes.c_char] | None = None
     ) -> int:
         if self._has_long_tasks and cancellable_job is None and _in_main_thread():
@@ -183,7 +180,7 @@ class Launch:
         job = ctypes.create_string_buffer(self._job)
         cancelled = _I.from_buffer(job, scheduler.JobHeader.offset_of("cancelled"))
         return interruptibly(
-            lambda: self(arguments, job), cancel=lambda: setattr(cancelled, "value", 1)
+            lambda: self.run(arguments, job), cancel=lambda: setattr(cancelled, "value", 1)
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from fewbits.backends.cpu.jit.ir import Value
 from fewbits.backends.shared.types import F64, I64, PTR, U64, Type
+from fewbits.plan.blocks import Address, Block, Callee, Scalar
 
 _CODES = {I64: "q", U64: "Q", PTR: "Q", F64: "d"}
 
@@ -25,7 +26,7 @@ class Field:
 
 
 class Record:
-    """A view, from generated code, of the bytes that `pack` returns.
+    """A view, from generated code, of the bytes that `pack` or `block` describes.
 
     Subclasses list `Field`s and `Nested` records as class attributes.
     """
@@ -57,6 +58,22 @@ class Record:
     def pack(cls, **values: float | bytes) -> bytes:
         assert values.keys() == cls._members.keys(), values.keys() ^ cls._members.keys()
         return cls.layout.pack(*(values[name] for name in cls._members))
+
+    @classmethod
+    def block(cls, **values: float | bytes | str | Block | Address | Callee | None) -> Block:
+        """As `pack`, but a value may also be the name of a slot, a routine, or None for null."""
+        assert values.keys() == cls._members.keys(), values.keys() ^ cls._members.keys()
+        words: list[Any] = []
+        for name, member in cls._members.items():
+            value = values[name]
+            if isinstance(value, str):
+                is_pointer = isinstance(member, Field) and member.type == PTR
+                words.append(Address(value) if is_pointer else Scalar(value, member.code))
+            elif value is None or isinstance(value, int | float):
+                words.append(struct.pack(f"={member.code}", value or 0))
+            else:
+                words += value if type(value) is tuple else [value]
+        return tuple(words)
 
 
 _Inner = TypeVar("_Inner", bound=Record)
