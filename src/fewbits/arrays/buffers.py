@@ -125,10 +125,6 @@ class Buffer(NamedTuple):
             return np.empty(spec.shape, numpy_dtype(spec.dtype))
         return np.asarray(_Memory(self, spec)).view(numpy_dtype(spec.dtype))
 
-    def moved(self, distance: int) -> Buffer:
-        """For a kernel that was planned on a part of it."""
-        return self._replace(address=self.address + distance)
-
     def overlaps(self, other: Buffer) -> bool:
         (low, high), (other_low, other_high) = self.spec.span, other.spec.span
         distance = other.address - self.address

@@ -7,7 +7,8 @@ the strides of the bytes.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 from fewbits.arrays.buffers import Buffer, Number, Spec
 from fewbits.formats.dtypes import UINT8, Format
@@ -78,3 +79,23 @@ class OperandData(NamedTuple):
     codes: Buffer
     grid: Buffer | None = None
     globals: Globals = NO_GLOBALS
+
+    def slots(self, name: str) -> dict[str, Any]:
+        """For a plan that calls it "a": a, a_grid, a_factor and a_divisor."""
+        grid, factor, divisor = _slot_names(name)
+        return {
+            name: self.codes,
+            grid: self.grid,
+            factor: self.globals[0],
+            divisor: self.globals[1],
+        }
+
+    @staticmethod
+    def from_slots(operand: Operand, name: str, slots: dict[str, Any]) -> OperandData:
+        grid, factor, divisor = (slots[slot] for slot in _slot_names(name))
+        return OperandData(operand, slots[name], grid, (factor, divisor))
+
+
+@cache
+def _slot_names(name: str) -> tuple[str, str, str]:
+    return f"{name}_grid", f"{name}_factor", f"{name}_divisor"

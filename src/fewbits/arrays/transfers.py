@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,6 @@ from fewbits.arrays.buffers import (
     ALIGNMENT,
     Array,
     Buffer,
-    Resident,
     Spec,
     allocate,
     as_buffer,
@@ -25,7 +23,6 @@ from fewbits.arrays.buffers import (
 )
 from fewbits.arrays.libraries import Library
 from fewbits.formats.dtypes import UINT8, resolve
-
 
 
 def _raw(buffer: Buffer) -> Array:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fewbits.arrays.buffers import (
     Array,
-    Buffer,
     Spec,
     allocate,
     as_buffer,
@@ -22,7 +21,7 @@ from fewbits.arrays.buffers import (
     publish,
 )
 from fewbits.arrays.libraries import library_of
-from fewbits.arrays.operands import Operand, OperandData, Scales
+from fewbits.arrays.operands import Operand, Scales
 from fewbits.backends.cpu.attention import kernels as cpu
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.gpu import attention as gpu
@@ -39,8 +38,10 @@ from fewbits.ops.seeds import noise_key
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
 from fewbits.plan import dispatch
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Attention, AttentionNumbers
 from fewbits.plan.dispatch import Operation
+from fewbits.plan.launches import Plan
 
 Causal: TypeAlias = bool | Literal["top_left", "bottom_right"]
 SlidingWindow: TypeAlias = tuple[int | None, int | None]
@@ -90,11 +91,16 @@ def _shapes(q: Spec, k: Spec, v: Spec) -> tuple[Shape, int, int]:
     return batch, heads, own // max(heads, 1)
 
 
+def _grouped_strides(spec: Spec, batch_axes: int, group: int) -> Shape:
+    """From (..., heads * group, rows, columns) to (*batch, heads, splits, group, rows, columns)."""
+    own = [0 if n == 1 else stride for n, stride in zip(spec.shape, spec.strides, strict=True)]
+    *outer, head, row, column = [0] * (batch_axes + 3 - len(own)) + own
+    return (*outer, head * group, 0, head, row, column)
+
+
 def _grouped(spec: Spec, batch: Shape, heads: int, group: int, splits: int) -> Spec:
-    """From (..., heads * group, rows, columns) to the call's axes."""
-    *outer, head, row, column = spec.broadcast_to((*batch, heads * group, *spec.shape[-2:])).strides
     shape = (*batch, heads, splits, group, *spec.shape[-2:])
-    return replace(spec, shape=shape, strides=(*outer, head * group, 0, head, row, column))
+    return replace(spec, shape=shape, strides=_grouped_strides(spec, len(batch), group))
 
 
 def _check_types(q: Spec, k: Operand, v: Operand, mask: Spec | None, scores: Shape) -> None:
@@ -141,7 +147,7 @@ def _describe(
     _check_types(q, k, v, mask, (*rows, keys))
     most = min(_ENOUGH_TASKS // max(math.prod(batch) * heads, 1), keys // _SHORTEST_SPLIT)
     span = (
-        round_up(-(-keys // most), 64)
+        round_up(-(-keys // most), Attention.SPAN_STEP)
         if may_split and group * queries <= _FEW_ROWS and most > 1
         else keys
     )
@@ -198,11 +204,56 @@ def _merged(parts: Any, peaks: Any, totals: Any) -> Any:
     return ufuncs.where(total == 0, 0, (weights * parts).sum(-4, keepdims=True) / total)
 
 
-def _inputs(
-    q: Array, k: Array, v: Array, mask: Array | None
-) -> tuple[Buffer, OperandData, OperandData, Buffer | None]:
-    read = as_buffer("attention", q), operand("attention", k), operand("attention", v)
-    return *read, None if mask is None else as_buffer("attention", mask)
+@lru_cache(maxsize=256)
+def _outline(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: _Options) -> Hashable:
+    """What a plan may rely on while a cache grows: all but the number of keys and the strides.
+
+    Of that number it keeps enough to fix the splits, and whether the arrays agree on it.
+    """
+    length = k.codes.shape[-2:-1]
+    keys = math.prod(length)
+
+    def of_cache(x: Operand) -> Hashable:
+        codes, scales = x.codes, x.scales and (x.scales.format, x.scales.block)
+        shape = codes.shape[:-2], codes.shape[-2:-1] == length, codes.shape[-1:], len(codes.shape)
+        return codes.dtype, codes.library, codes.device, shape, codes.strides[-1:], scales, x.panels
+
+    masked = mask and (mask.dtype, mask.library, mask.device, mask.shape[:-1])
+    mask_agrees = mask and mask.shape[-1:] in ((), (1,), length)
+    steps = keys if options.dropout else -(-keys // Attention.SPAN_STEP)  # noise goes by position
+    return q, options, of_cache(k), of_cache(v), masked, mask_agrees, steps, keys // _SHORTEST_SPLIT
+
+
+@lru_cache(maxsize=256)
+def _lengths(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: _Options) -> Slots:
+    """The slots that change as a cache grows. `q` has the call's axes."""
+    *batch, _, _, group, queries, _ = q.shape
+    keys = k.codes.shape[-2]
+    low, high = _band(options, queries, keys)
+    slots = {"keys": keys, "low": low, "high": high}
+    arrays = {"k": k.codes, "v": v.codes, "mask": mask}
+    arrays |= {"k_grid": k.scales and k.scales.grid, "v_grid": v.scales and v.scales.grid}
+    for name, spec in arrays.items():
+        strides = _grouped_strides(spec, len(batch), group if name == "mask" else 1) if spec else ()
+        slots |= {Attention.stride_slot(name, axis): n for axis, n in enumerate(strides)}
+    return slots
+
+
+def _planned(
+    arrays: Sequence[Array | None], options: _Options, may_split: bool, upstream: Spec | None
+) -> tuple[_AttentionCall, Plan, Slots]:
+    """With the slots that q, k, v and the mask fill. The call may be that of a shorter cache."""
+    q, k, v = as_buffer("attention", arrays[0]), *(operand("attention", x) for x in arrays[1:3])
+    mask = None if arrays[3] is None else as_buffer("attention", arrays[3])
+    described = k.factor, v.factor, mask and mask.spec, options
+    signature = q.spec, *described, may_split, upstream
+    if may_split:
+        call, plan = ATTENTION.plan_like(_outline(q.spec, *described), "keys", *signature)
+    else:
+        call, plan = ATTENTION.plan(*signature)
+    slots = {"q": q, **k.slots("k"), **v.slots("v"), "mask": mask, **_lengths(call.q, *described)}
+    assert isinstance(call, _AttentionCall)
+    return call, plan, slots
 
 
 def _forward(
@@ -215,17 +266,13 @@ def _forward(
     may_split: bool = True,
 ) -> tuple[Array, Array]:
     """The result, and the statistics that its gradient needs if it was not split."""
-    queries, keys, values, masks = _inputs(q, k, v, mask)
-    call, run = ATTENTION.plan(
-        queries.spec, keys.factor, values.factor, masks and masks.spec, options, may_split, None
-    )
-    assert isinstance(call, _AttentionCall)
+    call, plan, slots = _planned((q, k, v, mask), options, may_split, None)
     assert call.result
     is_split = call.q.shape[-4] > 1
     out = allocate(call.out if is_split else call.result)
     statistics = allocate(call.statistics)
     if statistics.spec.size:
-        run(queries, keys, values, masks, out, statistics, dials)
+        plan.run(slots | dials.slots() | {"out": out, "statistics": statistics})
     if is_split:
         parts = out.owner, statistics.owner[..., :1], statistics.owner[..., 1:]
         out = allocate(call.result)
@@ -252,11 +299,8 @@ def _backward(
     statistics: Array,
 ) -> list[Array | None]:
     """The gradients of q, k and v, with every leading axis of the result."""
-    queries, keys, values, masks = _inputs(q, k, v, mask)
     seen, kept = as_buffer("attention", upstream), as_buffer("attention", statistics)
-    call, run = ATTENTION.plan(
-        queries.spec, keys.factor, values.factor, masks and masks.spec, options, False, seen.spec
-    )
+    call, plan, slots = _planned((q, k, v, mask), options, False, seen.spec)
     assert call.delta
     delta, found = allocate(call.delta), tuple(map(allocate, call.gradients))
     with dispatch.same_back_end():
@@ -265,7 +309,8 @@ def _backward(
             (upstream, result),
             delta.owner.reshape(result.shape[:-1]),
         )
-    run(queries, keys, values, masks, seen, kept, dials, delta, found)
+    slots |= zip(call.writes, found, strict=True)
+    plan.run(slots | dials.slots() | {"out": seen, "statistics": kept, "delta": delta})
     return [*(x.owner.flatten(-5, -3) for x in found), None]
 
 

@@ -59,7 +59,8 @@ def rebound(block: Block, bindings: Mapping[str, Binding]) -> Block:
             return hole._replace(slot=new)
         if isinstance(hole, Scalar):
             return struct.pack(f"={hole.code}", new)
-        assert isinstance(hole, Address) and isinstance(new, Address)
+        assert isinstance(hole, Address)
+        assert isinstance(new, Address)
         return Address(new.slot, new.offset + hole.offset)
 
     return tuple(bind(word) if isinstance(word, Hole) else word for word in block)

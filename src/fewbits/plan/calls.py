@@ -1,22 +1,25 @@
 """What a back end is told about a call. Arguments are valid by the time they get here.
 
-Each class names the arguments of the function that a kernel's `prepare` returns for it, and says
-which of them it `writes`. Its `home` is an array whose device and library the call runs in.
+Each class names the slots that its plan is run on, and says which of them it `writes`. Unless it
+says otherwise, the plan's flag tells whether a NaN was lost. Its `home` is an array whose device
+and library the call runs in.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from fewbits.arrays.buffers import Number, Spec, contiguous
 from fewbits.arrays.operands import Operand, Scales
+from fewbits.caching import cached_property
 from fewbits.formats.dtypes import FLOAT32, UINT8, Format, Integer, holds, working_format
 from fewbits.formats.layout import Placement, Shape
 from fewbits.formats.rounding import GOLDEN, NOISE_BITS, Rounding, for_store
 from fewbits.formats.schemes import ScaleRule
 from fewbits.formats.views import View
+from fewbits.plan.blocks import Slots
 from fewbits.plan.graph import Graph
 
 
@@ -35,7 +38,7 @@ class _OnSource:
 
 @dataclass(frozen=True)
 class Cast(_OnSource):
-    """Run as `(source, out, key, [grid, globals]) -> whether a NaN was lost`.
+    """Slots: source, out and the noise's key. With scales: grid, and the global factor and divisor.
 
     `out = round(source)`. With `scales` the source is first multiplied by them, or divided if
     `divide` is set. With `via` it is rounded to that format under `rounding`, and then stored under
@@ -48,7 +51,7 @@ class Cast(_OnSource):
     divide: bool = False
     via: Format | None = None
     store: Rounding | None = None
-    writes: ClassVar = (1,)
+    writes: ClassVar = ("out",)
 
     @property
     def home(self) -> Spec:
@@ -72,11 +75,11 @@ def copying(spec: Spec, room: Spec | None = None) -> Cast:
 
 @dataclass(frozen=True)
 class Fill:
-    """Run as `(number, out) -> whether a NaN was lost`. The number is always in host memory."""
+    """Slots: source, which is one number and always in host memory, and out."""
 
     value: Cast  # of that one number
     out: Spec
-    writes: ClassVar = (1,)
+    writes: ClassVar = ("out",)
     work: ClassVar = 1
 
     @property
@@ -94,9 +97,9 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantize(_OnSource):
-    """Run as `(source, out, key, grid, global scale or None) -> global scale`.
+    """Slots: source, out, key, grid, and factor, which is the global scale.
 
-    A missing global scale comes from `global_fit`. Each block's scale then comes from `rule`, or
+    With `global_fit`, the plan replaces that. Each block's scale then comes from `rule`, or
     else from `fit` and rounding to nearest, unless `grid` already holds `given` ones. They all go
     by finite magnitudes. Where the elements have no NaN, any other value makes its scale NaN.
     """
@@ -107,8 +110,9 @@ class Quantize(_OnSource):
     rule: ScaleRule | None
     fit: Fit
     global_fit: Fit | None
+    has_global: bool  # whether the factor is any other than 1, be it found or given
     results: tuple[Spec, Spec]  # the arrays that hold the codes and the scales
-    writes: ClassVar = (1, 3)
+    writes: ClassVar = ("out", "grid")
 
     @property
     def element(self) -> Format:
@@ -118,9 +122,9 @@ class Quantize(_OnSource):
 
 @dataclass(frozen=True)
 class Pack(_OnSource):
-    """Run as `(operand) -> (storage, panels, finite, a copy of the grid)`.
+    """Slots: source and grid. The plan adds storage, its panels, and scales, a copy of the grid.
 
-    `finite` is as for a `Operand`. The copy's strides are the kernel's choice.
+    The flag is raised unless all are known to be finite. The kernel chooses the copy's strides.
     """
 
     weight: Operand
@@ -129,7 +133,7 @@ class Pack(_OnSource):
 
 @dataclass(frozen=True)
 class Matmul:
-    """Run as `(a: Operand, b: Operand, bias, out, scale) -> whether a NaN was lost`.
+    """Slots: those of the operands a and b (see `OperandData.slots`), bias, out and scale.
 
     `out = activation(scale * a @ b.T + bias)`, where the shapes are (*batch, M, K), (*batch, N, K)
     and, for `bias` and `out`, (*batch, M, N). `result` is the array that the user sees, of which
@@ -143,7 +147,7 @@ class Matmul:
     accumulator: Format
     out: Spec
     result: Spec
-    writes: ClassVar = (3,)
+    writes: ClassVar = ("out",)
 
     @property
     def home(self) -> Spec:
@@ -159,7 +163,7 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Run as `(inputs, outputs, scalars) -> whether a NaN was lost`. Each is a tuple.
+    """Slots: x0, x1, ... for the inputs and then the outputs, and s0, s1, ... for the scalars.
 
     The graph is evaluated at every position of `shape`. The `Spec`s here have its rank, and length
     1 along the axes that they are repeated or reduced along. `results` are the arrays that the user
@@ -173,7 +177,19 @@ class Evaluate:
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     results: tuple[Spec, ...]
-    writes: ClassVar = (1,)
+    in_place: bool = field(default=False, kw_only=True)  # whether an output overlaps an input
+
+    @cached_property
+    def array_slots(self) -> list[str]:
+        return [f"x{i}" for i in range(len(self.inputs) + len(self.outputs))]
+
+    @cached_property
+    def slots(self) -> list[str]:
+        return self.array_slots + [f"s{i}" for i in range(len(self.graph.numbers("scalar")))]
+
+    @property
+    def writes(self) -> list[str]:
+        return self.array_slots[len(self.inputs) :]
 
     @property
     def home(self) -> Spec:
@@ -205,16 +221,22 @@ class AttentionNumbers(NamedTuple):
         """What the kept weights are multiplied by."""
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
+    def slots(self) -> Slots:
+        return self._asdict() | {"threshold": self.threshold, "boost": self.boost}
+
 
 @dataclass(frozen=True)
 class Attention:
-    """Run as `(q, k: Operand, v: Operand, mask, out, statistics, Dials, delta, gradients)`.
+    """Slots: q, the operands k and v, mask, out, statistics, and the `AttentionNumbers`.
+
+    What changes as a cache grows is in slots too: keys, the band's low and high, and each
+    `stride_slot`. A plan that reads these serves every cache that has the same splits.
 
     Shapes are (*batch, splits, group, rows, columns), where a group of heads shares its keys. Split
     `s` sees `span` keys from `s * span`, and has an `out` of its own. `statistics` holds each
     query's greatest score, and the sum of `exp(score - that)`.
 
-    With `gradients`, for q, k and v, those are written instead. Then `out` holds the result's
+    With `gradients`, the slots d_q, d_k and d_v are written instead. Then `out` holds the result's
     gradient, and `delta` each row's dot product of that with the result.
     """
 
@@ -231,10 +253,16 @@ class Attention:
     is_trained: bool  # whether the gradients will find the scores again, and need the same ones
     delta: Spec | None = None
     gradients: tuple[Spec, ...] = ()
+    SPAN_STEP: ClassVar = 64  # keys are split at multiples of this
 
     @property
-    def writes(self) -> tuple[int, ...]:
-        return (8,) if self.gradients else (4, 5)
+    def writes(self) -> tuple[str, ...]:
+        return ("d_q", "d_k", "d_v") if self.gradients else ("out", "statistics")
+
+    @staticmethod
+    def stride_slot(array: str, axis: int) -> str:
+        """For k, v, their grids and the mask."""
+        return f"{array}_stride{axis}"
 
     @property
     def home(self) -> Spec:
@@ -318,7 +346,7 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class OptimizerStep:
-    """Run as `(the buffers of each parameter in turn, Rates, key)`.
+    """Slots: the `Rates`, key, and each parameter's arrays: param0, grad0, ..., param1, ...
 
     A parameter's stream is what it adds to the key, and to its elements' row-major indices, which
     count modulo 2^32.
@@ -328,7 +356,14 @@ class OptimizerStep:
     rule: Rule
     arrays: tuple[tuple[Spec, ...], ...]
     streams: tuple[tuple[int, int], ...]
-    writes: ClassVar = (0,)
+
+    @cached_property
+    def array_slots(self) -> list[str]:
+        return [f"{role}{i}" for i in range(len(self.arrays)) for role, _ in self.rule.formats]
+
+    @property
+    def writes(self) -> list[str]:
+        return self.array_slots
 
     @property
     def home(self) -> Spec:
@@ -346,14 +381,14 @@ class LaidOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Relayout:
-    """Run as `(source, out) -> whether a NaN was lost`. The padding of `out` is already zero."""
+    """Slots: source, and out, whose padding is already zero."""
 
     name: str
     source: LaidOut
     view: View  # of the source's logical values
     out: LaidOut
     rounding: Rounding
-    writes: ClassVar = (1,)
+    writes: ClassVar = ("out",)
 
     @property
     def home(self) -> Spec:

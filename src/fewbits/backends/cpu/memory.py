@@ -6,6 +6,8 @@ the body.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fewbits.backends.cpu.jit.ir import Function, Value, ValueLike, Variable
 from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.shared.types import I32, I64, MASK, U32, Type, uint
@@ -20,7 +22,7 @@ class Strides(Record):
     column = Field()
 
 
-def strides_of(strides: tuple[int, ...]) -> bytes:
+def strides_of(strides: Sequence[int]) -> bytes:
     return Strides.pack(row=strides[-2], column=strides[-1])
 
 

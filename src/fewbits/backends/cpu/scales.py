@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fewbits.arrays.operands import NO_GLOBALS, Operand
 from fewbits.backends.cpu import memory
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target
@@ -14,6 +15,7 @@ from fewbits.backends.shared.types import F32, F64, I64, MASK, code_type
 from fewbits.backends.shared.values import minimum
 from fewbits.formats.dtypes import FLOAT32, Format
 from fewbits.formats.layout import Shape
+from fewbits.plan.blocks import Block
 
 # `spread` may write this many scales past its end.
 OVERRUN = 16
@@ -38,6 +40,13 @@ class Grid(Record):
 class GlobalScales(Record):
     factor = Field(F64)
     divisor = Field(F64)
+
+    @classmethod
+    def of(cls, name: str, operand: Operand) -> Block:
+        """From the slots of the operand of that name."""
+        if not operand.scales:
+            return (cls.layout.pack(*NO_GLOBALS),)
+        return cls.template(factor=f"{name}_factor", divisor=f"{name}_divisor")
 
 
 def grid_of(strides: Shape, block: Shape) -> bytes:

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, reduce
 from operator import and_
 
-from fewbits.arrays.buffers import Buffer, Spec
+from fewbits.arrays.buffers import Spec
 from fewbits.backends.cpu import memory, tiers
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable
-from fewbits.backends.cpu.jit.pool import Launch
 from fewbits.backends.cpu.jit.record import Field, Record
+from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
 from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import BFLOAT16
+from fewbits.plan.blocks import Address, Block, Scalar
 from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands
 from fewbits.plan.walk import step_walk
 
 _PREFETCH_AHEAD = 1024  # bytes, measured on Zen 5
-_NUMBERS = struct.Struct(f"={len(Rates._fields)}dQ")  # and the key; then come the addresses
+_KEY = 8 * len(Rates._fields)  # the arguments are the rates, the key, and then the addresses
 
 
 class _Entry(Record):
@@ -88,7 +90,7 @@ def _stepped(
 def step(f: Function, target: Target, rule: Rule) -> None:
     arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
     (number, entry), lanes, count = _find(plan, task), target.vector_bits // 16, len(rule.formats)
-    addresses, shape = arguments + (_NUMBERS.size + number * (8 * count)), plan + entry.shape
+    addresses, shape = arguments + (_KEY + 8 + number * (8 * count)), plan + entry.shape
     bases = [*((addresses + 8 * i).load(PTR) for i in range(count)), entry.first_index]
     tile = locate(shape + 16 * len(bases), task - entry.first_task, bases)
     strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
@@ -97,7 +99,7 @@ def step(f: Function, target: Target, rule: Rule) -> None:
         name: (arguments + 8 * i).load(F64).to(float_type(rule.work))
         for i, name in enumerate(Rates._fields)
     }
-    key = (arguments + (_NUMBERS.size - 8)).load(U64) + entry.salt
+    key = (arguments + _KEY).load(U64) + entry.salt
     sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
     is_dense = reduce(and_, map(Value.eq, alongs, sizes))
 
@@ -135,7 +137,7 @@ def _shape_of(specs: tuple[Spec, ...]) -> tuple[bytes, int]:
     return struct.pack(f"={len(strides)}q", *strides) + tiling.pack(), tiling.tasks
 
 
-def _prepare(call: OptimizerStep, target: Target) -> Runner:
+def _prepare(call: OptimizerStep, target: Target) -> Commands:
     entries, shapes, tasks = [], [], 0
     offset = 8 + len(call.arrays) * _Entry.layout.size
     for specs, (salt, first) in zip(call.arrays, call.streams, strict=True):
@@ -143,14 +145,11 @@ def _prepare(call: OptimizerStep, target: Target) -> Runner:
         entries.append(_Entry.pack(first_task=tasks, salt=salt, first_index=first, shape=offset))
         shapes.append(shape)
         tasks, offset = tasks + count, offset + len(shape)
-    plan = b"".join([struct.pack("=q", len(entries)), *entries, *shapes])
-    launch = Launch(step(target, call.rule), plan, tasks, 0.3 * call.work, may_pause=False)
-    pack: Callable[..., bytes] = struct.Struct(f"={len(entries) * len(call.rule.formats)}Q").pack
-
-    def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
-        launch(_NUMBERS.pack(*rates, key) + pack(*[buffer.address for buffer in buffers]))
-
-    return run
+    parameters = (b"".join([struct.pack("=q", len(entries)), *entries, *shapes]),)
+    rates = (Scalar(name, "d") for name in Rates._fields)
+    arguments: Block = (*rates, Scalar("key", "Q"), *map(Address, call.array_slots))
+    whole = launch(step(target, call.rule), tasks, arguments, parameters, 0.3 * call.work)
+    return [replace(whole, may_pause=False)]  # half a step could be neither finished nor undone
 
 
 KERNELS = tiers.kernels(_prepare)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits.backends.cpu.jit.ir import Value, Variable
 from fewbits.backends.cpu.jit.record import Field, Record
@@ -32,25 +32,22 @@ class _Header(Record):
 class Tiling(NamedTuple):
     shape: Shape  # (*batch, rows, columns)
     tile: tuple[int, int]
-    strides: Sequence[Shape]  # of each operand; only the batch axes are read
+    strides: Sequence[Sequence[Any]]  # of each operand; only the batch axes are read
 
     @property
     def tasks(self) -> int:
         *batch, rows, columns = self.shape
         return math.prod(batch) * -(-rows // self.tile[0]) * -(-columns // self.tile[1])
 
-    def pack(self) -> bytes:
+    def words(self) -> list[Any]:
+        """A `_Header`, and what follows it."""
         *batch, rows, columns = self.shape
         axes = [axis for axis in reversed(range(len(batch))) if batch[axis] != 1]
-        words = [word for a in axes for word in (batch[a], *(s[a] for s in self.strides))]
-        header = _Header.pack(
-            rows=rows,
-            columns=columns,
-            tile_rows=self.tile[0],
-            tile_columns=self.tile[1],
-            batch_axes=len(axes),
-        )
-        return header + struct.pack(f"={len(words)}q", *words)
+        by_axis = (word for a in axes for word in (batch[a], *(s[a] for s in self.strides)))
+        return [rows, columns, *self.tile, len(axes), *by_axis]
+
+    def pack(self) -> bytes:
+        return struct.pack(f"={len(words := self.words())}q", *words)
 
 
 class TaskTile(NamedTuple):

@@ -7,19 +7,19 @@ The keys' gradients have programs of their own, so that no two add to one place.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer, Spec
+from fewbits.arrays.buffers import Spec
 from fewbits.arrays.devices import BF16_MATRIX, FP4_MATRIX, TRITON_MATRIX, Gpu
-from fewbits.arrays.operands import Operand, OperandData
+from fewbits.arrays.operands import Operand
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.isa import TYPES, Tiles
 from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
-from fewbits.backends.gpu.launch import GpuLaunch, numbers
+from fewbits.backends.gpu.launch import GpuLaunch
 from fewbits.backends.gpu.matmul.product import GpuOperand
 from fewbits.backends.gpu.matmul.tiles import folds_exactly
 from fewbits.backends.gpu.memory import (
@@ -39,8 +39,9 @@ from fewbits.backends.shared.types import F32, F64, I32, I64, U32, U64
 from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import BFLOAT16, FLOAT32, DType, Format, holds
 from fewbits.formats.rounding import for_store
-from fewbits.plan.calls import Attention, AttentionNumbers
-from fewbits.plan.dispatch import Kernel, Runner
+from fewbits.plan.calls import Attention
+from fewbits.plan.dispatch import Kernel
+from fewbits.plan.launches import Commands
 
 _WIDEST = 256
 
@@ -347,37 +348,10 @@ def _key_gradients(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Progra
     return f
 
 
-def _prepare(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Runner:
+def _prepare(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Commands:
     makers = (_query_gradient, _key_gradients) if call.gradients else (_forward,)
     programs = (make(call, gpu, tiling) for make in makers)
-    launches = [GpuLaunch(f, call.home) for f in programs if f.count]
-
-    def run(
-        q: Buffer,
-        k: OperandData,
-        v: OperandData,
-        mask: Buffer | None,
-        out: Buffer,
-        statistics: Buffer,
-        dials: AttentionNumbers,
-        delta: Buffer | None = None,
-        gradients: Sequence[Buffer] = (),
-    ) -> None:
-        buffers = {"q": q, "mask": mask, "out": out, "statistics": statistics, "delta": delta}
-        buffers |= {"k": k.codes, "v": v.codes, "k_grid": k.grid, "v_grid": v.grid}
-        buffers |= zip(("d_q", "d_k", "d_v"), gradients, strict=False)
-        arguments = numbers(
-            k_factor=k.globals[0],
-            k_divisor=k.globals[1],
-            v_factor=v.globals[0],
-            v_divisor=v.globals[1],
-        )
-        arguments |= {name: buffer.address for name, buffer in buffers.items() if buffer}
-        arguments |= dials._asdict() | {"threshold": dials.threshold, "boost": dials.boost}
-        for start in launches:
-            start(arguments)
-
-    return run
+    return [GpuLaunch.of(f, call.home) for f in programs if f.count]
 
 
 def _refuses(call: Attention, gpu: Gpu, widens: bool = True) -> list[str]:

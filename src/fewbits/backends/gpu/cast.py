@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.arrays.devices import Gpu
-from fewbits.arrays.operands import NO_GLOBALS, Globals
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.isa import Tiles
 from fewbits.backends.gpu.language import Program, Tile
-from fewbits.backends.gpu.launch import GpuLaunch, number, numbers
+from fewbits.backends.gpu.launch import GpuLaunch, number
 from fewbits.backends.gpu.memory import (
     Strided,
     Window,
@@ -27,7 +25,7 @@ from fewbits.backends.shared.scaling import Conversion, convert
 from fewbits.backends.shared.types import U64
 from fewbits.formats.dtypes import FLOAT32
 from fewbits.plan.calls import Cast
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands
 from fewbits.plan.walk import Walk, walk_of
 
 _WIDTHS = (16, 128, 1024, 4096)  # few, since each is compiled by itself
@@ -99,30 +97,15 @@ class Pass(NamedTuple):
             self._array(1).store(self.window, result)
 
 
-def prepare(call: Cast, gpu: Gpu) -> Runner:
+def prepare(call: Cast, gpu: Gpu) -> Commands:
     if not call.work:
-        return lambda *_: False
+        return []
     part, factors = Pass.of("cast", call, gpu), None
     if call.scales:
         factors = decode(Tiles(gpu), part.blocks.load(part.grid()), call.scales.format, FLOAT32)
         factors = factors * number(part.f, "factor") / number(part.f, "divisor")
     part.finish(Conversion.of(call), part.load(), factors)
-    start = GpuLaunch(part.f, call.home)
-
-    def run(
-        source: Buffer,
-        out: Buffer,
-        key: int,
-        grid: Buffer | None = None,
-        globals: Globals = NO_GLOBALS,
-    ) -> bool:
-        arguments: dict[str, float] = {"source": source.address, "out": out.address, "key": key}
-        if grid:
-            arguments |= numbers(factor=globals[0], divisor=globals[1]) | {"grid": grid.address}
-        start(arguments)
-        return False
-
-    return run
+    return [GpuLaunch.of(part.f, call.home)]
 
 
 def _summarize(call: Cast, gpu: Gpu) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 # Takes the number of blocks, the stream, and an array of pointers to the arguments.
-Start: TypeAlias = Callable[[int, int, Any], None]
+StartKernel: TypeAlias = Callable[[int, int, Any], None]
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _SHARED_WITHOUT_ASKING = 48 << 10
@@ -49,7 +49,7 @@ class Driver(ABC):
             reason = (self.explain(status) or b"unknown error").decode()
             raise RuntimeError(f"{self.prefix}{name} failed on GPU {self.index}: {reason}.")
 
-    def load(self, binary: bytes, name: str, threads: int, shared: int) -> Start:
+    def load(self, binary: bytes, name: str, threads: int, shared: int) -> StartKernel:
         module, function, earlier = c_void_p(), c_void_p(), self.enter()
         try:
             self.call("ModuleLoadData", byref(module), binary)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer, allocate, contiguous
+from fewbits.arrays.buffers import contiguous
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.cast import tile_for
@@ -38,8 +38,8 @@ from fewbits.backends.shared.values import minimum, select
 from fewbits.formats.dtypes import FLOAT64
 from fewbits.formats.layout import Shape
 from fewbits.plan.calls import Evaluate
-from fewbits.plan.dispatch import Runner
 from fewbits.plan.graph import Reducer, Step, identity
+from fewbits.plan.launches import Allocate, Commands
 from fewbits.plan.walk import Fold, fold_of, map_walk
 
 _TILE, _LONGEST_ROW = 4096, 16384
@@ -282,27 +282,17 @@ def _reductions(call: Evaluate, gpu: Gpu, cut: _Cut) -> Iterator[Program]:
     yield sweeps.f
 
 
-def prepare(call: Evaluate, gpu: Gpu) -> Runner:
+def prepare(call: Evaluate, gpu: Gpu) -> Commands:
     if not any(result.size for result in call.results):
-        return lambda *_: False
+        return []
     cut, home = _cut(call) if call.reduces else None, call.home
     programs = _reductions(call, gpu, cut) if cut else [_elementwise(call, gpu)]
-    launches, scratch = [GpuLaunch(f, home) for f in programs], {}
+    scratch: Commands = []
     if cut and cut.chunks > 1:
         shape = (math.prod(cut.bands) * cut.tile[0], cut.chunks)
         room = contiguous(FLOAT64, shape, home.library, home.device)
-        scratch = {f"partials{number}": room for number in call.graph.numbers("reduce")}
-
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
-        buffers = {name: allocate(spec) for name, spec in scratch.items()}
-        buffers |= {f"x{i}": buffer for i, buffer in enumerate((*inputs, *outs))}
-        arguments: dict[str, float] = {name: buffer.address for name, buffer in buffers.items()}
-        arguments |= {f"s{i}": number for i, number in enumerate(scalars)}
-        for start in launches:
-            start(arguments)
-        return False
-
-    return run
+        scratch += (Allocate(f"partials{number}", room) for number in call.graph.numbers("reduce"))
+    return [*scratch, *(GpuLaunch.of(f, home) for f in programs)]
 
 
 KERNEL = launch.kernel(

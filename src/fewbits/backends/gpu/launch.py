@@ -5,25 +5,28 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
-from fewbits.arrays.buffers import Number, Resident, Spec
+from fewbits.arrays.buffers import Spec
 from fewbits.arrays.devices import TRITON, Device, Gpu
 from fewbits.backends.gpu.compiler import TritonSource, compiled
-from fewbits.backends.gpu.driver import Start, driver
+from fewbits.backends.gpu.driver import StartKernel, driver
 from fewbits.backends.gpu.language import Program, Tile
 from fewbits.backends.shared.types import F32, F64
 from fewbits.backends.shared.values import select
-from fewbits.plan.dispatch import Call, Kernel, Runner
+from fewbits.plan.blocks import Address, AddressOrScalar, Hole, Scalar, Slots, packer
+from fewbits.plan.dispatch import Call, Kernel
+from fewbits.plan.launches import Commands, Launch, Start
 
 # Every argument gets eight bytes. Triton's kernels end with pointers to scratch, which ours lack.
-_SLOTS = {"i32": "i4x", "i64": "q", "u64": "Q", "fp64": "d"}
+_CODES = {"i32": "i4x", "i64": "q", "u64": "Q", "fp64": "d"}
 _NULL_POINTERS = 4
 
 
 @cache
-def load(source: TritonSource, index: int) -> Start:
+def load(source: TritonSource, index: int) -> StartKernel:
     kernel = compiled(source)
     facts, gpu = kernel.metadata, source.gpu
     assert not getattr(facts, "global_scratch_size", 0)
@@ -31,45 +34,53 @@ def load(source: TritonSource, index: int) -> Start:
     return driver(gpu.runtime, index).load(kernel.kernel, facts.name, threads, facts.shared)
 
 
-class GpuLaunch:
-    """A program, compiled and loaded. It picks its own arguments out of a mapping."""
+@dataclass(frozen=True)
+class GpuLaunch(Launch):
+    """A task is a block of threads. The arguments are the program's parameters, in order."""
 
-    def __init__(self, f: Program, home: Spec) -> None:
-        self._site, self._count = home.site, f.count
-        self._start = load(TritonSource.of(f), self._site.index)
-        self._names, self._sizes = tuple(f.arguments), tuple(f.sizes.values())
-        self._layout = struct.Struct("<" + "".join(_SLOTS.get(p.type, "Q") for p in f.parameters))
-        slots = len(f.parameters) + _NULL_POINTERS
-        self._values, self._lock = (ctypes.c_uint64 * slots)(), threading.Lock()
-        first = ctypes.addressof(self._values)
-        self._pointers = (ctypes.c_void_p * slots)(*range(first, first + 8 * slots, 8))
+    source: TritonSource
+    home: Spec
 
-    def __call__(self, arguments: Mapping[str, float]) -> None:
-        values, stream = map(arguments.__getitem__, self._names), self._site.stream()
-        with self._lock:  # until the driver has copied the values
-            self._layout.pack_into(self._values, 0, *values, *self._sizes)
-            self._start(self._count, stream, self._pointers)
+    @staticmethod
+    def of(f: Program, home: Spec) -> GpuLaunch:
+        """Each argument of the program comes from the slot of its name."""
+        words: list[Hole | bytes] = []
+        for name, parameter in f.arguments.items():
+            if f"{name}_at" in f.arguments:  # see `number`
+                words.append(AddressOrScalar(name))
+            elif parameter.type in _CODES:
+                words.append(Scalar(name, _CODES[parameter.type]))
+            elif not name.endswith("_at"):
+                words.append(Address(name))
+        words += (struct.pack(f"={_CODES[p.type]}", size) for p, size in f.sizes.items())
+        return GpuLaunch(f.name, f.count, tuple(words), TritonSource.of(f), home)
+
+    def load(self) -> Start:
+        site, pack = self.home.site, packer(self.arguments)
+        start, words = load(self.source, site.index), len(self.source.parameters) + _NULL_POINTERS
+        values, lock = ctypes.create_string_buffer(8 * words), threading.Lock()
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * words)(*range(first, first + 8 * words, 8))
+
+        def run(slots: Slots) -> None:
+            packed, stream = pack(slots), site.stream()
+            with lock:  # until the driver has copied the values
+                values.raw = packed
+                start(self.tasks, stream, pointers)
+
+        return run
 
 
 def number(f: Program, name: str, wide: bool = False) -> Tile:
-    """An argument that `numbers` gives, by value or by its address."""
+    """An argument that is given either by value or, if it is on the GPU, by its address."""
     pointer, value = f.pointer(f"{name}_at", F32, aligned=False), f.argument(name, F64)
     given, type = pointer.is_null(), F64 if wide else F32
     return select(given, value.to(type), pointer.load([], ~given).to(type))
 
 
-def numbers(**named: Number) -> dict[str, float]:
-    arguments: dict[str, float] = {}
-    for name, x in named.items():
-        arguments[name], arguments[f"{name}_at"] = (
-            (0, x.address) if isinstance(x, Resident) else (x, 0)
-        )
-    return arguments
-
-
 def kernel(
     name: str,
-    prepare: Callable[[Call, Gpu], Runner],
+    prepare: Callable[[Call, Gpu], Commands],
     summarize: Callable[[Call, Gpu], str],
     refuses: Callable[[Call, Gpu], list[str]] = lambda *_: [],
 ) -> Kernel[Call]:

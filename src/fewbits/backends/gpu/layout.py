@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu import cast, launch
 from fewbits.backends.gpu.isa import Tiles
@@ -13,22 +12,21 @@ from fewbits.backends.shared.layout import stored_at
 from fewbits.backends.shared.scaling import Conversion, convert
 from fewbits.backends.shared.types import I64, code_type
 from fewbits.plan import boxes
+from fewbits.plan.blocks import Address
 from fewbits.plan.calls import Relayout
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands, bound
 from fewbits.plan.walk import walk_of
 
 
-def _prepare(call: Relayout, gpu: Gpu) -> Runner:
-    parts = [(cast.prepare(box.cast, gpu), box) for box in boxes.strided_boxes(call)]
-
-    def run(source: Buffer, out: Buffer) -> None:
-        for start, box in parts:
-            start(source.moved(box.source), out.moved(box.out), 0)
-
-    return run
+def _prepare(call: Relayout, gpu: Gpu) -> Commands:
+    commands: Commands = []
+    for box in boxes.strided_boxes(call):
+        source, out = Address("source", box.source), Address("out", box.out)
+        commands += bound(cast.prepare(box.cast, gpu), source=source, out=out)
+    return commands
 
 
-def _gathering(call: Relayout, box: boxes.Box, gpu: Gpu) -> GpuLaunch:
+def _gathering(call: Relayout, box: boxes.Box, gpu: Gpu) -> Commands:
     walk, dtype = walk_of(box.cast), box.cast.source.dtype
     f = Program("gather", gpu, extent_of(call.source.spec, call.out.spec))
     window = tiled(f, walk.shape, cast.tile_for(walk, 1024))
@@ -45,17 +43,11 @@ def _gathering(call: Relayout, box: boxes.Box, gpu: Gpu) -> GpuLaunch:
     codes = f.pointer("source", code_type(dtype), aligned=False).load([offsets], mask)
     result = convert(Tiles(gpu), Conversion.of(box.cast), codes, None, None)
     strided(f, "out", box.cast.out, walk.strides[1]).store(window, result)
-    return GpuLaunch(f, call.home)
+    return bound([GpuLaunch.of(f, call.home)], first=box.source, out=Address("out", box.out))
 
 
-def _prepare_gather(call: Relayout, gpu: Gpu) -> Runner:
-    parts = [(_gathering(call, box, gpu), box) for box in boxes.gathered_boxes(call)]
-
-    def run(source: Buffer, out: Buffer) -> None:
-        for start, box in parts:
-            start({"source": source.address, "first": box.source, "out": out.address + box.out})
-
-    return run
+def _prepare_gather(call: Relayout, gpu: Gpu) -> Commands:
+    return [each for box in boxes.gathered_boxes(call) for each in _gathering(call, box, gpu)]
 
 
 KERNELS = [

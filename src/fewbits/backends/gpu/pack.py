@@ -2,49 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from fewbits.arrays.buffers import Array, Buffer, Spec, allocate, contiguous, storable
+from fewbits.arrays.buffers import Spec, contiguous, storable
 from fewbits.arrays.devices import Gpu
-from fewbits.arrays.operands import OperandData
 from fewbits.backends.gpu import cast, launch
+from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Panels
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack, copying
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Allocate, Commands, InPython, bound
 
 _ROWS = Panels(width=1, group=1, multiple=1)
 
 
-def _copier(source: Spec, shape: tuple[int, ...], gpu: Gpu) -> Callable[[Buffer], Array]:
-    """A function that gives a contiguous copy, of that shape."""
+def _copy(source: Spec, shape: Shape, gpu: Gpu, old: str, new: str) -> Commands:
+    """From the slot `old` into a contiguous array of that shape, in the slot `new`."""
     dense = contiguous(source.dtype, source.shape, source.library, source.device)
-    copy = cast.prepare(copying(source, dense), gpu)
     result = storable(contiguous(source.dtype, shape, source.library, source.device))
-
-    def run(buffer: Buffer) -> Array:
-        out = allocate(result)
-        copy(buffer, out, 0)
-        return out.owner
-
-    return run
+    copy = cast.prepare(copying(source, dense), gpu)
+    return [Allocate(new, result), *bound(copy, source=old, out=new)]
 
 
-def prepare(call: Pack, gpu: Gpu) -> Runner:
-    codes, scales = (
-        _copier(call.source, _ROWS.placement(*call.source.shape).stored, gpu),
-        call.weight.scales,
-    )
-    grid = _copier(scales.grid, scales.grid.shape, gpu) if scales else None
+def _finish(slots: Slots) -> bool:
+    slots["panels"] = _ROWS
+    return True  # to learn that all is finite would mean waiting for the GPU
 
-    def run(weight: OperandData) -> tuple[Array, Panels, bool, Array | None]:
-        return (
-            codes(weight.codes),
-            _ROWS,
-            False,
-            grid(weight.grid) if grid and weight.grid else None,
-        )
 
-    return run
+def prepare(call: Pack, gpu: Gpu) -> Commands:
+    stored = _ROWS.placement(*call.source.shape).stored
+    commands = _copy(call.source, stored, gpu, "source", "storage")
+    if scales := call.weight.scales:
+        commands += _copy(scales.grid, scales.grid.shape, gpu, "grid", "scales")
+    return [*commands, InPython("note the layout", _finish)]
 
 
 KERNEL = launch.kernel("pack", prepare, lambda *_: "a row-major copy")

@@ -5,18 +5,17 @@ Only blocks that no tile holds, and a global scale, take a survey beforehand.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from fewbits.arrays.buffers import Buffer, Number, Resident, Spec, allocate, contiguous
+from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.arrays.devices import Gpu
 from fewbits.arrays.operands import Scales
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.cast import Pass, cast_tile
-from fewbits.backends.gpu.fill import filler
+from fewbits.backends.gpu.fill import fill
 from fewbits.backends.gpu.isa import Tiles
 from fewbits.backends.gpu.language import Program, Tile
-from fewbits.backends.gpu.launch import GpuLaunch, number, numbers
+from fewbits.backends.gpu.launch import GpuLaunch, number
 from fewbits.backends.gpu.memory import Strided, power_of_two_above
 from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.scaling import Conversion, fitted, power_of_two
@@ -34,7 +33,7 @@ from fewbits.formats.dtypes import (
 )
 from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Cast, Fit, Quantize
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Allocate, Commands, bound
 from fewbits.plan.walk import walk_of
 
 _LARGEST_TILE = 128 << 10  # bytes in the working format: half of a multiprocessor's registers
@@ -83,38 +82,25 @@ def _scratch(dtype: Format | Integer, shape: tuple[int, ...], home: Spec) -> Spe
     return contiguous(dtype, shape, home.library, home.device)
 
 
-def _surveyor(call: Cast, gpu: Gpu, finite_only: bool) -> Callable[[Buffer], Buffer]:
-    """A function from the source to the peaks of its blocks."""
+def _survey(call: Cast, gpu: Gpu, finite_only: bool) -> Commands:
+    """Fill the slot "peaks" with those of the source's blocks."""
     assert call.scales
     spec = _scratch(working_format(call.source.dtype), call.scales.grid.shape, call.home)
     part = Pass.of("survey", call, gpu)
     part.blocks.raise_to(_peaks_grid(part), _peaks(part, part.load(), finite_only))
-    fill, start = filler(spec, gpu), GpuLaunch(part.f, call.home)
-
-    def run(source: Buffer) -> Buffer:
-        peaks = allocate(spec)
-        fill(peaks, 0)
-        start({"source": source.address, "peaks": peaks.address})
-        return peaks
-
-    return run
+    zeros = bound(fill(spec, gpu), out="peaks", code=0)
+    return [Allocate("peaks", spec), *zeros, GpuLaunch.of(part.f, call.home)]
 
 
-def _global_scale(call: Cast, fit: Fit, gpu: Gpu) -> Callable[[Buffer], Number]:
+def _find_global_scale(call: Cast, fit: Fit, gpu: Gpu) -> Commands:
     rank, work = len(call.source.shape), working_format(call.source.dtype)
     whole = Scales(Spec(FLOAT32, (1,) * rank, (0,) * rank), (WHOLE,) * rank)
-    peak_of = _surveyor(replace(call, scales=whole), gpu, finite_only=True)
+    survey = _survey(replace(call, scales=whole), gpu, finite_only=True)
     f = Program("global_scale", gpu, 1, warps=1)
     peak, top = f.pointer("peak", sint(work.bits)).load([]), f.constant(fit.top, float_type(work))
     f.pointer("out", U32).store([], fitted(Tiles(gpu), peak, top, fit.lowest, fit.highest, FLOAT32))
-    start, spec = GpuLaunch(f, call.home), _scratch(FLOAT32, (), call.home)
-
-    def run(source: Buffer) -> Number:
-        peak, out = peak_of(source), allocate(spec)
-        start({"peak": peak.address, "out": out.address})
-        return Resident(out.address, out.owner)
-
-    return run
+    choose = bound([GpuLaunch.of(f, call.home)], peak="peaks", out="factor")
+    return [*survey, Allocate("factor", _scratch(FLOAT32, (), call.home)), *choose]
 
 
 def _choose(call: Quantize, part: Pass, peaks: Tile, factor: Tile) -> Tile:
@@ -146,7 +132,7 @@ def _program(call: Quantize, gpu: Gpu, tile: tuple[int, int] | None) -> Program:
         scales = _choose(call, part, _peaks(part, codes, call.element.has_nan), factor)
     else:
         scales = _choose(call, part, part.blocks.load(_peaks_grid(part)), factor)
-    fits = not (call.given or call.global_fit) and working_format(call.source.dtype) == FLOAT32
+    fits = not (call.given or call.has_global) and working_format(call.source.dtype) == FLOAT32
     how = Conversion.of(call.encode, fits)
     if how.inverts:  # the code of the reciprocal, and NaN's own for NaN
         factors = decode(Tiles(gpu), max_code(E8M0) - scales, fmt, FLOAT32)
@@ -156,38 +142,15 @@ def _program(call: Quantize, gpu: Gpu, tile: tuple[int, int] | None) -> Program:
     return part.f
 
 
-def _empty(call: Quantize, gpu: Gpu) -> Runner:
-    """Rows of no elements still have a scale each."""
-    fmt = call.scales.format
-    fill = filler(call.results[1], gpu)
-
-    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: Number | None) -> Number:
-        if not call.given:
-            fill(grid, fmt.bias << fmt.mantissa_bits)
-        return factor or 1.0
-
-    return run
-
-
-def prepare(call: Quantize, gpu: Gpu) -> Runner:
-    if not call.work:
-        return _empty(call, gpu)
+def prepare(call: Quantize, gpu: Gpu) -> Commands:
+    if not call.work:  # rows of no elements still have a scale each
+        one = call.scales.format.bias << call.scales.format.mantissa_bits
+        return [] if call.given else bound(fill(call.results[1], gpu), out="grid", code=one)
+    commands = _find_global_scale(call.encode, call.global_fit, gpu) if call.global_fit else []
     tile = _tile_of_blocks(call.encode) if _chooses(call) else None
-    surveys = _chooses(call) and not tile
-    peaks_of = _surveyor(call.encode, gpu, call.element.has_nan) if surveys else None
-    global_scale_of = _global_scale(call.encode, call.global_fit, gpu) if call.global_fit else None
-    start = GpuLaunch(_program(call, gpu, tile), call.home)
-
-    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: Number | None) -> Number:
-        factor = factor or (global_scale_of(source) if global_scale_of else 1.0)
-        peaks = peaks_of(source) if peaks_of else grid
-        buffers = {"source": source, "out": out, "grid": grid, "peaks": peaks}
-        start(
-            {name: b.address for name, b in buffers.items()} | numbers(factor=factor) | {"key": key}
-        )
-        return factor
-
-    return run
+    if _chooses(call) and not tile:
+        commands += _survey(call.encode, gpu, call.element.has_nan)
+    return [*commands, GpuLaunch.of(_program(call, gpu, tile), call.home)]
 
 
 def _summarize(call: Quantize, gpu: Gpu) -> str:

@@ -6,25 +6,27 @@ nor keep it alive, so during a capture every parameter gets its own launch, whic
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
 from fewbits.arrays import transfers
-from fewbits.arrays.buffers import Array, Buffer, Spec
+from fewbits.arrays.buffers import Buffer, Spec, as_buffer
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.cast import tile_for
 from fewbits.backends.gpu.isa import Tiles
 from fewbits.backends.gpu.language import Program, Tile, TileVariable
-from fewbits.backends.gpu.launch import GpuLaunch, number, numbers
+from fewbits.backends.gpu.launch import GpuLaunch, number
 from fewbits.backends.gpu.memory import extent_of, joined_number, strided, tiled
 from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, U32, U64, code_type, float_type
 from fewbits.backends.shared.values import select
-from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.blocks import Slots
+from fewbits.plan.calls import OptimizerStep, Role, Rule
+from fewbits.plan.launches import Command, Commands, InPython, Plan, Start, bound
 from fewbits.plan.walk import step_walk
 
 _TILE = 1024
@@ -52,7 +54,7 @@ def _one(rule: Rule, specs: tuple[Spec, ...], gpu: Gpu) -> GpuLaunch:
     index += f.argument("first", U64).to(U32)
     for role, result in _stepped(f, rule, codes, index, f.argument("salt", U64)).items():
         arrays[role].store(window, result)
-    return GpuLaunch(f, specs[0])
+    return GpuLaunch.of(f, specs[0])
 
 
 def _many(rule: Rule, count: int, tiles: int, home: Spec, gpu: Gpu) -> GpuLaunch:
@@ -81,7 +83,7 @@ def _many(rule: Rule, count: int, tiles: int, home: Spec, gpu: Gpu) -> GpuLaunch
         f, rule, codes, index.to(U32) + first.to(U32), salt.to(U64)
     ).items():
         arrays[role].store([index], result, inside)
-    return GpuLaunch(f, home)
+    return GpuLaunch.of(f, home)
 
 
 def _shares(specs: tuple[Spec, ...]) -> bool:
@@ -95,52 +97,61 @@ def _sharing(call: OptimizerStep) -> list[int]:
     return found if len(found) > 1 else []
 
 
-def _together(
-    call: OptimizerStep, members: list[int], gpu: Gpu
-) -> Callable[[Sequence[Buffer], dict[str, float]], None]:
-    home, width = call.home, len(call.rule.formats)
-    lengths = [call.arrays[i][0].size for i in members]
+def _together(call: OptimizerStep, members: list[int], gpu: Gpu) -> Commands:
+    home, lengths = call.home, [call.arrays[i][0].size for i in members]
+    names = [f"{role}{i}" for i in members for role, _ in call.rule.formats]
     starts = np.cumsum([0, *(-(-n // _TILE) for n in lengths)]).tolist()
     lines = [
         (start, n, *call.streams[i]) for start, n, i in zip(starts, lengths, members, strict=False)
     ]
-    start = _many(call.rule, len(members), starts[-1], home, gpu)
 
     # An upload waits, but allocators mostly give the same addresses again. Each stream has its own
     # tables, since freed memory is reused at once, in the order of the stream that allocated it.
     @lru_cache(maxsize=4)
-    def table(addresses: tuple[int, ...], _stream: int) -> Array:
+    def table(addresses: tuple[int, ...], _stream: int) -> Buffer:
         parts = (np.array(x, np.uint64).reshape(len(members), -1) for x in (lines, addresses))
-        return transfers.place(np.hstack(list(parts)).view(np.int64), home.library, home.device)
+        on_host = np.hstack(list(parts)).view(np.int64)
+        return as_buffer(call.name, transfers.place(on_host, home.library, home.device))
 
-    def run(buffers: Sequence[Buffer], arguments: dict[str, float]) -> None:
-        addresses = tuple(b.address for i in members for b in buffers[i * width : (i + 1) * width])
-        uploaded = table(addresses, home.site.stream())
-        start(arguments | {"table": home.site.address(uploaded)})
+    def upload(slots: Slots) -> None:
+        slots["table"] = table(tuple(slots[name].address for name in names), home.site.stream())
 
-    return run
+    shared = _many(call.rule, len(members), starts[-1], home, gpu)
+    return [InPython("upload a table of addresses", upload), shared]
 
 
-def _prepare(call: OptimizerStep, gpu: Gpu) -> Runner:
-    members, roles = _sharing(call), [role for role, _ in call.rule.formats]
-    together = _together(call, members, gpu) if members else None
-    every = [i for i, specs in enumerate(call.arrays) if specs[0].size]
-    alone = sorted(set(every) - set(members))
-    # The warm-up call compiles all that a capture will need.
-    needed = {call.arrays[i] for i in (every if call.rule.is_capturable else alone)}
-    starts = {specs: _one(call.rule, specs, gpu) for specs in needed}
+@dataclass(frozen=True)
+class _UnlessCaptured(Command):
+    """Both are loaded, so that the warm-up call compiles all that a capture will need."""
 
-    def run(buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
-        arguments = rates._asdict() | numbers(lr=rates.lr) | {"key": key}
-        is_captured = call.rule.is_capturable and call.home.site.is_capturing()
-        if together and not is_captured:
-            together(buffers, arguments)
-        for i in every if is_captured else alone:
-            own = {role: buffers[i * len(roles) + j].address for j, role in enumerate(roles)}
-            salt, first = call.streams[i]
-            starts[call.arrays[i]](arguments | own | {"salt": salt, "first": first})
+    usual: Commands
+    captured: Commands
+    home: Spec
 
-    return run
+    def load(self) -> Start:
+        usual, captured, site = Plan(self.usual), Plan(self.captured), self.home.site
+        return lambda slots: (captured if site.is_capturing() else usual).run(slots)
+
+    def __str__(self) -> str:
+        return f"{self.usual[-1]}, or in a CUDA graph {len(self.captured)} launches"
+
+
+def _prepare(call: OptimizerStep, gpu: Gpu) -> Commands:
+    one = cache(partial(_one, call.rule, gpu=gpu))
+
+    def apart(numbers: Iterable[int]) -> Commands:
+        commands: Commands = []
+        for i in numbers:
+            (salt, first), own = call.streams[i], {r: f"{r}{i}" for r, _ in call.rule.formats}
+            commands += bound([one(call.arrays[i])], salt=salt, first=first, **own)
+        return commands
+
+    members = _sharing(call)
+    shared = _together(call, members, gpu) if members else []
+    if members and call.rule.is_capturable:
+        shared = [_UnlessCaptured(shared, apart(members), call.home)]
+    filled = {i for i, specs in enumerate(call.arrays) if specs[0].size}
+    return shared + apart(sorted(filled - set(members)))
 
 
 def _summarize(call: OptimizerStep, gpu: Gpu) -> str:

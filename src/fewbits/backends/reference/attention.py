@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fewbits.arrays.buffers import Buffer, Spec
@@ -13,6 +11,7 @@ from fewbits.backends.reference.matmul import codes_of, strip_of
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.dtypes import BOOL
 from fewbits.formats.rounding import for_store
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Attention, AttentionNumbers
 from fewbits.plan.dispatch import Kernel
 
@@ -55,25 +54,18 @@ def _scores(
     return np.where(hidden, -np.inf, scores), slope
 
 
-def attention(
-    call: Attention,
-    q: Buffer,
-    k: OperandData,
-    v: OperandData,
-    mask: Buffer | None,
-    out: Buffer,
-    statistics: Buffer,
-    dials: AttentionNumbers,
-    delta: Buffer | None = None,
-    gradients: Sequence[Buffer] = (),
-) -> None:
+def attention(call: Attention, slots: Slots) -> None:
+    q, mask, out, statistics = (slots[name] for name in ("q", "mask", "out", "statistics"))
+    k, v = OperandData.from_slots(call.k, "k", slots), OperandData.from_slots(call.v, "v", slots)
+    dials = AttentionNumbers(*(slots[name] for name in AttentionNumbers._fields))
+    gradients = [slots[name] for name in call.writes] if call.gradients else []
     *batch, group, length, _ = call.q.shape
-    k_codes, v_codes = codes_of(call.k, k.codes), codes_of(call.v, v.codes)
+    k_codes, v_codes = codes_of(k), codes_of(v)
     step = _STRIP // max(call.span, 1) + 1
     for at in np.ndindex(*batch):
         seen = slice(at[-1] * call.span, (at[-1] + 1) * call.span)
-        keys = strip_of(call.k, k_codes, k, seen, (*at, 0))
-        values = strip_of(call.v, v_codes, v, seen, (*at, 0))
+        keys = strip_of(k, k_codes, seen, (*at, 0))
+        values = strip_of(v, v_codes, seen, (*at, 0))
         d_keys, d_values, j = np.zeros_like(keys), np.zeros_like(values), np.arange(call.keys)[seen]
         for head, start in np.ndindex(group, -(-length // step)):
             where = (*at, head, slice(start * step, (start + 1) * step))

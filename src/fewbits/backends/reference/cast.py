@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer
-from fewbits.arrays.operands import NO_GLOBALS, Globals, as_bytes
+from fewbits.arrays.operands import as_bytes
 from fewbits.backends.reference import kernel, numbers
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.dtypes import working_format
 from fewbits.formats.packing import Bits
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast
 from fewbits.plan.dispatch import Kernel
 
 _CHUNK = 1 << 16
 
 
-def cast(
-    call: Cast,
-    source: Buffer,
-    out: Buffer,
-    key: int,
-    grid: Buffer | None = None,
-    globals: Globals = NO_GLOBALS,
-) -> bool:
+def cast(call: Cast, slots: Slots) -> bool:
+    source, out = slots["source"], slots["out"]
     if not call.source.size:
         return False
     shape = call.source.shape or (1,)
@@ -38,12 +32,13 @@ def cast(
         index = np.arange(start, min(start + _CHUNK, array.size))
         where = np.unravel_index(index, shape)
         values = numbers.values_of(array[where], call.source.dtype)
-        if call.scales and grid:
+        if call.scales:
             blocks = tuple(i // n for i, n in zip(where, call.scales.block or (1,), strict=True))
-            codes = np.atleast_1d(grid.numpy(call.scales.grid))[blocks]
+            codes = np.atleast_1d(slots["grid"].numpy(call.scales.grid))[blocks]
+            globals = slots["factor"], 1.0 if call.divide else slots["divisor"]
             values = _scaled(call, values, numbers.scales_of(codes, call.scales.format, globals))
         rounding = call.rounding
-        random = numbers.noise(index, key) if rounding.mode == "stochastic" else index
+        random = numbers.noise(index, slots["key"]) if rounding.mode == "stochastic" else index
         lost |= numbers.loses_nan(values, call.via or call.out.dtype)
         if call.via and call.store:
             values, rounding = numbers.round_to(values, call.via, rounding, random), call.store

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.reference import kernel, numbers
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.dtypes import BOOL, FLOAT32, FLOAT64, DType, Format, Integer
 from fewbits.formats.layout import Shape
 from fewbits.formats.rounding import Rounding, for_store
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Evaluate
 from fewbits.plan.dispatch import Kernel
 from fewbits.plan.graph import Graph, Step, identity
@@ -106,18 +106,17 @@ class Evaluation:
         return _narrow(values, dtype, rounding).reshape(values.shape)
 
 
-def evaluate(
-    call: Evaluate, inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]
-) -> bool:
-    arrays = [buffer.numpy() for buffer in inputs]
+def evaluate(call: Evaluate, slots: Slots) -> bool:
+    arrays = [slots[name].numpy() for name in call.slots[: len(call.inputs)]]
+    scalars = [slots[name] for name in call.slots[len(call.array_slots) :]]
     run = Evaluation(
         call.graph, arrays, scalars, call.shape, call.axes, call.graph.is_lone_function
     )
     results = [
         run.narrowed(run.values[o.step], o.dtype, for_store(o.dtype)) for o in call.graph.outputs
     ]
-    for result, out, spec in zip(results, outs, call.outputs, strict=True):
-        out.numpy(spec)[...] = result
+    for result, name, spec in zip(results, call.writes, call.outputs, strict=True):
+        slots[name].numpy(spec)[...] = result
     return run.lost
 
 

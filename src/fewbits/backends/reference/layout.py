@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.reference import kernel, numbers
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Relayout
 from fewbits.plan.dispatch import Kernel
 
 
-def relayout(call: Relayout, source: Buffer, out: Buffer) -> bool:
+def relayout(call: Relayout, slots: Slots) -> bool:
+    source, out = slots["source"], slots["out"]
     (shape, strides, offset), old, new = call.view, call.source.spec.dtype, call.out.spec.dtype
     whole = call.source.placement.unpack(numbers.bits(source.numpy(call.source.spec))).ravel()
     positions = np.zeros(shape, np.int64) + offset

@@ -7,21 +7,22 @@ from itertools import product
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer
-from fewbits.arrays.operands import Operand, OperandData
+from fewbits.arrays.operands import OperandData
 from fewbits.backends.reference import kernel, numbers
 from fewbits.backends.reference.evaluate import Evaluation
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Bits
 from fewbits.formats.rounding import for_store
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Kernel
 
 _STRIP = 1 << 21  # elements
 
 
-def codes_of(factor: Operand, buffer: Buffer) -> Values:
+def codes_of(data: OperandData) -> Values:
+    factor, buffer, *_ = data
     stored = factor.stored
     if factor.panels:
         codes = factor.panels.placement(*stored.shape[-2:]).unpack(buffer.numpy())
@@ -33,30 +34,29 @@ def codes_of(factor: Operand, buffer: Buffer) -> Values:
     return np.broadcast_to(codes.swapaxes(-1, -2) if factor.flipped else codes, factor.codes.shape)
 
 
-def strip_of(
-    factor: Operand, codes: Values, operand: OperandData, rows: slice, at: Shape = ()
-) -> Values:
+def strip_of(data: OperandData, codes: Values, rows: slice, at: Shape = ()) -> Values:
     """The values of some rows, of every matrix or of the one `at` an index."""
+    factor = data.factor
     values = numbers.values_of(codes[at][..., rows, :], factor.codes.dtype).astype(np.float64)
-    if factor.scales is None or operand.grid is None:
+    if factor.scales is None or data.grid is None:
         return values
-    grid, block = operand.grid.numpy(factor.scales.grid)[at], factor.scales.block
+    grid, block = data.grid.numpy(factor.scales.grid)[at], factor.scales.block
     i, j = np.arange(codes.shape[-2])[rows, None], np.arange(codes.shape[-1])
     spread = grid[..., i // block[-2], j // block[-1]]
-    scales = numbers.scales_of(spread, factor.scales.format, operand.globals)
+    scales = numbers.scales_of(spread, factor.scales.format, data.globals)
     return (values.astype(np.float32) * scales).astype(np.float64)
 
 
-def matmul(
-    call: Matmul, a: OperandData, b: OperandData, bias: Buffer | None, out: Buffer, scale: float
-) -> bool:
+def matmul(call: Matmul, slots: Slots) -> bool:
+    a, b = OperandData.from_slots(call.a, "a", slots), OperandData.from_slots(call.b, "b", slots)
+    bias, out, scale = slots["bias"], slots["out"], slots["scale"]
     result, dtype, lost = out.numpy(call.out), call.out.dtype, False
-    a_codes, b_codes = codes_of(call.a, a.codes), codes_of(call.b, b.codes)
+    a_codes, b_codes = codes_of(a), codes_of(b)
     *batch, m, k = a_codes.shape
     step = max(1, min(1024, _STRIP // max(1, k * math.prod(batch))))
     strips = ([slice(i, i + step) for i in range(0, n, step)] for n in (m, result.shape[-1]))
     for rows, columns in product(*strips):
-        left, right = strip_of(call.a, a_codes, a, rows), strip_of(call.b, b_codes, b, columns)
+        left, right = strip_of(a, a_codes, rows), strip_of(b, b_codes, columns)
         z = left @ right.swapaxes(-1, -2) * np.array(scale, call.accumulator.name)
         if bias and call.bias:
             offsets = numbers.values_of(bias.numpy(call.bias)[..., rows, columns], call.bias.dtype)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from fewbits.arrays.operands import OperandData
+from fewbits.arrays.buffers import as_buffer
 from fewbits.backends.reference import kernel
-from fewbits.backends.reference.numbers import Values
 from fewbits.formats.packing import Panels
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
 from fewbits.plan.dispatch import Kernel
 
 
-def pack(call: Pack, weight: OperandData) -> tuple[Values, Panels, bool, Values | None]:
-    matrix, rows = weight.codes.numpy(call.source), Panels(width=1, group=1)
-    return (
-        rows.placement(*matrix.shape).pack(matrix),
-        rows,
-        False,
-        weight.grid.numpy().copy() if weight.grid else None,
-    )
+def pack(call: Pack, slots: Slots) -> bool:
+    matrix, rows = slots["source"].numpy(call.source), Panels(width=1, group=1)
+    slots.update(storage=as_buffer("pack", rows.placement(*matrix.shape).pack(matrix)), panels=rows)
+    if call.weight.scales:
+        slots["scales"] = as_buffer("pack", slots["grid"].numpy().copy())
+    return True  # not known to be finite
 
 
 KERNEL: Kernel[Pack] = kernel(pack)

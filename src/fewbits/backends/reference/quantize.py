@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.reference import kernel, numbers
 from fewbits.backends.reference.cast import cast
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.dtypes import Format, working_format
 from fewbits.formats.rounding import Rounding
 from fewbits.formats.schemes import ScaleRule
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Quantize
 from fewbits.plan.dispatch import Kernel
 
@@ -36,22 +36,19 @@ def _power_of_two(peaks: Values, element: Format, rule: ScaleRule) -> Values:
     return np.asarray(np.ldexp(1.0, exponent - 1 + steps_up - element.max_exponent))
 
 
-def quantize(
-    call: Quantize, source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float | None
-) -> float:
+def quantize(call: Quantize, slots: Slots) -> None:
+    source, grid = slots["source"], slots["grid"]
     sizes = np.abs(numbers.values_of(source.numpy(), call.source.dtype).astype(np.float64))
     peaks = _per_block(call, np.where(np.isfinite(sizes), sizes, 0))
-    if factor is None:
-        factor = 1.0
-        if call.global_fit and peaks.any():
-            top, lowest, highest = call.global_fit
-            factor = float(np.float32(np.clip(peaks.max() / top, lowest, highest)))
+    if call.global_fit and peaks.any():
+        top, lowest, highest = call.global_fit
+        slots["factor"] = float(np.float32(np.clip(peaks.max() / top, lowest, highest)))
     fmt, (top, lowest, highest) = call.scales.format, call.fit
     if call.given:
         scales = numbers.values_of(grid.numpy(call.scales.grid), fmt)
     else:
         work = np.dtype(working_format(call.source.dtype).name).type
-        scales = peaks.astype(work) / (work(top) * work(factor))
+        scales = peaks.astype(work) / (work(top) * work(slots["factor"]))
         if call.rule:
             scales = _power_of_two(peaks, call.element, call.rule)
         scales = np.where(peaks > 0, np.clip(scales.astype(np.float64), lowest, highest), 1)
@@ -60,8 +57,7 @@ def quantize(
     grid.numpy(call.scales.grid)[...] = numbers.narrow(
         scales, fmt, Rounding("nearest", "all"), scales
     )
-    cast(call.encode, source, out, key, grid, (factor, 1.0))
-    return factor
+    cast(call.encode, slots)
 
 
 KERNEL: Kernel[Quantize] = kernel(quantize)

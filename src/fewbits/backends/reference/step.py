@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.reference import kernel, numbers
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.dtypes import FLOAT32
 from fewbits.formats.rounding import NOISE_BITS, for_store
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
 from fewbits.plan.dispatch import Kernel
 
@@ -63,8 +61,13 @@ def _descend(rule: Rule, x: dict[Role, Values], rates: Rates) -> dict[Role, Valu
     }
 
 
-def step(call: OptimizerStep, buffers: Sequence[Buffer], rates: Rates, key: int) -> None:
-    rule, formats, remaining = call.rule, dict(call.rule.formats), iter(buffers)
+def step(call: OptimizerStep, slots: Slots) -> None:
+    rule, formats, remaining = (
+        call.rule,
+        dict(call.rule.formats),
+        map(slots.__getitem__, call.array_slots),
+    )
+    rates, key = Rates(*(slots[name] for name in Rates._fields)), slots["key"]
     work = rule.work.name
     for specs, (salt, first) in zip(call.arrays, call.streams, strict=True):
         views = {

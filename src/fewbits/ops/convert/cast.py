@@ -92,12 +92,12 @@ def cast(
     given = None if out is None else outputs.out_buffer("cast", out)
     into = given.spec if given else None
     key = noise_key("cast", seed, rule.mode == "stochastic", source.spec, into)
-    call, run = CAST.plan(source.spec, record, rule, into)
+    call, plan = CAST.plan(source.spec, record, rule, into)
     result = given or allocate(call.out)
     in_step = (source.address, source.spec.strides) == (result.address, result.spec.strides)
     if given and not (in_step and source.spec.dtype.itemsize == record.itemsize):
         source = outputs.detached(source, given)
-    if run(source, result, key):
+    if plan.run({"source": source, "out": result, "key": key}):
         outputs.warn_lost_nan("cast", record)
     return outputs.delivered(out) if given else publish(result)
 
@@ -128,9 +128,9 @@ def round_to(
         return gradients.straight_through(again, x)
     source = as_buffer("round_to", x)
     key = noise_key("round_to", seed, rule.mode == "stochastic", source.spec)
-    call, run = ROUND_TO.plan(source.spec, record, rule)
+    call, plan = ROUND_TO.plan(source.spec, record, rule)
     result = allocate(call.out)
-    if run(source, result, key):
+    if plan.run({"source": source, "out": result, "key": key}):
         lacking = source.spec.dtype if call.via and call.via.has_nan else record
         outputs.warn_lost_nan("round_to", lacking)
     return publish(result)

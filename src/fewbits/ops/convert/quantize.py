@@ -42,6 +42,7 @@ from fewbits.ops import outputs
 from fewbits.ops.convert import cast
 from fewbits.ops.matmul.pack import Packed, operand, unpacked
 from fewbits.ops.seeds import noise_key
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
 from fewbits.plan.dispatch import Operation
 
@@ -64,7 +65,13 @@ def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
 
 
 def _describe_quantize(
-    name: str, x: Spec, scheme: Scheme, mode: Mode, rule: ScaleRule | None, given: bool
+    name: str,
+    x: Spec,
+    scheme: Scheme,
+    mode: Mode,
+    rule: ScaleRule | None,
+    given: bool,
+    global_given: bool,
 ) -> Quantize:
     grid = contiguous(scheme.scale, grid_shape(scheme, x.shape), x.library, x.device)
     element = scheme.element if scheme.element.bits == 8 else UINT8
@@ -75,7 +82,9 @@ def _describe_quantize(
     fit, global_fit = _fits(scheme)
     encode = Cast(x, codes, rounding, scales, divide=True)
     results = storable(data), storable(grid)
-    return Quantize(x, encode, scales, given, rule, fit, None if given else global_fit, results)
+    global_fit = None if given or global_given else global_fit
+    has_global = global_given or global_fit is not None
+    return Quantize(x, encode, scales, given, rule, fit, global_fit, has_global, results)
 
 
 def _describe_dequantize(name: str, q: Operand, dtype: DType) -> Cast:
@@ -171,13 +180,24 @@ def quantize(
         )
     rule = resolve_rule("quantize", record, scale_rule)
     factor = None if global_scale is None else _checked_global(global_scale, record, source.spec)
-    call, run = QUANTIZE.plan(source.spec, record, mode, rule, scale is not None)
+    call, plan = QUANTIZE.plan(
+        source.spec, record, mode, rule, scale is not None, factor is not None
+    )
     given = None if scale is None else _checked_scales(scale, record, source.spec)
     codes, grid = map(allocate, call.results)
     if given is not None:
         _copy_scales(given, grid, call)
-    used = run(source, codes, key, grid, factor)
-    factor = used if call.global_fit else factor
+    slots: Slots = {
+        "source": source,
+        "out": codes,
+        "key": key,
+        "grid": grid,
+        "factor": factor or 1.0,
+    }
+    plan.run(slots)
+    if call.global_fit:
+        found = slots["factor"]  # which a GPU's kernel leaves there
+        factor = Resident(found.address, found.owner) if isinstance(found, Buffer) else found
     return assembled(publish(codes), publish(grid), record, source.spec.shape, factor)
 
 
@@ -194,8 +214,10 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
         )
     record = resolve("dequantize", dtype)
     source = operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
-    call, run = DEQUANTIZE.plan(source.factor, record)
+    call, plan = DEQUANTIZE.plan(source.factor, record)
     result = allocate(call.out)
-    if run(source.codes, result, 0, source.grid, source.globals):
+    factor, divisor = source.globals
+    slots = {"source": source.codes, "grid": source.grid, "factor": factor, "divisor": divisor}
+    if plan.run(slots | {"out": result}):
         outputs.warn_lost_nan("dequantize", record)
     return publish(result)

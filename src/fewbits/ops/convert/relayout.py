@@ -58,12 +58,12 @@ RELAYOUT = Operation("to_layout", _describe, [*gpu.KERNELS, *cpu.KERNELS, refere
 
 def relayout(name: str, source: BlockedSource, layout: Layout, dtype: DType | None) -> Array:
     storage, *place = source
-    call, run = RELAYOUT.plan(name, storage.spec, *place, layout, dtype or storage.spec.dtype)
+    call, plan = RELAYOUT.plan(name, storage.spec, *place, layout, dtype or storage.spec.dtype)
     # A transpose writes whole cache lines only if they are aligned, as torch's own are.
     is_numpy = storage.spec.library == "numpy"
     out = (allocate_aligned if is_numpy else allocate)(call.out.spec)
     if out.spec.size > call.work:
         clear(out)
-    if call.work and run(storage, out):
+    if call.work and plan.run({"source": storage, "out": out}):
         outputs.warn_lost_nan(name, call.out.spec.dtype)
     return publish(out)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fewbits.arrays.buffers import (
     Array,
-    Buffer,
     Spec,
     allocate,
     as_buffer,
@@ -34,9 +32,11 @@ from fewbits.ops.functions import ufuncs
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
 from fewbits.ops.tracing.recorder import Kind, Traced, as_scalar, from_big_integer
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fill
-from fewbits.plan.dispatch import Kernel, Operation, Runner
+from fewbits.plan.dispatch import Kernel, Operation
 from fewbits.plan.graph import Step
+from fewbits.plan.launches import Allocate, Commands, InPython, bound
 
 
 def _describe(
@@ -50,20 +50,21 @@ def _describe(
 def _repeating(cast: Kernel[Cast]) -> Kernel[Fill]:
     """On the host, one number is cast. Repeating its bits needs no kernel."""
 
-    def prepare(call: Fill, device: Device) -> Runner:
-        convert, bits = cast.prepare(call.value, device), f"u{call.out.dtype.itemsize}"
+    def prepare(call: Fill, device: Device) -> Commands:
+        def repeat(slots: Slots) -> None:
+            bits = f"u{call.out.dtype.itemsize}"
+            slots["out"].numpy().view(bits).fill(slots["code"].owner.view(bits))
 
-        def run(number: Buffer, out: Buffer) -> bool:
-            code = allocate(call.value.out)
-            lost: bool = convert(number, code, 0)
-            out.numpy().view(bits).fill(code.owner.view(bits))
-            return lost
-
-        return run
+        convert = cast.prepare(call.value, device)
+        return [
+            Allocate("code", call.value.out),
+            *bound(convert, out="code"),
+            InPython("repeat", repeat),
+        ]
 
     return Kernel(
         cast.name,
-        lambda call, device: cast.refuses(replace(call.value, out=call.out), device),
+        lambda call, device: cast.refuses(call.value, device),
         prepare,
         lambda call, device: cast.summarize(call.value, device),
     )
@@ -88,9 +89,9 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
     source = as_buffer(operation, value)
     if source.spec.size != 1 or source.spec.device != "cpu":
         raise ValueError(f"{operation}: value must be one number, on the CPU.")
-    call, run = FULL.plan(operation, source.spec, record, lengths, *place)
+    call, plan = FULL.plan(operation, source.spec, record, lengths, *place)
     result = allocate(call.out)
-    if run(source._replace(spec=call.value.source), result):
+    if plan.run({"source": source._replace(spec=call.value.source), "out": result}):
         outputs.warn_lost_nan(operation, record)
     return publish(result)
 

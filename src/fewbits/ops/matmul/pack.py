@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fewbits.arrays import transfers
-from fewbits.arrays.buffers import Array, Spec, as_buffer, as_numpy, wrap
+from fewbits.arrays.buffers import Array, Buffer, Spec, as_buffer, as_numpy, wrap
 from fewbits.arrays.operands import NO_GLOBALS, Operand, OperandData, Scales
 from fewbits.arrays.quantized import (
     Quantized,
@@ -29,6 +29,7 @@ from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Panels
 from fewbits.formats.schemes import Scheme
 from fewbits.ops.convert.blocked import Blocked, plain_buffer
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
 from fewbits.plan.dispatch import Kernel, Operation
 
@@ -59,6 +60,13 @@ PACK = Operation(
 )
 
 
+def _at_home(result: Buffer, home: Spec) -> Array:
+    """A kernel's result, uploaded if a GPU's weight was packed on the host."""
+    if home.on_gpu and not result.spec.on_gpu:
+        return transfers.place(result.owner, home.library, home.device)
+    return result.owner
+
+
 @lru_cache(maxsize=4096)
 def _packed_factor(codes: Spec, scales: Scales | None, panels: Panels, finite: bool) -> Operand:
     """One for all weights that are alike, so that a model's layers share their plans."""
@@ -74,8 +82,10 @@ class Packed:
 
     def __init__(self, weight: Array) -> None:
         source = operand("pack", weight)
-        call, run = PACK.plan(source.factor)
-        storage, panels, finite, scale = run(source)
+        call, plan = PACK.plan(source.factor)
+        slots: Slots = {"source": source.codes, "grid": source.grid}
+        finite = not plan.run(slots)
+        storage, panels = _at_home(slots["storage"], call.home), slots["panels"]
         # A Quantized that has the scales, and on a CPU one code repeated in place of the data.
         self._outline: Quantized | None = None
         scales, grid, factors = None, None, NO_GLOBALS
@@ -87,6 +97,7 @@ class Packed:
                 else data
             )
             own = [transfers.own_copy(x) for x in (weight.global_scale, weight.global_divisor)]
+            scale = _at_home(slots["scales"], call.home)
             self._outline = Quantized(
                 data, scale, weight.scheme, weight.shape, global_scale=own[0], global_divisor=own[1]
             )

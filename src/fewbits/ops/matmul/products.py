@@ -262,7 +262,7 @@ def _product(
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
     bias_spec, out_spec = offsets and offsets.spec, given and given.spec
-    call, run = operation.plan(
+    call, plan = operation.plan(
         a.factor, b.factor, flip_a, flip_b, bias_spec, graph, dtype, out_spec
     )
     result = given or allocate(call.result)
@@ -270,7 +270,8 @@ def _product(
         a, b = _detached(a, given), _detached(b, given)
         offsets = offsets and outputs.detached(offsets, given)
         factor = _detached_number(factor, given)
-    if run(a, b, offsets, result, factor):
+    slots = {**a.slots("a"), **b.slots("b"), "bias": offsets, "out": result, "scale": factor}
+    if plan.run(slots):
         outputs.warn_lost_nan(name, call.result.dtype)
     return outputs.delivered(out) if given else publish(result)
 

@@ -20,6 +20,7 @@ from fewbits.formats.rounding import GOLDEN
 from fewbits.ops import outputs
 from fewbits.ops.optimizers import tensor_lists
 from fewbits.ops.seeds import noise_key
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
 from fewbits.plan.dispatch import Operation
 
@@ -161,12 +162,13 @@ def run(name: str, updates: Sequence[Update]) -> None:
                 common_device(name, call.home, as_buffer(name, rates.lr.owner).spec)
             if key is None and call.rule.update != "nearest":
                 key = noise_key(name, None, True, call.home)
-            own = tuple(map(buffers.__getitem__, positions))
-            planned.append((STEP.plan(call)[1], own, rates, key or 0))
+            slots: Slots = dict(zip(call.array_slots, map(buffers.__getitem__, positions), strict=True))
+            slots.update(rates._asdict(), key=key or 0)
+            planned.append((STEP.plan(call)[1], slots))
     if everything:
         _require_apart(name, updates, everything)
-    for start, *arguments in planned:
-        start(*arguments)
+    for plan, slots in planned:
+        plan.run(slots)
     for update in updates:
         for role in filter(update.rule.writes, update.arrays):
             outputs.all_delivered(update.arrays[role])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -20,7 +21,13 @@ from fewbits.ops.tracing.graphs import Traceable, TracedCall, as_results, descri
 from fewbits.ops.tracing.recorder import Kind, Recorder, Traced, as_scalar, require_fit
 from fewbits.plan.dispatch import Operation
 
-EVALUATE = Operation("elementwise", describe, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], host)
+
+def _describe(name: str, in_place: bool, *signature: Any) -> TracedCall:
+    call = describe(name, *signature)
+    return replace(call, in_place=True) if in_place else call
+
+
+EVALUATE = Operation("elementwise", _describe, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], host)
 
 
 def _inline(
@@ -80,8 +87,13 @@ def evaluate(
         parameters.append(scalar[0] if scalar else given[-1].spec)
     targets = () if out is None else out if isinstance(out, tuple) else (out,)
     buffers = [None if x is None else outputs.out_buffer(name, x) for x in targets]
-    signature = recipe, tuple(parameters), record, tuple(b and b.spec for b in buffers)
-    call, run = EVALUATE.plan(*signature) if owner is None else EVALUATE.plan_for(owner, *signature)
+    in_place = bool(buffers) and any(
+        x.overlaps(b) for x in given if isinstance(x, Buffer) for b in buffers if b
+    )
+    signature = in_place, recipe, tuple(parameters), record, tuple(b and b.spec for b in buffers)
+    call, plan = (
+        EVALUATE.plan(*signature) if owner is None else EVALUATE.plan_for(owner, *signature)
+    )
     assert isinstance(call, TracedCall)
     given += call.captured
     for position, limit in call.limits:
@@ -92,7 +104,8 @@ def evaluate(
         inputs = tuple(
             _undisturbed(call, x, spec, outs) for x, spec in zip(inputs, call.inputs, strict=True)
         )
-    if run(inputs, outs, tuple(given[i] for i in call.scalars)):
+    values = (*inputs, *outs, *[given[i] for i in call.scalars])
+    if plan.run(dict(zip(call.slots, values, strict=True))):
         outputs.warn_lost_nan(name, call.graph.lacking_nan)
     results = [
         publish(b) if x is None else outputs.delivered(x) for x, b in zip_longest(targets, outs)

@@ -60,7 +60,7 @@ def _scaler(
     """What applies a block's scales to a vector with a lane for each of its rows."""
     if not (how and how.scale):
         return lambda values: values
-    grid, globals = t.origin[f"{name}_grid"], t.numbers.v if name == "v" else t.numbers.k
+    grid, globals = t.origin[f"{name}_grid"], t.given.v if name == "v" else t.given.k
     scales.spread(
         t.isa.target, how.scale, grid, t.matrix[name].grid.row, globals, first, count, t.area["far"]
     )
@@ -102,32 +102,32 @@ def few_queries(
     f: Function, target: Target, recipe: AttentionVariant, k: Reading | None, v: Reading | None
 ) -> None:
     t = AttentionTask(f, target, recipe)
-    plan, area, panel, line = t.plan, t.area, F32[t.lanes], 4 * t.lanes
-    rows, pitch, queries = plan.group * plan.queries, t.matrix["out"].pitch, t.matrix["q"].pitch
+    given, area, panel, line = t.given, t.area, F32[t.lanes], 4 * t.lanes
+    rows, pitch, queries = given.group * given.queries, t.matrix["out"].pitch, t.matrix["q"].pitch
     padded, ones = rows + (TILE_ROWS - 1) & -TILE_ROWS, f.stack(panel)
     ones.store(f.value(1, panel))
     # Each row has a line of scores, one of bias, one of its running totals, and a peak.
     totals, peaks = area["upstream"], area["other_panel"]
-    with f.loop(0, plan.group) as head:
-        t.stage("q", head, t.null, plan.queries, area["panel"] + head * plan.queries * queries)
-    start, stop = t.visible_keys(t.null, plan.queries - 1)
+    with f.loop(0, given.group) as head:
+        t.stage("q", head, t.null, given.queries, area["panel"] + head * given.queries * queries)
+    start, stop = t.visible_keys(t.null, given.queries - 1)
     with f.loop(rows * queries, padded * queries, line) as offset:
         (area["panel"] + offset).store(f.value(0, panel))
     with t.attempts([(area["sums"], padded * pitch), (totals, rows * line)]) as product:
         with f.loop(0, rows) as r:
             (peaks + 4 * r).store(f.value(HIDDEN, F32))
         with f.loop(start, stop, t.lanes) as j:
-            exit_if_cancelled(plan.address)
+            exit_if_cancelled(t.job)
             count, shows = minimum(stop - j, t.lanes), f.variable(0)
-            with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
+            with f.loop(0, given.group) as head, f.loop(0, given.queries) as i:
                 bias = t.bias(head, i, j, count, along_keys=True)
-                (area["bias"] + (head * plan.queries + i) * line).store(bias)
+                (area["bias"] + (head * given.queries + i) * line).store(bias)
                 shows.value |= t.anywhere(bias.ne(HIDDEN)).to(I64)
             with f.when(shows.value.ne(0)):
                 _dots(t, k, rows, j, count)
                 by_key, by_value = _scaler(t, "k", k, j, count), _scaler(t, "v", v, j, count)
-                with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
-                    r = head * plan.queries + i
+                with f.loop(0, given.group) as head, f.loop(0, given.queries) as i:
+                    r = head * given.queries + i
                     at = area["scores"] + r * line
                     scores = biased(
                         t.scoring.scores(by_key(at.load(panel))),
@@ -146,8 +146,8 @@ def few_queries(
                     sums = (area["sums"] + 4 * d, pitch, rows, count, ones)
                     ahead = t.at("k", 0, j + t.lanes, d), t.matrix["k"].row
                     product.call(area["scores"], line, 4, source + d * size, step, *sums, *ahead)
-    with f.loop(0, plan.group) as head, f.loop(0, plan.queries) as i:
-        r = head * plan.queries + i
+    with f.loop(0, given.group) as head, f.loop(0, given.queries) as i:
+        r = head * given.queries + i
         total = reduce((totals + r * line).load(panel), operator.add)
         _multiply(t, area["sums"] + r * pitch, pitch, inverse(total))
         t.emit("out", head, i, 1, area["sums"] + r * pitch)

@@ -6,29 +6,29 @@ import math
 import struct
 from collections.abc import Sequence
 
-from fewbits.arrays.buffers import Buffer, Spec
-from fewbits.arrays.operands import Operand, OperandData
+from fewbits.arrays.buffers import Spec
+from fewbits.arrays.operands import Operand
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.attention import decode, parts, tiles
 from fewbits.backends.cpu.attention.task import (
     AREAS,
     ARRAYS,
     BLOCK,
-    AttentionParameters,
+    AttentionArguments,
     AttentionVariant,
-    Numbers,
 )
 from fewbits.backends.cpu.jit.compiler import Routine, Target
-from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.primitives import panel_width
 from fewbits.backends.cpu.tiling import Tiling
 from fewbits.formats.dtypes import FLOAT32
-from fewbits.formats.layout import Shape
 from fewbits.formats.packing import round_up
-from fewbits.plan.calls import Attention, AttentionNumbers
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.blocks import Address, Block, Scalar
+from fewbits.plan.calls import Attention
+from fewbits.plan.launches import Commands
 
-_ADDRESSES = struct.Struct(f"={len(ARRAYS) - 2}Q")
+_GROWING = ("k", "v", "k_grid", "v_grid", "mask")  # whose strides are in slots
+_NO_GRID: Block = (scales.grid_of((0, 0), (1, 1)),)
 
 
 def _is_decoding(call: Attention) -> bool:
@@ -52,100 +52,99 @@ def _reading(factor: Operand, target: Target) -> decode.Reading | None:
     return decode.Reading(codes.dtype, own.format if own else None)
 
 
-def _matrices(call: Attention, target: Target) -> tuple[bytes, list[Shape]]:
-    """Each array's `Matrix`, and its strides."""
+def _operands(call: Attention) -> dict[str, Operand]:
+    """The arrays that are staged in float32."""
+    upstream = {"out": Operand(call.out)} if call.gradients else {}
+    return {"q": Operand(call.q), "k": call.k, "v": call.v} | upstream
+
+
+def _arrays(call: Attention) -> dict[str, Spec]:
+    """Those of `ARRAYS` that the call has."""
+    read = _operands(call)
+    specs = {"out": call.out, "mask": call.mask, "statistics": call.statistics, "delta": call.delta}
+    specs |= {name: operand.codes for name, operand in read.items()}
+    specs |= {f"{name}_grid": x.scales.grid for name, x in read.items() if x.scales}
+    specs |= zip(call.writes, call.gradients, strict=False)
+    return {name: spec for name, spec in specs.items() if spec}
+
+
+def _strides(call: Attention, span: int) -> dict[str, Sequence[int | str]]:
+    """Each array's, as numbers or as the names of slots."""
     rank = len(call.q.shape)
-    read = {"q": Operand(call.q), "k": call.k, "v": call.v} | (
-        {"out": Operand(call.out)} if call.gradients else {}
-    )
-    written = dict(zip(("d_q", "d_k", "d_v"), call.gradients, strict=False)) or {"out": call.out}
-    specs = {name: factor.codes for name, factor in read.items()} | written
-    others = {"mask": call.mask, "statistics": call.statistics, "delta": call.delta}
-    others |= {f"{name}_grid": factor.scales.grid for name, factor in read.items() if factor.scales}
-    strides = {name: spec.strides for name, spec in (specs | others).items() if spec}
-    strides |= {"index": call.noise_strides, "first": (0,) * (rank - 4) + (call.span, 0, 0, 0)}
-    records = []
-    for name in ARRAYS:
-        head, row, column = strides.setdefault(name, (0,) * rank)[-3:]
-        move, grid, spec = 0, scales.grid_of((0, 0), (1, 1)), specs.get(name)
-        if name in written:
-            move = parts.emit(target, written[name].dtype).address
-        elif name in read:
-            codes, own = read[name].codes, read[name].scales
-            in_blocks = bool(own and own.block[-1] < codes.shape[-1])
-            move = parts.stage(target, codes.dtype, own.format if own else None, in_blocks).address
-            grid = scales.grid_of(own.grid.strides, own.block) if own else grid
-        width, pitch = (spec.shape[-1], _pitch(spec, target)) if spec else (0, 0)
-        records.append(
-            parts.MatrixAccess.pack(
-                move=move, head=head, row=row, column=column, width=width, pitch=pitch, grid=grid
+    strides: dict[str, Sequence[int | str]] = dict.fromkeys(ARRAYS, (0,) * rank)
+    for name, spec in _arrays(call).items():
+        in_slots = [call.stride_slot(name, axis) for axis in range(rank)]
+        strides[name] = in_slots if name in _GROWING else spec.strides
+    return strides | {"index": call.noise_strides, "first": (0,) * (rank - 4) + (span, 0, 0, 0)}
+
+
+def _access(
+    call: Attention, target: Target, name: str, strides: dict[str, Sequence[int | str]]
+) -> Block:
+    move, spec, grid = None, None, _NO_GRID
+    if operand := _operands(call).get(name):
+        spec, own = operand.codes, operand.scales
+        in_blocks = bool(own and own.block[-1] < spec.shape[-1])
+        move = parts.stage(target, spec.dtype, own.format if own else None, in_blocks)
+        if own:
+            row, column = (
+                scales.GridAxis.template(stride=strides[f"{name}_grid"][i], block=own.block[i])
+                for i in (-2, -1)
             )
-        )
-    return b"".join(records), [strides[name] for name in ARRAYS]
+            grid = scales.Grid.template(row=row, column=column)
+    elif name in call.writes and name != "statistics":
+        spec = _arrays(call)[name]
+        move = parts.emit(target, spec.dtype)
+    width, pitch = (spec.shape[-1], _pitch(spec, target)) if spec else (0, 0)
+    head, down, along = strides[name][-3:]
+    return parts.MatrixAccess.template(
+        move=move, head=head, row=down, column=along, width=width, pitch=pitch, grid=grid
+    )
 
 
-def _launch(call: Attention, target: Target, task: Routine, shape: tuple[int, int]) -> Launch:
+def _launch(call: Attention, target: Target, task: Routine, shape: tuple[int, int]) -> CpuLaunch:
     """A task for each row of `shape`, and each panel along it."""
     *batch, group, queries, _ = call.q.shape
-    (matrices, strides), decoding = _matrices(call, target), _is_decoding(call)
-    tiling = Tiling((*batch, *shape), (1, panel_width(target)), strides)
-    area = BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * BLOCK)
+    span = round_up(call.span, call.SPAN_STEP)  # with room for the keys to grow
+    present, strides, decoding = _arrays(call), _strides(call, span), _is_decoding(call)
+    tiling = Tiling((*batch, *shape), (1, panel_width(target)), list(strides.values()))
+    # The extra cache line keeps the areas out of each other's cache sets.
+    area = BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * BLOCK) + 64
     streamed = (call.v.codes.dtype if _reading(call.v, target) else FLOAT32) if decoding else None
-    plan = AttentionParameters.pack(
-        product=parts.product(target, None, streamed).address,
-        careful_product=parts.product(target, "a" if decoding else "b", streamed).address,
-        area=area + 64,  # so that the areas do not share cache sets
+    arguments: Block = tuple(Address(name) if name in present else bytes(8) for name in ARRAYS[:-2])
+    arguments += AttentionArguments.template(
+        k=scales.GlobalScales.of("k", call.k),
+        v=scales.GlobalScales.of("v", call.v),
+        **{name: name for name in ("scale", "softcap", "boost", "threshold", "key")},
+        **{name: name for name in ("keys", "low", "high")},
+        product=parts.product(target, None, streamed),
+        careful_product=parts.product(target, "a" if decoding else "b", streamed),
+        area=area,
         group=group,
         queries=queries,
-        keys=call.keys,
-        span=call.span,
-        low=call.band[0],
-        high=call.band[1],
+        span=span,
     )
-    cost, scratch = 0.03 * call.work, (area + 64) * len(AREAS)
-    return Launch(task, plan + matrices + tiling.pack(), tiling.tasks, cost, scratch)
+    for name in ARRAYS:
+        arguments += _access(call, target, name, strides)
+    arguments += tuple(
+        Scalar(word) if isinstance(word, str) else struct.pack("=q", word)
+        for word in tiling.words()
+    )
+    return launch(task, tiling.tasks, arguments, (), 0.03 * call.work, area * len(AREAS))
 
 
-def _prepare(call: Attention, target: Target) -> Runner:
-    recipe = AttentionVariant(call.mask.dtype if call.mask else None, call.softcap, call.dropout)
-    group, length = call.q.shape[-3:-1]
+def _prepare(call: Attention, target: Target) -> Commands:
+    variant = AttentionVariant(call.mask.dtype if call.mask else None, call.softcap, call.dropout)
+    group, queries = call.q.shape[-3:-1]
     if call.gradients:
-        tasks = {
-            tiles.query_gradient(target, recipe): (group, length),
-            tiles.key_gradients(target, recipe): (1, call.keys),
-        }
-    elif _is_decoding(call):
-        tasks = {
-            decode.few_queries(
-                target, recipe, _reading(call.k, target), _reading(call.v, target)
-            ): (1, 1)
-        }
-    else:
-        tasks = {tiles.forward(target, recipe): (group, length)}
-    launches = [_launch(call, target, task, shape) for task, shape in tasks.items()]
-
-    def run(
-        q: Buffer,
-        k: OperandData,
-        v: OperandData,
-        mask: Buffer | None,
-        out: Buffer,
-        statistics: Buffer,
-        dials: AttentionNumbers,
-        delta: Buffer | None = None,
-        gradients: Sequence[Buffer | None] = (None,) * 3,
-    ) -> None:
-        buffers = (q, k.codes, v.codes, k.grid, v.grid, mask, out, statistics, delta, *gradients)
-        factors = (scales.GlobalScales.layout.pack(*x.globals) for x in (k, v))
-        numbers = Numbers.layout.pack(
-            *factors, dials.scale, dials.softcap, dials.boost, dials.threshold, dials.key
-        )
-        for launch in launches:
-            launch(
-                _ADDRESSES.pack(*(buffer.address if buffer else 0 for buffer in buffers)) + numbers
-            )
-
-    return run
+        return [
+            _launch(call, target, tiles.query_gradient(target, variant), (group, queries)),
+            _launch(call, target, tiles.key_gradients(target, variant), (1, call.keys)),
+        ]
+    if _is_decoding(call):
+        readings = _reading(call.k, target), _reading(call.v, target)
+        return [_launch(call, target, decode.few_queries(target, variant, *readings), (1, 1))]
+    return [_launch(call, target, tiles.forward(target, variant), (group, queries))]
 
 
 def _summarize(call: Attention, target: Target) -> str:

@@ -23,9 +23,9 @@ from fewbits.formats.dtypes import DType
 
 BLOCK = 64  # rows that are staged at a time
 
-# The arguments start with the address of each of these, and the parameters end with a
-# `MatrixAccess` for each.
-# The last two are numbers that move as an address does: the noise's index, and a split's first key.
+# The arguments are an address for each of these, the `AttentionArguments`, a `MatrixAccess` for
+# each of these, and the tiling. The last two have no address. They are numbers that move as one
+# does: the noise's index, and a split's first key.
 ARRAYS = (
     "q",
     "k",
@@ -65,7 +65,7 @@ class AttentionVariant(NamedTuple):
     dropout: bool
 
 
-class Numbers(Record):
+class AttentionArguments(Record):
     k = Nested(scales.GlobalScales)
     v = Nested(scales.GlobalScales)
     scale = Field(F64)
@@ -73,11 +73,6 @@ class Numbers(Record):
     boost = Field(F64)
     threshold = Field()
     key = Field(U64)
-
-
-class AttentionParameters(Record):
-    """Followed by the matrices, and then the tiling."""
-
     product = Field(PTR)
     careful_product = Field(PTR)
     area = Field()
@@ -91,24 +86,19 @@ class AttentionParameters(Record):
 
 class AttentionTask:
     def __init__(self, f: Function, target: Target, recipe: AttentionVariant) -> None:
-        arguments, plan, number, scratch = f.parameters(PTR, PTR, I64, PTR)
-        self.f, self.recipe, self.plan, self.isa = (
-            f,
-            recipe,
-            AttentionParameters(plan),
-            Vectors(target),
-        )
-        self.lanes, self.numbers = panel_width(target), Numbers(arguments + 8 * (len(ARRAYS) - 2))
+        address, self.job, number, scratch = f.parameters(PTR, PTR, I64, PTR)
+        self.f, self.recipe, self.isa, self.lanes = f, recipe, Vectors(target), panel_width(target)
+        self.given = AttentionArguments(address + 8 * (len(ARRAYS) - 2))
         self.matrix = {
-            name: MatrixAccess(self.plan.end + i * MatrixAccess.layout.size)
+            name: MatrixAccess(self.given.end + i * MatrixAccess.layout.size)
             for i, name in enumerate(ARRAYS)
         }
-        bases = [(arguments + 8 * i).load(PTR) for i in range(len(ARRAYS) - 2)]
+        bases = [(address + 8 * i).load(PTR) for i in range(len(ARRAYS) - 2)]
         self.tile = locate(self.matrix[ARRAYS[-1]].end, number, [*bases, *[f.value(0, I64)] * 2])
         self.origin = dict(zip(ARRAYS, self.tile.origins, strict=True))
-        self.area = {name: scratch + i * self.plan.area for i, name in enumerate(AREAS)}
+        self.area = {name: scratch + i * self.given.area for i, name in enumerate(AREAS)}
         self.null = f.value(0, I64)
-        scale, cap = (x.to(F32) for x in (self.numbers.scale, self.numbers.softcap))
+        scale, cap = (x.to(F32) for x in (self.given.scale, self.given.softcap))
         self.scoring = Scoring(self.isa, scale, cap if recipe.softcap else None)
 
     def decay(self, x: Value) -> Value:
@@ -120,7 +110,7 @@ class AttentionTask:
         return self.origin[name] + (matrix.head * head + matrix.row * row + matrix.column * column)
 
     def stage(self, name: str, head: ValueLike, first: Value, rows: ValueLike, out: Value) -> None:
-        matrix, globals = self.matrix[name], self.numbers.v if name == "v" else self.numbers.k
+        matrix, globals = self.matrix[name], self.given.v if name == "v" else self.given.k
         grid = self.origin.get(f"{name}_grid", out)
         matrix.move.call(
             matrix.address,
@@ -141,15 +131,15 @@ class AttentionTask:
 
     def visible_keys(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The range of this split that the queries from `first` to `last` may see."""
-        start, plan = self.origin["first"], self.plan
-        stop = minimum(minimum(start + plan.span, plan.keys), last + plan.high + 1)
-        return maximum(start, first + plan.low), stop
+        start, given = self.origin["first"], self.given
+        stop = minimum(minimum(start + given.span, given.keys), last + given.high + 1)
+        return maximum(start, first + given.low), stop
 
     def bias(self, head: Value, i: Value, j: Value, count: Value, along_keys: bool) -> Value:
         """For `count` lanes, which run along the keys from `j` or else the queries from `i`."""
         f, lanes, steps = self.f, self.lanes, self.f.vector(I32, range(self.lanes))
         distance = (j - i).to(I32) + (steps if along_keys else -steps)
-        inside = (distance >= self.plan.low.to(I32)) & (distance <= self.plan.high.to(I32))
+        inside = (distance >= self.given.low.to(I32)) & (distance <= self.given.high.to(I32))
         bias = f.value(0, F32[lanes])
         if dtype := self.recipe.mask:
             at, type = self.at("mask", head, i, j), code_type(dtype)
@@ -169,11 +159,9 @@ class AttentionTask:
         steps = self.f.vector(I64, range(self.lanes)) * (
             1 if along_keys else self.matrix["index"].row
         )
-        random = noise((steps + self.at("index", head, i, j)).to(U64), self.numbers.key)
-        kept = random >= self.numbers.threshold.to(U32)
-        return lambda values: (
-            values * select(kept, self.numbers.boost.to(F32).splat(self.lanes), 0.0)
-        )
+        random = noise((steps + self.at("index", head, i, j)).to(U64), self.given.key)
+        kept = random >= self.given.threshold.to(U32)
+        return lambda values: values * select(kept, self.given.boost.to(F32).splat(self.lanes), 0.0)
 
     def anywhere(self, mask: Value) -> Value:
         return mask.view(uint(self.lanes)).ne(0)
@@ -189,7 +177,7 @@ class AttentionTask:
             for address, size in sums:
                 with f.loop(0, size, panel.size) as offset:
                     (address + offset).store(f.value(0, panel))
-            yield select(attempt.value.eq(0), self.plan.product, self.plan.careful_product)
+            yield select(attempt.value.eq(0), self.given.product, self.given.careful_product)
             step = f.variable(2)
             for address, size in sums:
                 with f.loop(0, size, panel.size) as offset:

@@ -62,19 +62,19 @@ class _HeldPanel(AttentionTask):
     @contextmanager
     def blocks(self, head: Value) -> Iterator[tuple[Value, Value]]:
         """Loop over the other side's blocks that are not wholly hidden: (first row, rows)."""
-        f, plan, last = self.f, self.plan, self.first + self.count - 1
+        f, given, last = self.f, self.given, self.first + self.count - 1
         start, stop = self.visible_keys(self.first, last)
         if self.of_keys:
             start, stop = (
-                maximum(self.first - plan.high, 0),
-                minimum(last - plan.low + 1, plan.queries),
+                maximum(self.first - given.high, 0),
+                minimum(last - given.low + 1, given.queries),
             )
         with f.loop(start, stop, BLOCK) as top:
-            exit_if_cancelled(plan.address)
+            exit_if_cancelled(self.job)
             rows, shows = minimum(stop - top, BLOCK), f.variable(1)
             least, most = top - last, top + rows - 1 - self.first
             least, most = (-most, -least) if self.of_keys else (least, most)
-            cut = (least < plan.low) | (most > plan.high) | (self.count < self.lanes)
+            cut = (least < given.low) | (most > given.high) | (self.count < self.lanes)
             self.is_biased.value = (cut | bool(self.recipe.mask)).to(I64)
             with f.when(self.is_biased.value.ne(0)):
                 shows.value = f.value(0, I64)
@@ -88,7 +88,7 @@ class _HeldPanel(AttentionTask):
     def across(self, name: str, staged: str, panel: str, rows: Value, out: str) -> None:
         """Each staged row's dot products with a panel."""
         matrix, area, line = self.matrix[name], self.area, self.line
-        self.plan.product.call(
+        self.given.product.call(
             area[staged],
             matrix.pitch,
             4,
@@ -225,7 +225,7 @@ def key_gradients(f: Function, target: Target, recipe: AttentionVariant) -> None
     sums = [(t.area["sums"], t.size("k")), (t.area["other_sums"], t.size("v"))]
     with (
         t.attempts(sums) as product,
-        f.loop(0, t.plan.group) as head,
+        f.loop(0, t.given.group) as head,
         t.blocks(head) as (top, rows),
     ):
         t.stage("q", head, top, rows, t.area["near"])

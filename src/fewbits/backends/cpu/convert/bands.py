@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer, Spec, allocate, contiguous
+from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.backends.cpu.convert import transpose
 from fewbits.backends.cpu.jit.compiler import Target
+from fewbits.plan.blocks import Address
 from fewbits.plan.calls import copying
+from fewbits.plan.launches import Allocate, Commands, bound
 
 _BAND, _LARGEST_BAND = 1 << 22, 1 << 24  # bytes; on Zen 4, smaller bands are slower
-
-Copier: TypeAlias = Callable[[Buffer], Buffer]
-_Plan = TypeVar("_Plan")
 
 
 def is_transposed(spec: Spec) -> bool:
@@ -24,20 +23,11 @@ def is_transposed(spec: Spec) -> bool:
     return transpose.crosses(copying(spec))
 
 
-def copier(spec: Spec, target: Target) -> Copier:
-    """A function that gives a contiguous copy of such an array."""
-    move = transpose.prepare(call := copying(spec), target)
-
-    def copy(source: Buffer) -> Buffer:
-        move(source, result := allocate(call.out), 0)
-        return result
-
-    return copy
-
-
-def copies(inputs: Sequence[Buffer], copiers: Mapping[int, Copier]) -> list[Buffer]:
-    """With a copy in place of each that has a copier."""
-    return [copiers[i](x) if i in copiers else x for i, x in enumerate(inputs)]
+def copy(spec: Spec, target: Target, source: str, slot: str) -> Commands:
+    """Put a contiguous copy of `source` in a slot."""
+    call = copying(spec)
+    move = transpose.prepare(call, target)
+    return [Allocate(slot, call.out), *bound(move, source=source, out=slot)]
 
 
 def as_copied(spec: Spec) -> Spec:
@@ -66,11 +56,12 @@ class Bands(NamedTuple):
         shape[self.axis] = min(shape[self.axis], count)
         return replace(spec, shape=tuple(shape))
 
-    def at(self, buffer: Buffer, spec: Spec, start: int) -> Buffer:
-        return buffer.moved(start * spec.strides[self.axis] * (spec.shape[self.axis] > 1))
+    def at(self, slot: str, spec: Spec, start: int) -> Address:
+        """Where the band from `start` lies in an array."""
+        return Address(slot, start * spec.strides[self.axis] if spec.shape[self.axis] > 1 else 0)
 
-    def plans(self, prepare: Callable[[int], _Plan]) -> Iterator[tuple[int, _Plan]]:
-        """Each band's start, and what has been prepared for its length."""
+    def each(self, prepare: Callable[[int], Commands]) -> Iterator[tuple[int, Commands]]:
+        """Each band's start, and the commands for a band of its length."""
         prepare = cache(prepare)
         for start in range(0, self.length, self.step):
             yield start, prepare(min(self.step, self.length - start))

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from fewbits.arrays.buffers import Buffer
-from fewbits.arrays.operands import NO_GLOBALS, Globals
+from fewbits.arrays.operands import NO_GLOBALS
 from fewbits.backends.cpu import bits, memory, scales
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Routine, Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable
-from fewbits.backends.cpu.jit.pool import Launch
 from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.memory import Strides, strides_of
 from fewbits.backends.cpu.tiling import TaskTile, Tiling, locate, tiling_of
 from fewbits.backends.shared.encode import noise
@@ -22,8 +21,9 @@ from fewbits.backends.shared.types import F32, I64, PTR, U64, code_type
 from fewbits.backends.shared.values import minimum, select
 from fewbits.formats.dtypes import DType
 from fewbits.formats.packing import round_up
+from fewbits.plan.blocks import Block
 from fewbits.plan.calls import Cast
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands
 from fewbits.plan.walk import Walk, walk_of, with_long_rows
 
 _PREFETCH_AHEAD = 4096  # bytes, measured on Zen 3
@@ -178,14 +178,22 @@ def converter(call: Cast, target: Target, walk: Walk, fits: bool = False) -> Rou
     return cast(target, _CastVariant(Conversion.of(call, fits), coarse, *sub_byte))
 
 
-def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 0) -> Launch:
+def launch_of(
+    task: Routine,
+    call: Cast,
+    walk: Walk,
+    tiling: Tiling,
+    arguments: Block,
+    choose: Routine | None = None,
+) -> CpuLaunch:
+    """For any routine that walks over the tiles of a cast."""
     (source, out, grid, index), (rows, columns) = walk.strides, tiling.tile
     size = call.out.dtype.itemsize
     dense = out[-1] == size and columns >= 2048
     ahead, row_size = _PREFETCH_AHEAD, columns * call.source.dtype.itemsize
     if call.scales and min(rows, walk.shape[-2]) > 1:  # what comes next is below
         ahead = -(-ahead // row_size) * source[-2]
-    plan = CastParameters.pack(
+    parameters = CastParameters.template(
         source=strides_of(source),
         out=strides_of(out),
         index=strides_of(index),
@@ -195,26 +203,22 @@ def launch(call: Cast, walk: Walk, tiling: Tiling, task: Routine, choose: int = 
         choose=choose,
     )
     scratch = 8 * round_up(columns + 128, 64) if call.scales else 0
-    return Launch(task, plan + tiling.pack(), tiling.tasks, 0.15 * call.source.size, scratch)
+    cost = 0.15 * call.source.size
+    return launch(task, tiling.tasks, arguments, (*parameters, tiling.pack()), cost, scratch)
 
 
-def arguments(source: Buffer, out: Buffer, key: int, grid: int, globals: Globals) -> bytes:
-    factors = scales.GlobalScales.layout.pack(*globals)
-    return CastArguments.layout.pack(source.address, out.address, grid, key, factors)
+def arguments_of(call: Cast) -> Block:
+    factor, divisor = ("factor", "divisor") if call.scales else NO_GLOBALS
+    return CastArguments.template(
+        source="source",
+        out="out",
+        grid="grid" if call.scales else None,
+        key="key" if call.rounding.mode == "stochastic" else 0,
+        globals=scales.GlobalScales.template(factor=factor, divisor=1.0 if call.divide else divisor),
+    )
 
 
-def prepare(call: Cast, target: Target) -> Runner:
+def prepare(call: Cast, target: Target) -> Commands:
     walk = walk_of(call := with_long_rows(call))
     tiling = tiling_of(walk, call.source.dtype.itemsize, scaled=call.scales is not None)
-    start = launch(call, walk, tiling, converter(call, target, walk))
-
-    def run(
-        source: Buffer,
-        out: Buffer,
-        key: int,
-        grid: Buffer | None = None,
-        globals: Globals = NO_GLOBALS,
-    ) -> bool:
-        return bool(start(arguments(source, out, key, grid.address if grid else 0, globals)))
-
-    return run
+    return [launch_of(converter(call, target, walk), call, walk, tiling, arguments_of(call))]

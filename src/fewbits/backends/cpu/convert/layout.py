@@ -5,19 +5,12 @@ from __future__ import annotations
 import struct
 from dataclasses import replace
 
-from fewbits.arrays.buffers import Buffer, allocate_aligned, contiguous
+from fewbits.arrays.buffers import contiguous
 from fewbits.backends.cpu import memory, tiers
-from fewbits.backends.cpu.convert.transpose import (
-    ADDRESSES,
-    Move,
-    all_of,
-    begin,
-    converted,
-    launch,
-    moves,
-)
+from fewbits.backends.cpu.convert.transpose import begin, converted, launch_of, moves
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function
+from fewbits.backends.cpu.launch import CpuLaunch
 from fewbits.backends.cpu.tiling import tiling_of
 from fewbits.backends.shared.layout import stored_at
 from fewbits.backends.shared.scaling import Conversion
@@ -27,14 +20,14 @@ from fewbits.formats.layout import ND, Placement
 from fewbits.formats.views import View
 from fewbits.plan import boxes
 from fewbits.plan.calls import LaidOut, Relayout
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Allocate, Commands, bound
 from fewbits.plan.walk import LARGE, walk_of
 
 _GATHERED = 16  # lanes
 
 
-def _prepare(call: Relayout, target: Target) -> Runner:
-    return all_of([move for box in boxes.strided_boxes(call) for move in moves(box, target)])
+def _prepare(call: Relayout, target: Target) -> Commands:
+    return [move for box in boxes.strided_boxes(call) for move in moves(box, target)]
 
 
 @routine
@@ -65,14 +58,12 @@ def gather(f: Function, target: Target, how: Conversion, counts: tuple[int, ...]
     f.exit(lost.value)
 
 
-def _gathering(box: boxes.Box, axes: list[list[tuple[int, int]]], target: Target) -> Move:
+def _gathering(box: boxes.Box, axes: list[list[tuple[int, int]]], target: Target) -> CpuLaunch:
     walk, numbers = walk_of(box.cast), [n for axis in axes for pair in axis for n in pair]
     tiling = tiling_of(walk, 1, scaled=False)._replace(strides=walk.strides[:2])
     task = gather(target, Conversion.of(box.cast), tuple(map(len, axes)))
-    start = launch(task, tiling, 5 * box.cast.work, struct.pack(f"={len(numbers)}q", *numbers))
-    return lambda source, out: start(
-        ADDRESSES.pack(box.source, out.address + box.out, source.address)
-    )
+    table = struct.pack(f"={len(numbers)}q", *numbers)
+    return launch_of(task, box, tiling, 5 * box.cast.work, table)
 
 
 def _takes_most(call: Relayout) -> bool:
@@ -80,20 +71,18 @@ def _takes_most(call: Relayout) -> bool:
     return call.work >= max(LARGE, call.source.spec.size // 2)
 
 
-def _by_way_of_rows(call: Relayout, target: Target) -> Runner:
+def _by_way_of_rows(call: Relayout, target: Target) -> Commands:
     """Once the values are in row-major order, any view of them is strided."""
     shape, dtype = call.source.placement.shape, call.source.spec.dtype
     plain = LaidOut(contiguous(dtype, shape), Placement.of(call.name, ND, shape, dtype.itemsize))
     unblock = _prepare(replace(call, view=View.whole(shape), out=plain), target)
-    finish = all_of(
-        [move for box in boxes.gathered_boxes(call, dtype.itemsize) for move in moves(box, target)]
-    )
-
-    def run(source: Buffer, out: Buffer) -> object:
-        unblock(source, rows := allocate_aligned(plain.spec))
-        return finish(rows, out)
-
-    return run
+    parts = boxes.gathered_boxes(call, dtype.itemsize)
+    finish = [move for box in parts for move in moves(box, target)]
+    return [
+        Allocate("rows", plain.spec),
+        *bound(unblock, out="rows"),
+        *bound(finish, source="rows"),
+    ]
 
 
 def _summarize_gather(call: Relayout, _: Target) -> str:
@@ -102,11 +91,11 @@ def _summarize_gather(call: Relayout, _: Target) -> str:
     return "each element is found by its index"
 
 
-def _prepare_gather(call: Relayout, target: Target) -> Runner:
+def _prepare_gather(call: Relayout, target: Target) -> Commands:
     if _takes_most(call):
         return _by_way_of_rows(call, target)
     axes = boxes.radices(call.source)
-    return all_of([_gathering(box, axes, target) for box in boxes.gathered_boxes(call)])
+    return [_gathering(box, axes, target) for box in boxes.gathered_boxes(call)]
 
 
 KERNELS = [

@@ -6,17 +6,16 @@ takes a survey beforehand.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer, Spec, as_buffer, contiguous
-from fewbits.arrays.operands import NO_GLOBALS, Scales
+from fewbits.arrays.buffers import Spec, contiguous
+from fewbits.arrays.operands import Scales
 from fewbits.backends.cpu import memory, scales, tiers
 from fewbits.backends.cpu.convert import cast
 from fewbits.backends.cpu.convert.absmax import SHORT_BLOCKS, raise_peaks
-from fewbits.backends.cpu.convert.bands import Bands, Copier, as_copied, copier
+from fewbits.backends.cpu.convert.bands import Bands, as_copied, copy
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value
@@ -25,11 +24,12 @@ from fewbits.backends.cpu.tiling import tiling_of, whole_blocks
 from fewbits.backends.shared.scaling import fitted, power_of_two
 from fewbits.backends.shared.types import F64, I64, PTR, U8, code_type, float_type, sint
 from fewbits.backends.shared.values import select
-from fewbits.formats.dtypes import FLOAT32, Format, max_code, nan_code, numpy_dtype, working_format
+from fewbits.formats.dtypes import FLOAT32, Format, max_code, nan_code, working_format
 from fewbits.formats.schemes import WHOLE, ScaleRule
-from fewbits.plan.calls import Cast, Quantize
-from fewbits.plan.dispatch import Runner
-from fewbits.plan.walk import LARGE, merged, walk_of, with_long_rows
+from fewbits.plan.blocks import Block, Slots
+from fewbits.plan.calls import Cast, Fit, Quantize
+from fewbits.plan.launches import Allocate, Commands, InPython, bound
+from fewbits.plan.walk import LARGE, Walk, merged, walk_of, with_long_rows
 
 _SHORT_RUN = 256  # elements
 
@@ -119,8 +119,8 @@ def choose(
         memory.store(line + i * stride, codes, stride, count - i)
 
 
-def _surveyor(call: Cast, target: Target, finite_only: bool) -> Callable[[Buffer], Buffer]:
-    """A function from the source to its blocks' peaks, which are strided as the grid is."""
+def _survey(call: Cast, target: Target, finite_only: bool) -> Commands:
+    """Fill the slot "peaks" with those of the source's blocks, strided as the grid is."""
     assert call.scales
     source, (grid, block), work = call.source, call.scales, working_format(call.source.dtype)
     strides = tuple(stride // grid.dtype.itemsize * work.itemsize for stride in grid.strides)
@@ -128,43 +128,43 @@ def _surveyor(call: Cast, target: Target, finite_only: bool) -> Callable[[Buffer
     call = replace(call, scales=Scales(spec, block))
     walk = walk_of(call)
     tiling = tiling_of(walk, source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
-    launch = cast.launch(call, walk, tiling, survey(target, work))
-    context = _context(target, call, walk.block[-1], finite_only)
-
-    def run(buffer: Buffer) -> Buffer:
-        peaks = as_buffer("quantize", np.zeros(spec.span[1] // work.itemsize, numpy_dtype(work)))
-        launch(cast.arguments(buffer, buffer, 0, peaks.address, NO_GLOBALS) + context(0, 0, 0))
-        return peaks
-
-    return run
+    arguments = cast.CastArguments.template(
+        source="source", out=None, grid="peaks", key=0, globals=bytes(16)
+    ) + _context(target, call, walk, finite_only, Fit(0, 0, 0))
+    return [
+        Allocate("peaks", contiguous(work, (spec.span[1] // work.itemsize,)), zeroed=True),
+        cast.launch_of(survey(target, work), call, walk, tiling, arguments),
+    ]
 
 
-def _context(target: Target, call: Cast, block: int, finite_only: bool) -> Callable[..., bytes]:
-    """A function that packs a `_Context` from its other fields."""
-    address = raise_peaks(
-        target, call.source.dtype, block if block in SHORT_BLOCKS else None
-    ).address
-    return lambda *rest: _Context.layout.pack(address, finite_only, *rest)
+def _context(
+    target: Target, call: Cast, walk: Walk, finite_only: bool, fit: Fit, surveyed: bool = False
+) -> Block:
+    short_block = walk.block[-1] if walk.block[-1] in SHORT_BLOCKS else None
+    return _Context.template(
+        raise_peaks=raise_peaks(target, call.source.dtype, short_block),
+        finite_only=finite_only,
+        surveyed="peaks" if surveyed else None,
+        lowest=fit.lowest,
+        highest=fit.highest,
+    )
 
 
-def _global_scale(call: Quantize, target: Target) -> Callable[[Buffer], float]:
-    if call.global_fit is None:
-        return lambda _: 1.0
-    rank, (top, lowest, highest) = len(call.source.shape), call.global_fit
+def _find_global_scale(call: Quantize, fit: Fit, target: Target) -> Commands:
+    rank = len(call.source.shape)
     whole = Scales(contiguous(FLOAT32, (1,) * rank), (WHOLE,) * rank)
     order = sorted(range(rank), key=lambda axis: -abs(call.source.strides[axis]))
     shape, strides = (tuple(t[i] for i in order) for t in (call.source.shape, call.source.strides))
     source = replace(call.source, shape=shape, strides=strides)  # any order will do
     reading = with_long_rows(Cast(source, source, call.encode.rounding, whole))
-    peak_of = _surveyor(reading, target, finite_only=True)
 
-    def run(source: Buffer) -> float:
-        peak = peak_of(source).owner
-        if not peak.view(f"u{peak.itemsize}").any():  # as an integer, in case subnormals flush
-            return 1.0
-        return float(np.float32(min(max(peak.item() / top, lowest), highest)))
+    def choose_factor(slots: Slots) -> None:
+        peak = slots["peaks"].owner
+        if peak.view(f"u{peak.itemsize}").any():  # as an integer, in case subnormals flush
+            scale = min(max(peak.item() / fit.top, fit.lowest), fit.highest)
+            slots["factor"] = float(np.float32(scale))
 
-    return run
+    return [*_survey(reading, target, True), InPython("the global scale", choose_factor)]
 
 
 def _with_cast(call: Quantize, encode: Cast) -> Quantize:
@@ -172,30 +172,21 @@ def _with_cast(call: Quantize, encode: Cast) -> Quantize:
     return replace(call, source=encode.source, encode=encode, scales=encode.scales)
 
 
-def _direct(call: Quantize, target: Target) -> Runner:
-    """It is given the global scale."""
+def _encode(call: Quantize, target: Target) -> Commands:
+    """All but the global scale."""
     call = _with_cast(call, with_long_rows(call.encode))
-    source, element, walk = call.source, call.element, walk_of(call.encode)
-    work, size = working_format(source.dtype), source.dtype.itemsize
-    chooses = not (call.given and element.has_nan)
-    tiling = whole_blocks(walk, size) if chooses else None
-    peaks_of = None
-    if chooses and tiling is None:
-        peaks_of = _surveyor(call.encode, target, element.has_nan)
+    encode, element, walk = call.encode, call.element, walk_of(call.encode)
+    work, size = working_format(call.source.dtype), call.source.dtype.itemsize
+    fits = not (call.given or call.has_global) and work == FLOAT32
+    task, arguments = cast.converter(encode, target, walk, fits), cast.arguments_of(encode)
+    if call.given and element.has_nan:  # no scale is chosen, nor changed to NaN
+        return [cast.launch_of(task, encode, walk, tiling_of(walk, size, True), arguments)]
+    tiling = whole_blocks(walk, size)
+    first = [] if tiling else _survey(encode, target, element.has_nan)
+    arguments += _context(target, encode, walk, element.has_nan, call.fit, surveyed=not tiling)
     chooser = choose(target, work, element, call.scales.format, call.rule, call.given)
-    fits = not (call.given or call.global_fit) and work == FLOAT32
-    task = cast.converter(call.encode, target, walk, fits)
     tiling = tiling or tiling_of(walk, size, True)
-    launch = cast.launch(call.encode, walk, tiling, task, chooser.address if chooses else 0)
-    context = _context(target, call.encode, walk.block[-1], element.has_nan) if chooses else None
-
-    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float) -> None:
-        peaks = peaks_of(source) if peaks_of else None
-        surveyed = peaks.address if peaks else 0
-        rest = context(surveyed, call.fit.lowest, call.fit.highest) if context else b""
-        launch(cast.arguments(source, out, key, grid.address, (factor, 1.0)) + rest)
-
-    return run
+    return [*first, cast.launch_of(task, encode, walk, tiling, arguments, chooser)]
 
 
 def _bands(call: Quantize) -> Bands | None:
@@ -209,45 +200,41 @@ def _bands(call: Quantize) -> Bands | None:
     return Bands.of(source, {axis: n for axis, n in enumerate(block[:-1]) if n != WHOLE})
 
 
-def _in_bands(call: Quantize, target: Target, bands: Bands) -> Runner:
-    (grid_spec, block), codes = call.scales, call.encode.out
+def _encode_in_bands(call: Quantize, target: Target, bands: Bands) -> Commands:
+    (grid, block), codes = call.scales, call.encode.out
     height = block[bands.axis]
 
-    def prepare(count: int) -> tuple[Copier, Runner]:
-        source, scales = bands.part(call.source, count), bands.part(grid_spec, -(-count // height))
+    def one_band(count: int) -> Commands:
+        source, scales = bands.part(call.source, count), bands.part(grid, -(-count // height))
         encode = replace(
             call.encode,
             source=as_copied(source),
             out=bands.part(codes, count),
             scales=Scales(scales, block),
         )
-        return copier(source, target), _direct(_with_cast(call, encode), target)
+        rest = _encode(_with_cast(call, encode), target)
+        return copy(source, target, "source", "band") + bound(rest, source="band")
 
-    plans = list(bands.plans(prepare))
-
-    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float) -> None:
-        for start, (copy, part) in plans:
-            band, scales = (
-                bands.at(source, call.source, start),
-                bands.at(grid, grid_spec, start // height),
-            )
-            part(copy(band), bands.at(out, codes, start), key, scales, factor)
-
-    return run
+    commands: Commands = []
+    for start, band in bands.each(one_band):
+        commands += bound(
+            band,
+            source=bands.at("source", call.source, start),
+            out=bands.at("out", codes, start),
+            grid=bands.at("grid", grid, start // height),
+        )
+    return commands
 
 
-def prepare(call: Quantize, target: Target) -> Runner:
-    bands, global_scale_of = _bands(call), _global_scale(call, target)
-    encode = _in_bands(call, target, bands) if bands else _direct(call, target)
-
-    def run(source: Buffer, out: Buffer, key: int, grid: Buffer, factor: float | None) -> float:
-        if not source.spec.size and not call.given:
-            grid.numpy(call.scales.grid).fill(1)
-        factor = factor or global_scale_of(source)
-        encode(source, out, key, grid, factor)
-        return factor
-
-    return run
+def prepare(call: Quantize, target: Target) -> Commands:
+    commands: Commands = []
+    if not call.source.size and not call.given:  # rows of no elements still have a scale each
+        ones = InPython("scales of 1", lambda slots: slots["grid"].numpy(call.scales.grid).fill(1))
+        commands.append(ones)
+    if call.global_fit:
+        commands += _find_global_scale(call, call.global_fit, target)
+    bands = _bands(call)
+    return commands + (_encode_in_bands(call, target, bands) if bands else _encode(call, target))
 
 
 KERNELS = tiers.kernels(prepare)

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.cpu import memory, tiers
 from fewbits.backends.cpu.convert import cast
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Routine, Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, concat, shuffle
-from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.memory import Strides, strides_of
 from fewbits.backends.cpu.tiling import TaskTile, Tiling, locate
 from fewbits.backends.shared.scaling import Conversion, convert
 from fewbits.backends.shared.types import I64, PTR, code_type
 from fewbits.backends.shared.values import select
 from fewbits.plan import boxes
+from fewbits.plan.blocks import Address
 from fewbits.plan.calls import Cast
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands, bound
 from fewbits.plan.walk import LARGE, Axis, merged
 
 _LINE = 64
 _TILE_WIDTH, _TILE_SIZE = 2048, 1 << 18  # bytes of the result, measured on Zen 5
-ADDRESSES = struct.Struct("=qQQ")
-
-Move: TypeAlias = Callable[[Buffer, Buffer], object]  # and whether a NaN was lost
 
 
 class _Patch(NamedTuple):
@@ -57,10 +54,14 @@ def begin(f: Function) -> tuple[Value, TaskTile, Strides, Strides, Value]:
     return (arguments + 16).load(PTR), tile, reads, writes, writes.end + (8 + writes.end.load(I64))
 
 
-def launch(task: Routine, tiling: Tiling, nanoseconds: float, more: bytes = b"") -> Launch:
-    packed, strides = tiling.pack(), b"".join(map(strides_of, tiling.strides))
-    plan = strides + struct.pack("=q", len(packed)) + packed + more
-    return Launch(task, plan, tiling.tasks, nanoseconds)
+def launch_of(
+    task: Routine, box: boxes.Box, tiling: Tiling, nanoseconds: float, more: bytes = b""
+) -> CpuLaunch:
+    """For a routine that starts with `begin`."""
+    arguments = (struct.pack("=q", box.source), Address("out", box.out), Address("source"))
+    packed = tiling.pack()
+    parameters = (*map(strides_of, tiling.strides), struct.pack("=q", len(packed)), packed, more)
+    return launch(task, tiling.tasks, arguments, parameters, nanoseconds)
 
 
 def converted(target: Target, how: Conversion, codes: Value, lost: Variable, count: Value) -> Value:
@@ -189,22 +190,22 @@ def _plan_patch(call: Cast) -> tuple[_Patch, list[Axis], list[Axis]] | None:
     return patch, [*(a for a in axes if a is not down), down, across], inside
 
 
-def moves(box: boxes.Box, target: Target) -> Iterator[Move]:
+def moves(box: boxes.Box, target: Target) -> Commands:
     """Whole patches are transposed. The cast kernel takes the edges, and what has no patches."""
 
-    def plain(call: Cast, source_at: int, out_at: int) -> Move:
-        run = cast.prepare(call, target)
-        return lambda source, out: run(source.moved(source_at), out.moved(out_at), 0)
+    def plain(call: Cast, source_at: int, out_at: int) -> Commands:
+        source, out = Address("source", source_at), Address("out", out_at)
+        return bound(cast.prepare(call, target), source=source, out=out)
 
     if (found := _plan_patch(box.cast)) is None:
-        yield plain(*box)
-        return
+        return plain(*box)
     patch, axes, inside = found
+    edges: Commands = []
     for i, step in ((-2, patch.rows), (-1, patch.columns)):
         (length, (read, written)), whole = axes[i], axes[i].length // step * step
         if whole < length:
             axes[i] = Axis(length - whole, (read, written))
-            yield plain(
+            edges += plain(
                 _with_axes(box.cast, axes + inside),
                 box.source + whole * read,
                 box.out + whole * written,
@@ -214,14 +215,7 @@ def moves(box: boxes.Box, target: Target) -> Iterator[Move]:
     columns = min(axes[-1].length, max(patch.columns, _TILE_WIDTH // unit))
     rows = max(patch.rows, _power_of_two_below(_TILE_SIZE // (unit * columns)))
     tiling = Tiling(call.source.shape, (rows, columns), (call.source.strides, call.out.strides))
-    start = launch(transpose(target, patch), tiling, 0.1 * box.cast.work)
-    yield lambda source, out: start(
-        ADDRESSES.pack(box.source, out.address + box.out, source.address)
-    )
-
-
-def all_of(parts: list[Move]) -> Runner:
-    return lambda source, out, *_: sum(bool(move(source, out)) for move in parts) > 0
+    return [*edges, launch_of(transpose(target, patch), box, tiling, 0.1 * box.cast.work)]
 
 
 def crosses(call: Cast) -> bool:
@@ -232,11 +226,9 @@ def crosses(call: Cast) -> bool:
     return found is not None and found[0].run == 1
 
 
-def prepare(call: Cast, target: Target) -> Runner:
+def prepare(call: Cast, target: Target) -> Commands:
     """Any cast."""
-    if not crosses(call):
-        return cast.prepare(call, target)
-    return all_of(list(moves(boxes.Box(call, 0, 0), target)))
+    return moves(boxes.Box(call, 0, 0), target) if crosses(call) else cast.prepare(call, target)
 
 
 CAST_KERNELS = tiers.kernels(prepare)

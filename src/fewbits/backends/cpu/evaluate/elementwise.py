@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import struct
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -11,20 +10,21 @@ from fewbits.arrays.buffers import Buffer, as_buffer
 from fewbits.backends.cpu.evaluate.operands import (
     GraphVariant,
     Operands,
-    argument_packer,
+    arguments_of,
     pack_strides,
 )
 from fewbits.backends.cpu.jit.compiler import Routine, Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value
-from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.memory import Strides
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared.types import I64, PTR, uint
 from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import Integer
+from fewbits.plan.blocks import Address, Block
 from fewbits.plan.calls import Evaluate
-from fewbits.plan.dispatch import Runner
 from fewbits.plan.graph import Graph
+from fewbits.plan.launches import Commands, InPython, Plan
 from fewbits.plan.walk import map_walk
 
 PREFETCH_AHEAD = 2048  # bytes, measured on Ice Lake
@@ -78,13 +78,15 @@ def look_up(f: Function, target: Target, source_size: int, out_size: int) -> Non
             one(source + j * read_step, out + j * write_step)
 
 
-def _launch(call: Evaluate, target: Target, task: Routine | None = None) -> Launch:
+def _launch(
+    call: Evaluate, target: Target, arguments: Block, task: Routine | None = None
+) -> CpuLaunch:
     walk, source = map_walk(call)
     tiling = tiling_of(walk, (call.inputs + call.outputs)[source].dtype.itemsize, False, source)
     rows, columns = ([strides[axis] for strides in walk.strides] for axis in (-2, -1))
     task = task or elementwise(target, GraphVariant.of(call, columns))
     cost = 0.05 * call.work * (3 + len(call.graph.steps))
-    return Launch(task, pack_strides(rows, columns) + tiling.pack(), tiling.tasks, cost)
+    return launch(task, tiling.tasks, arguments, (pack_strides(rows, columns), tiling.pack()), cost)
 
 
 @lru_cache(maxsize=256)
@@ -96,7 +98,7 @@ def _table(graph: Graph, target: Target) -> Buffer:
     call = Evaluate(
         "table", graph, codes.spec.shape, (), (codes.spec,), (table.spec,), (table.spec,)
     )
-    _launch(call, target)(argument_packer(call)([codes], [table], ()))
+    Plan([_launch(call, target, arguments_of(call))]).run({"x0": codes, "x1": table})
     return table
 
 
@@ -106,12 +108,12 @@ def is_tabulated(graph: Graph) -> bool:
     return graph.is_lone_function and (isinstance(dtype, Integer) or dtype.has_nan)
 
 
-def prepare(call: Evaluate, target: Target) -> Runner:
-    pack = argument_packer(call)
+def prepare(call: Evaluate, target: Target) -> Commands:
     if not is_tabulated(call.graph):
-        launch = _launch(call, target)
-        return lambda *arguments: bool(launch(pack(*arguments)))
-    sizes = (spec.dtype.itemsize for spec in call.inputs + call.outputs)
-    launch = _launch(call, target, look_up(target, *sizes))
-    table, pack_address = _table(call.graph, target), struct.Struct("=Q").pack
-    return lambda *arguments: bool(launch(pack(*arguments) + pack_address(table.address)))
+        return [_launch(call, target, arguments_of(call))]
+    task = look_up(target, *(spec.dtype.itemsize for spec in call.inputs + call.outputs))
+    table = cache(partial(_table, call.graph, target))  # spares each call the hashing of a graph
+    return [
+        InPython("the table, made once", lambda slots: slots.update(table=table())),
+        _launch(call, target, (*arguments_of(call), Address("table")), task),
+    ]

@@ -2,43 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.cpu import tiers
 from fewbits.backends.cpu.convert import transpose
-from fewbits.backends.cpu.convert.bands import Bands, as_copied, copier, copies, is_transposed
+from fewbits.backends.cpu.convert.bands import Bands, as_copied, copy, is_transposed
 from fewbits.backends.cpu.evaluate import elementwise, reductions, short_rows
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.plan.calls import Evaluate, copying
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands, bound
 from fewbits.plan.walk import LARGE
 
 
-def _with_copies(call: Evaluate, target: Target, copied: Sequence[int]) -> Runner:
-    copiers = {i: copier(call.inputs[i], target) for i in copied}
-    specs = tuple(as_copied(spec) if i in copiers else spec for i, spec in enumerate(call.inputs))
-    run = _direct(replace(call, inputs=specs), target)
-    return lambda inputs, *rest: run(copies(inputs, copiers), *rest)
+def _with_copies(call: Evaluate, target: Target, copied: Sequence[int]) -> Commands:
+    specs = tuple(as_copied(spec) if i in copied else spec for i, spec in enumerate(call.inputs))
+    copies = [each for i in copied for each in copy(call.inputs[i], target, f"x{i}", f"copy{i}")]
+    rest = _direct(replace(call, inputs=specs), target)
+    return copies + bound(rest, **{f"x{i}": f"copy{i}" for i in copied})
 
 
-def _direct(call: Evaluate, target: Target) -> Runner:
+def _direct(call: Evaluate, target: Target) -> Commands:
     """A small strided input that is read again and again is gathered just once."""
     for i, spec in enumerate(call.inputs):
         is_sparse = spec.span[1] - spec.span[0] > spec.size * spec.dtype.itemsize
         if is_sparse and call.work >= max(16 * spec.size, LARGE):
             return _with_copies(call, target, [i])
     if not any(result.size for result in call.results):
-        return lambda *_: False
+        return []
     if axes := short_rows.axes_of(call):
         return short_rows.prepare(call, target, axes)
     return (reductions.prepare if call.reduces else elementwise.prepare)(call, target)
 
 
-def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -> Runner:
-    def prepare(count: int) -> Runner:
+def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -> Commands:
+    def one_band(count: int) -> Commands:
         inputs, outputs = (
             tuple(bands.part(spec, count) for spec in specs)
             for specs in (call.inputs, call.outputs)
@@ -47,41 +45,24 @@ def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -
         part = replace(call, shape=shape, inputs=inputs, outputs=outputs)
         return _with_copies(part, target, copied)
 
-    plans = list(bands.plans(prepare))
-
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
-        lost = False
-        for start, part in plans:
-            moved = (
-                [bands.at(*pair, start) for pair in zip(buffers, specs, strict=True)]
-                for buffers, specs in ((inputs, call.inputs), (outs, call.outputs))
-            )
-            lost |= part(*moved, scalars)
-        return lost
-
-    return run
+    arrays = dict(zip(call.array_slots, call.inputs + call.outputs, strict=True))
+    commands: Commands = []
+    for start, band in bands.each(one_band):
+        places = {slot: bands.at(slot, spec, start) for slot, spec in arrays.items()}
+        commands += bound(band, **places)
+    return commands
 
 
-def _in_the_result(
-    call: Evaluate, target: Target, i: int, otherwise: Callable[[], Runner]
-) -> Runner:
+def _in_the_result(call: Evaluate, target: Target, i: int) -> Commands:
     """Transpose one input into the room of the only result, and work there. Bands are slower."""
-    (out,), spec = call.outputs, call.inputs[i]
+    (out,), (result,), spec = call.outputs, call.writes, call.inputs[i]
     move = transpose.prepare(copying(spec, out), target)
     there = replace(spec, strides=out.broadcast_to(out.shape).strides)
-    specs = (*call.inputs[:i], there, *call.inputs[i + 1 :])
-    in_place = _direct(replace(call, inputs=specs), target)
-
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> object:
-        if any(x.overlaps(outs[0]) for x in inputs):
-            return otherwise()(inputs, outs, scalars)
-        move(inputs[i], outs[0], 0)
-        return in_place((*inputs[:i], outs[0], *inputs[i + 1 :]), outs, scalars)
-
-    return run
+    rest = _direct(replace(call, inputs=(*call.inputs[:i], there, *call.inputs[i + 1 :])), target)
+    return bound(move, source=f"x{i}", out=result) + bound(rest, **{f"x{i}": result})
 
 
-def _prepare(call: Evaluate, target: Target) -> Runner:
+def _prepare(call: Evaluate, target: Target) -> Commands:
     """Where the result runs across an input, transposing that is quicker than gathering it."""
     whole = [spec for spec in call.outputs if spec.shape == call.shape]
     in_order = any(spec.strides[-1:] == (spec.dtype.itemsize,) for spec in whole)
@@ -90,16 +71,13 @@ def _prepare(call: Evaluate, target: Target) -> Runner:
         for i, spec in enumerate(call.inputs)
         if in_order and spec.shape == call.shape and is_transposed(spec)
     ]
+    (out, *others), sizes = call.outputs, [call.inputs[i].dtype.itemsize for i in copied]
+    has_room = sizes == [out.dtype.itemsize] and not (others or call.graph.outputs[0].closing)
+    if has_room and not call.in_place:
+        return _in_the_result(call, target, copied[0])
     kept = {axis: 1 for axis in range(len(call.shape)) if axis not in call.axes}
     bands = Bands.of(call.inputs[copied[0]], kept) if copied else None
-
-    def general() -> Runner:
-        return _in_bands(call, target, bands, copied) if bands else _direct(call, target)
-
-    (out, *others), sizes = call.outputs, [call.inputs[i].dtype.itemsize for i in copied]
-    if sizes == [out.dtype.itemsize] and not (others or call.graph.outputs[0].closing):
-        return _in_the_result(call, target, copied[0], cache(general))
-    return general()
+    return _in_bands(call, target, bands, copied) if bands else _direct(call, target)
 
 
 def _summarize(call: Evaluate, target: Target) -> str:

@@ -7,12 +7,10 @@ first two kinds, and then the scalars.
 from __future__ import annotations
 
 import copy
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer
 from fewbits.backends.cpu import memory
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Target
@@ -21,6 +19,7 @@ from fewbits.backends.cpu.memory import Strides
 from fewbits.backends.shared.evaluate import Evaluator, type_of
 from fewbits.backends.shared.types import I64, PTR, code_type
 from fewbits.formats.dtypes import DType, Format
+from fewbits.plan.blocks import Address, Block, Scalar
 from fewbits.plan.calls import Evaluate
 from fewbits.plan.graph import Graph, Step
 
@@ -43,13 +42,11 @@ class GraphVariant(NamedTuple):
         return target.vector_bits // (8 if to_bytes and not self.graph.is_lone_function else 16)
 
 
-def argument_packer(
-    call: Evaluate,
-) -> Callable[[Sequence[Buffer], Sequence[Buffer], Sequence[float]], bytes]:
-    scalars = sorted((step.detail, step.work) for step in call.graph.steps if step.kind == "scalar")
-    codes = "".join("d" if isinstance(work, Format) else "q" for _, work in scalars)
-    pack = struct.Struct(f"={len(call.inputs) + len(call.outputs)}Q{codes}").pack
-    return lambda inputs, outs, numbers: pack(*[x.address for x in (*inputs, *outs)], *numbers)
+def arguments_of(call: Evaluate) -> Block:
+    steps = (step for step in call.graph.steps if step.kind == "scalar")
+    works = sorted((step.detail, step.work) for step in steps)
+    scalars = (Scalar(f"s{i}", "d" if isinstance(work, Format) else "q") for i, work in works)
+    return (*map(Address, call.array_slots), *scalars)
 
 
 def pack_strides(rows: Sequence[int], columns: Sequence[int]) -> bytes:

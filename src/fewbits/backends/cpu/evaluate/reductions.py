@@ -17,30 +17,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-
-from fewbits.arrays.buffers import Buffer, as_buffer
+from fewbits.arrays.buffers import contiguous
 from fewbits.backends.cpu.evaluate.elementwise import PREFETCH_AHEAD
 from fewbits.backends.cpu.evaluate.operands import (
     GraphVariant,
     Operands,
-    argument_packer,
+    arguments_of,
     pack_strides,
 )
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, reduce, shuffle
-from fewbits.backends.cpu.jit.pool import Launch
 from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
+from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.memory import first_lanes
 from fewbits.backends.cpu.tiling import Tiling, locate
 from fewbits.backends.shared.evaluate import Evaluator, combine, type_of
 from fewbits.backends.shared.types import F32, I64, PTR, Type
 from fewbits.backends.shared.values import select
-from fewbits.formats.dtypes import FLOAT32
+from fewbits.formats.dtypes import FLOAT32, UINT8
 from fewbits.plan.calls import Evaluate
-from fewbits.plan.dispatch import Runner
 from fewbits.plan.graph import Graph, Step, identity
+from fewbits.plan.launches import Allocate, Commands
 from fewbits.plan.walk import Axis, fold_of
 
 _SEGMENT, _SEGMENT_ROWS = 8192, 8  # over which a lane sums in float32
@@ -284,7 +282,7 @@ def _tiling(
     return Tiling((*(axis.length for axis in outer), *shape), tile, strides)
 
 
-def prepare(call: Evaluate, target: Target) -> Runner:
+def prepare(call: Evaluate, target: Target) -> Commands:
     (*outer, kept), (*beyond, reduced), along = fold_of(call, closing_cost=3)
     count, operands = math.prod(call.shape[axis] for axis in call.axes), len(kept.strides)
     segments = _tiling(
@@ -302,24 +300,17 @@ def prepare(call: Evaluate, target: Target) -> Runner:
     header = _ReductionParameters.pack(
         count=count, chunks=chunks, segments=total, segments_at=len(tasks.pack()), strip=strip
     )
-    plan = header + pack_strides(rows, columns) + tasks.pack() + segments.pack()
+    parameters = (header, pack_strides(rows, columns), tasks.pack(), segments.pack())
     cost = 0.03 * call.work * (3 + len(call.graph.steps))
     kept_rows = len(_worth_keeping(call.graph)) if along and total == 1 else 0
     task = reduction(target, GraphVariant.of(call, columns), along, kept_rows > 0)
-    launch, pack = (
-        Launch(task, plan, tasks.tasks, cost, strip * slots + 4 * _SEGMENT * kept_rows),
-        argument_packer(call),
-    )
-    sweeps = range(len(call.graph.passes) + 1 if chunks > 1 else 1)
+    scratch = strip * slots + 4 * _SEGMENT * kept_rows
 
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
-        arguments = pack(inputs, outs, scalars)
-        partials = as_buffer(
-            call.name, np.empty(tasks.tasks * strip * slots * (chunks > 1), np.uint8)
-        )
-        lost = [
-            launch(_ReductionArguments.layout.pack(i, partials.address) + arguments) for i in sweeps
-        ]
-        return any(lost)
+    def sweep(number: int, partials: str | None) -> CpuLaunch:
+        arguments = _ReductionArguments.template(sweep=number, partials=partials) + arguments_of(call)
+        return launch(task, tasks.tasks, arguments, parameters, cost, scratch)
 
-    return run
+    if chunks == 1:  # each task takes its own positions through every sweep
+        return [sweep(0, None)]
+    room = Allocate("partials", contiguous(UINT8, (tasks.tasks * strip * slots,)))
+    return [room, *(sweep(i, "partials") for i in range(len(call.graph.passes) + 1))]

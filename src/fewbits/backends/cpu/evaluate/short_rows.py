@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from fewbits.arrays.buffers import Buffer
-from fewbits.backends.cpu.convert.bands import copier, copies
+from fewbits.backends.cpu.convert.bands import copy
 from fewbits.backends.cpu.evaluate import elementwise
 from fewbits.backends.cpu.jit.compiler import Target
+from fewbits.plan.blocks import Address
 from fewbits.plan.calls import Evaluate
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands, bound
 from fewbits.plan.walk import LARGE, Axis, merged
 
 _SHORT_ROW, _LONG_ROW = 64, 2048  # elements
@@ -32,36 +31,31 @@ def axes_of(call: Evaluate) -> list[Axis] | None:
     return axes if all(fit) else None
 
 
-def prepare(call: Evaluate, target: Target, axes: list[Axis]) -> Runner:
+def prepare(call: Evaluate, target: Target, axes: list[Axis]) -> Commands:
     """Repeat such rows in memory, and take that many rows of the others at a time."""
     (rows, downs), (width, alongs) = axes
     group = min(rows, _LONG_ROW // width & -32)
     specs, count = call.inputs + call.outputs, len(call.inputs)
-    steps, copiers = list(alongs), {}
+    steps, slots = list(alongs), list(call.array_slots)
+    commands: Commands = []
     for i, spec in enumerate(call.inputs):
         if alongs[i] and not downs[i]:
-            copiers[i] = copier(replace(spec, shape=(group, width), strides=(0, alongs[i])), target)
-            steps[i] = spec.dtype.itemsize
+            repeated = replace(spec, shape=(group, width), strides=(0, alongs[i]))
+            commands += copy(repeated, target, slots[i], f"rows{i}")
+            steps[i], slots[i] = spec.dtype.itemsize, f"rows{i}"
 
-    def part(*shape: int) -> Runner:
+    def part(first_row: int, *shape: int) -> Commands:
         views = tuple(
             replace(spec, shape=shape, strides=(down * group, step))
             for spec, down, step in zip(specs, downs, steps, strict=True)
         )
-        return elementwise.prepare(
-            replace(call, shape=shape, inputs=views[:count], outputs=views[count:]), target
-        )
+        long_rows = replace(call, shape=shape, inputs=views[:count], outputs=views[count:])
+        places = {
+            name: Address(slot, first_row * down)
+            for name, slot, down in zip(call.array_slots, slots, downs, strict=True)
+        }
+        return bound(elementwise.prepare(long_rows, target), **places)
 
     whole, rest = divmod(rows, group)
-    parts = [(0, part(whole, group * width))]
-    parts += [(rows - rest, part(1, rest * width))] if rest else []
-
-    def run(inputs: Sequence[Buffer], outs: Sequence[Buffer], scalars: Sequence[float]) -> bool:
-        arrays = [*copies(inputs, copiers), *outs]
-        lost = False
-        for row, start in parts:
-            moved = [x.moved(row * down) for x, down in zip(arrays, downs, strict=True)]
-            lost |= start(moved[:count], moved[count:], scalars)
-        return lost
-
-    return run
+    commands += part(0, whole, group * width)
+    return commands + (part(rows - rest, 1, rest * width) if rest else [])

@@ -26,7 +26,7 @@ class Field:
 
 
 class Record:
-    """A view, from generated code, of the bytes that `pack` or `block` describes.
+    """A view, from generated code, of the bytes that `pack` or `template` describes.
 
     Subclasses list `Field`s and `Nested` records as class attributes.
     """
@@ -60,7 +60,7 @@ class Record:
         return cls.layout.pack(*(values[name] for name in cls._members))
 
     @classmethod
-    def block(cls, **values: float | bytes | str | Block | Address | Callee | None) -> Block:
+    def template(cls, **values: float | bytes | str | Block | Address | Callee | None) -> Block:
         """As `pack`, but a value may also be the name of a slot, a routine, or None for null."""
         assert values.keys() == cls._members.keys(), values.keys() ^ cls._members.keys()
         words: list[Any] = []

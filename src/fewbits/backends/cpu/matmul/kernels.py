@@ -4,54 +4,53 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from fewbits.arrays import devices
-from fewbits.arrays.buffers import Buffer, Spec, as_buffer
+from fewbits.arrays.buffers import as_buffer
 from fewbits.arrays.devices import Device
-from fewbits.arrays.operands import Operand, OperandData
+from fewbits.arrays.operands import Operand
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.matmul import driver, plan
 from fewbits.backends.cpu.matmul.strategy import choose, folds, reader_scale
-from fewbits.formats.dtypes import BFLOAT16, UINT8, Format, holds
+from fewbits.formats.dtypes import BFLOAT16, Format, holds
+from fewbits.plan.blocks import Block
 from fewbits.plan.calls import Matmul
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands, InPython
 from fewbits.plan.orientation import orient
 
-_ZERO = OperandData(Operand(Spec(UINT8, (), ())), as_buffer("matmul", 0))
+_ZERO = as_buffer("matmul", np.zeros((), np.uint8))
 
 
-def _empty_sum(call: Matmul) -> Matmul:
-    """With K = 0, multiply one zero byte by itself instead."""
-    a, b = (_ZERO.factor.codes.broadcast_to((*f.codes.shape[:-1], 1)) for f in (call.a, call.b))
-    return replace(call, a=Operand(a), b=Operand(b))
+def _arguments(call: Matmul, a: str, b: str) -> Block:
+    """`a` and `b` name the slots of the call's operands."""
+    return driver.Arguments.template(
+        a=a,
+        a_grid=f"{a}_grid" if call.a.scales else None,
+        a_globals=scales.GlobalScales.of(a, call.a),
+        b=b,
+        b_grid=f"{b}_grid" if call.b.scales else None,
+        b_globals=scales.GlobalScales.of(b, call.b),
+        bias="bias" if call.bias else None,
+        out="out",
+        scale="scale",
+    )
 
 
-def prepare(call: Matmul, target: Target) -> Runner:
+def prepare(call: Matmul, target: Target) -> Commands:
     if not call.out.size:
-        return lambda *_: False
-    (call, swap), empty = orient(call), call.work == 0
-    launch = plan.launch(_empty_sum(call) if empty else call, target)
-    pack, pack_globals = driver.Arguments.layout.pack, scales.GlobalScales.layout.pack
-
-    def run(a: OperandData, b: OperandData, bias: Buffer | None, out: Buffer, scale: float) -> bool:
-        if swap:
-            a, b = b, a
-        if empty:
-            a = b = _ZERO
-        arguments = pack(
-            a.codes.address,
-            a.grid.address if a.grid else 0,
-            pack_globals(*a.globals),
-            b.codes.address,
-            b.grid.address if b.grid else 0,
-            pack_globals(*b.globals),
-            bias.address if bias else 0,
-            out.address,
-            scale,
-        )
-        return bool(launch(arguments))
-
-    return run
+        return []
+    call, swap = orient(call)
+    if call.work:
+        return [plan.launch_of(call, target, _arguments(call, *("ba" if swap else "ab")))]
+    # With K = 0, multiply one zero byte by itself instead.
+    a, b = (Operand(_ZERO.spec.broadcast_to((*x.codes.shape[:-1], 1))) for x in (call.a, call.b))
+    call = replace(call, a=a, b=b)
+    return [
+        InPython("a zero, for an empty sum", lambda slots: slots.update(zero=_ZERO)),
+        plan.launch_of(call, target, _arguments(call, "zero", "zero")),
+    ]
 
 
 def _summarize(call: Matmul, target: Target) -> str:

@@ -6,14 +6,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fewbits.arrays.buffers import allocate_aligned, contiguous
-from fewbits.arrays.operands import OperandData
+from fewbits.arrays.buffers import allocate_aligned, as_buffer, contiguous
 from fewbits.backends.cpu import tiers
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function
-from fewbits.backends.cpu.jit.pool import Launch
 from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.matmul.reader import is_microscaled, packed_panels
 from fewbits.backends.cpu.matmul.reorder import reorder
 from fewbits.backends.cpu.memory import Strides, strides_of
@@ -21,8 +20,9 @@ from fewbits.backends.cpu.tiling import Tiling, locate
 from fewbits.backends.shared.types import I64, PTR, code_type, uint
 from fewbits.formats.dtypes import DType, Format, Integer, max_code, sign_bit, working_format
 from fewbits.formats.packing import K_STEP, Panels, round_up
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Allocate, Commands, InPython
 
 _TILE_DEPTH = 1536  # whole runs of 6-bit codes
 
@@ -86,32 +86,35 @@ def _by_blocks(grid: NDArray[Any], fmt: Format) -> NDArray[Any]:
     return copy
 
 
-def prepare(call: Pack, target: Target) -> Runner:
+def prepare(call: Pack, target: Target) -> Commands:
     dtype, shape = call.source.dtype, call.source.shape
     panels = packed_panels(target, call.weight)
     storage = contiguous(dtype, panels.placement(*shape).stored)
     tiling = Tiling(shape, (64, _TILE_DEPTH), [])
-    plan = _PackParameters.pack(
-        reorder=reorder(target, dtype.itemsize, panels, None).address,
+    parameters = _PackParameters.template(
+        reorder=reorder(target, dtype.itemsize, panels, None),
         source=strides_of(call.source.strides),
         panel_size=storage.strides[0],
     )
-    launch = Launch(
-        pack(target, dtype, panels), plan + tiling.pack(), tiling.tasks, 0.3 * call.work
+    task, arguments = (
+        pack(target, dtype, panels),
+        _PackArguments.template(source="source", out="storage"),
     )
 
-    scales = call.weight.scales
-
-    def run(weight: OperandData) -> tuple[NDArray[Any], Panels, bool, NDArray[Any] | None]:
-        out = allocate_aligned(storage)
-        special = launch(_PackArguments.layout.pack(weight.codes.address, out.address))
-        if weight.grid is None or scales is None:
-            return out.owner, panels, not special, None
-        grid, fmt = weight.grid.numpy(scales.grid), scales.format
+    def finish(slots: Slots) -> bool:
+        slots["panels"] = panels
+        if not (scales := call.weight.scales):
+            return False
+        grid, fmt = slots["grid"].numpy(scales.grid), scales.format
         copy = _by_blocks(grid, fmt) if is_microscaled(call.weight) else grid.copy()
-        return out.owner, panels, not special and _all_finite(grid, fmt), copy
+        slots["scales"] = as_buffer("pack", copy)
+        return not _all_finite(grid, fmt)
 
-    return run
+    return [
+        Allocate("storage", storage),
+        launch(task, tiling.tasks, arguments, (*parameters, tiling.pack()), 0.3 * call.work),
+        InPython("copy any scales", finish),
+    ]
 
 
 KERNELS = tiers.kernels(prepare)

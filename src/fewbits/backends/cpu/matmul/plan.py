@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 
 from fewbits.arrays.operands import NO_GLOBALS, Operand
 from fewbits.backends.cpu import scales
 from fewbits.backends.cpu.jit.compiler import Routine, Target
-from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.matmul import driver, micro, staging
 from fewbits.backends.cpu.matmul.epilogue import epilogue
 from fewbits.backends.cpu.matmul.reader import in_words, staged_panels
@@ -26,15 +27,12 @@ from fewbits.formats.dtypes import FLOAT32, FLOAT64
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Panels, round_up
 from fewbits.formats.schemes import WHOLE
+from fewbits.plan.blocks import Block
 from fewbits.plan.calls import Matmul
 
 _NO_GRID = scales.grid_of((0, 0), (WHOLE, WHOLE))
 _FLOAT32_ONE = 0x3F800000
 _ROWS = Panels(driver.RAW_ROW_WIDTH, 1, 1)
-
-
-def _address(routine: Routine | None) -> int:
-    return routine.address if routine else 0
 
 
 def _loop_routines(target: Target, loop: InnerLoop) -> tuple[Routine | None, Routine]:
@@ -70,14 +68,13 @@ def _stage_grid(call: Matmul, target: Target, loop: InnerLoop) -> Routine | None
     return reorder(target, fmt.itemsize, _ROWS, None)
 
 
-def _compile_for_every_size(call: Matmul, target: Target) -> None:
+def _compile_for_every_size(call: Matmul, target: Target) -> tuple[Routine, ...]:
     """So that a new shape compiles nothing."""
     routines = [None if is_native(call.b, target) else _reorder(target, call.b, left=False)]
     for loop in inner_loops(call, target):
         routines += (*_loop_routines(target, loop), _stage_grid(call, target, loop))
         routines.append(staging.lift_rows(target) if loop.reader.deficit else None)
-    for routine in routines:
-        _address(routine)
+    return tuple(filter(None, routines))
 
 
 def _panel_row_size(factor: Operand, panels: Panels) -> int:
@@ -113,15 +110,15 @@ class _Planner:
         self.scratch_size += round_up(size, 64) + 512
         return offset
 
-    def unpacking(self, factor: Operand, rows: int) -> tuple[bytes, Shape]:
+    def unpacking(self, factor: Operand, rows: int) -> tuple[Block, Shape]:
         """The record, and the strides of the bytes that it leaves."""
         panels, extents = factor.panels or Panels(1, 1), (rows, self.strategy.depth)
         lines, count = extents[::-1] if factor.flipped else extents
         pitch, stored = round_up(count + 16, staging.ROW_STEP), factor.stored.strides
         if factor.panels:
             stored = _panel_row_size(factor, panels), panels.width * panels.group
-        record = driver.Unpacking.pack(
-            routine=staging.unpack_lines(self.target, factor.codes.dtype.bits, panels).address,
+        record = driver.Unpacking.template(
+            routine=staging.unpack_lines(self.target, factor.codes.dtype.bits, panels),
             stored=strides_of(stored),
             flipped=factor.flipped,
             out=self.take(lines * pitch),
@@ -129,14 +126,15 @@ class _Planner:
         )
         return record, (1, pitch) if factor.flipped else (pitch, 1)
 
-    def side(self, left: bool, convert: Routine | None, pitch: int, scales_pitch: int) -> bytes:
+    def side(self, left: bool, convert: Routine | None, pitch: int, scales_pitch: int) -> Block:
         call = self.call
         target = self.target
         strategy = self.strategy
         operands = self.reader.arithmetic.operands
         factor, rows = (call.a, strategy.slab) if left else (call.b, strategy.task[1])
         reorders = not runs_along_k(factor) if left else strategy.reorders
-        unpack, strides = bytes(driver.Unpacking.layout.size), _code_strides(factor, reorders)
+        unpack: Block
+        unpack, strides = (bytes(driver.Unpacking.layout.size),), _code_strides(factor, reorders)
         if _unpacks(factor, left):
             unpack, strides = self.unpacking(factor, rows)
         size = factor.codes.dtype.itemsize
@@ -146,17 +144,17 @@ class _Planner:
         if grid and folded and (left or not self.reader.scale):
             fold = staging.fold_scales(target, operands, grid.format)
         on_sums = grid.format if grid and not folded else None
-        return driver.Side.pack(
+        return driver.Side.template(
             unpack=unpack,
             strides=strides_of(strides),
             itemsize=size,
             bits=min(8, self.reader.bits),
             group=staged_panels(target, factor).group,
-            reorder=_reorder(target, factor, left).address if reorders else 0,
-            convert=_address(convert),
-            fold=_address(fold),
+            reorder=_reorder(target, factor, left) if reorders else 0,
+            convert=convert,
+            fold=fold,
             folds_globals=operands == FLOAT64,
-            segment_scales=staging.segment_scales(target, on_sums or FLOAT32).address,
+            segment_scales=staging.segment_scales(target, on_sums or FLOAT32),
             scaled=on_sums is not None,
             grid=scales.grid_of(grid.grid.strides, grid.block) if grid else _NO_GRID,
             raw=self.take(rows * strategy.depth * size if reorders else 0),
@@ -178,7 +176,7 @@ class _Planner:
         pitch = round_up(columns, driver.RAW_ROW_WIDTH) * grid.format.itemsize
         return block, pitch, blocks * pitch
 
-    def plan(self) -> bytes:
+    def plan(self) -> Block:
         call, target, strategy, reader = self.call, self.target, self.strategy, self.reader
         (rows, columns), operand_size = strategy.task, reader.arithmetic.operands.itemsize
         widen, multiply = _loop_routines(target, strategy.loop)
@@ -189,7 +187,7 @@ class _Planner:
         a_scales, b_scales = (4 * (count + scales.OVERRUN) for count in (strategy.slab, columns))
         block, block_pitch, grid_size = self.reader_grid()
         constants = call.activation.constants if call.activation else []
-        record = driver.Plan.pack(
+        record = driver.Plan.template(
             constants=8 * len(constants),
             a=self.side(True, stage, a_pitch, a_scales),
             b=self.side(False, widen, b_pitch, b_scales),
@@ -212,11 +210,11 @@ class _Planner:
             tile_rows=strategy.loop.rows,
             operand_size=operand_size,
             deficit=reader.deficit,
-            stage_grid=_address(_stage_grid(call, target, strategy.loop)),
+            stage_grid=_stage_grid(call, target, strategy.loop),
             scale_size=reader.scale_size,
-            lift=staging.lift_rows(target).address if reader.deficit else 0,
-            multiply=multiply.address,
-            epilogue=self.epilogue.code.address,
+            lift=staging.lift_rows(target) if reader.deficit else 0,
+            multiply=multiply,
+            epilogue=self.epilogue,
             one=_FLOAT32_ONE,
             ones=_NO_GRID,
             no_globals=scales.GlobalScales.layout.pack(*NO_GLOBALS),
@@ -224,22 +222,16 @@ class _Planner:
             spread=self.take(4 * max(columns, strategy.depth)),
             block_scales=self.take(grid_size),
         )
-        return record + struct.pack(f"={len(constants)}Q", *constants)
+        return (*record, struct.pack(f"={len(constants)}Q", *constants))
 
 
-def launch(call: Matmul, target: Target) -> Launch:
-    _compile_for_every_size(call, target)
+def launch_of(call: Matmul, target: Target, arguments: Block) -> CpuLaunch:
     planner, nowhere = _Planner(call, target), (0,) * len(call.out.shape)
     plan, strategy = planner.plan(), planner.strategy
     a_grid, b_grid = (factor.scales and factor.scales.grid for factor in (call.a, call.b))
     operands = (call.a.codes, a_grid, call.b.codes, b_grid, call.bias, call.out)
     tiling = Tiling(call.out.shape, strategy.task, [s.strides if s else nowhere for s in operands])
     task = driver.matmul(target)
-    return Launch(
-        task,
-        plan + tiling.pack(),
-        tiling.tasks,
-        strategy.nanoseconds,
-        planner.scratch_size,
-        calls=[planner.epilogue],
-    )
+    parameters, cost = (*plan, tiling.pack()), strategy.nanoseconds
+    own = launch(task, tiling.tasks, arguments, parameters, cost, planner.scratch_size)
+    return replace(own, compile_too=_compile_for_every_size(call, target))

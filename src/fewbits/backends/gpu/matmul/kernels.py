@@ -18,20 +18,21 @@ from fewbits.backends.gpu.matmul import panels, rows, tiles
 from fewbits.backends.gpu.matmul.product import GpuOperand, Product
 from fewbits.formats.dtypes import BFLOAT16, E4M3FN, FLOAT16, FLOAT64, Format
 from fewbits.plan.calls import Matmul
-from fewbits.plan.dispatch import Kernel, Runner
+from fewbits.plan.dispatch import Kernel
+from fewbits.plan.launches import Commands
 
 _ROWS_BESIDE_MATRIX_UNIT = 4  # past which it wins, although most of its tile is padding
 
 
 def _kernel(
     name: str,
-    prepare: Callable[[Product, Gpu], Runner],
+    prepare: Callable[[Product, Gpu], Commands],
     summarize: Callable[[Product, Gpu], str],
     refuses: Callable[[Product, Gpu], list[str]],
 ) -> Kernel[Matmul]:
     return launch.kernel(
         name,
-        lambda call, gpu: prepare(Product.of(call), gpu) if call.out.size else lambda *_: False,
+        lambda call, gpu: prepare(Product.of(call), gpu) if call.out.size else [],
         lambda call, gpu: (
             summarize(Product.of(call), gpu) if call.work else "there is nothing to multiply"
         ),

@@ -14,18 +14,18 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Spec, allocate, contiguous
+from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu.language import Program, Tile, TileVariable
-from fewbits.backends.gpu.launch import GpuLaunch
 from fewbits.backends.gpu.matmul import tiles
-from fewbits.backends.gpu.matmul.product import Arguments, GpuOperand, Product, runner
+from fewbits.backends.gpu.matmul.product import GpuOperand, Product
 from fewbits.backends.gpu.memory import Span, Window, strided, tiled
 from fewbits.backends.shared.types import F16, F32, I32
 from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, holds
 from fewbits.formats.packing import round_up
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.blocks import Slots
+from fewbits.plan.launches import Allocate, Commands, InPython, bound
 
 _PANEL_VALUES = 1 << 23
 _PANEL_ROWS = 2048
@@ -164,26 +164,23 @@ def _finisher(product: Product, panels: list[Panel], sums: Spec, gpu: Gpu, exten
     return f
 
 
-def prepare(product: Product, gpu: Gpu) -> Runner:
+def prepare(product: Product, gpu: Gpu) -> Commands:
     home, panels = product.call.home, [Panel.of(side) for side in product.sides]
     shape = tuple(panel.parts * panel.height for panel in panels)
     sums = contiguous(FLOAT32, shape, home.library, home.device)
     scratch = panels[0].scratch() | panels[1].scratch() | {"sums": sums}
     extent = max(product.extent, *(spec.span[1] for spec in scratch.values()))
-    stage_left, stage_right = (GpuLaunch(_stager(panel, gpu, extent), home) for panel in panels)
-    finish = GpuLaunch(_finisher(product, panels, sums, gpu, extent), home)
+    stage_left, stage_right = (product.launch(_stager(panel, gpu, extent)) for panel in panels)
+    finish = product.launch(_finisher(product, panels, sums, gpu, extent))
     (left, right), (a, b) = panels, product.names
 
-    def start(arguments: Arguments) -> None:
-        room = {name: allocate(spec) for name, spec in scratch.items()}
-        arguments |= {name: buffer.address for name, buffer in room.items()}
-        for arguments[f"{b}_first"] in right.starts:
-            stage_right(arguments)
-            for arguments[f"{a}_first"] in left.starts:
-                stage_left(arguments)
-                home.site.half_product(
-                    *(room[n].owner for n in (f"{a}_panel", f"{b}_panel", "sums"))
-                )
-                finish(arguments)
+    def multiply(slots: Slots) -> None:
+        home.site.half_product(*(slots[n].owner for n in (f"{a}_panel", f"{b}_panel", "sums")))
 
-    return runner(product, start)
+    commands: Commands = [Allocate(name, spec) for name, spec in scratch.items()]
+    each_pair = [*stage_left, InPython("the vendor's GEMM", multiply), *finish]
+    for column in right.starts:
+        commands += bound(stage_right, **{f"{b}_first": column})
+        for row in left.starts:
+            commands += bound(each_pair, **{f"{a}_first": row, f"{b}_first": column})
+    return commands

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Buffer, Number
-from fewbits.arrays.operands import Operand, OperandData
+from fewbits.arrays.operands import Operand
 from fewbits.backends.gpu.isa import Tiles, half_pair
 from fewbits.backends.gpu.language import Program, Tile, interleave
-from fewbits.backends.gpu.launch import number, numbers
+from fewbits.backends.gpu.launch import GpuLaunch, number
 from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided
 from fewbits.backends.gpu.scales import Blocks, spread
 from fewbits.backends.shared.decode import decode
@@ -21,9 +19,7 @@ from fewbits.formats.dtypes import E2M1, FLOAT16, FLOAT32, FLOAT64, Format
 from fewbits.formats.rounding import for_store
 from fewbits.plan import orientation
 from fewbits.plan.calls import Matmul
-from fewbits.plan.dispatch import Runner
-
-Arguments = dict[str, float]
+from fewbits.plan.launches import Commands, bound
 
 
 class GpuOperand(NamedTuple):
@@ -161,24 +157,5 @@ class Product(NamedTuple):
         codes = encode(isa, z, call.out.dtype, for_store(call.out.dtype))
         strided(f, "out", call.out).store(window, codes)
 
-
-def runner(product: Product, start: Callable[[Arguments], None]) -> Runner:
-    constants = product.constants
-
-    def run(
-        a: OperandData, b: OperandData, bias: Buffer | None, out: Buffer, scale: Number
-    ) -> bool:
-        arguments = numbers(scale=scale) | constants
-        arguments.update(a=a.codes.address, b=b.codes.address, out=out.address)
-        if bias:
-            arguments["bias"] = bias.address
-        if a.grid:
-            arguments |= numbers(a_factor=a.globals[0], a_divisor=a.globals[1])
-            arguments["a_grid"] = a.grid.address
-        if b.grid:
-            arguments |= numbers(b_factor=b.globals[0], b_divisor=b.globals[1])
-            arguments["b_grid"] = b.grid.address
-        start(arguments)
-        return False
-
-    return run
+    def launch(self, f: Program) -> Commands:
+        return bound([GpuLaunch.of(f, self.call.home)], **self.constants)

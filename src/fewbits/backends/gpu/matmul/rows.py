@@ -14,13 +14,12 @@ from fewbits.arrays.buffers import ALIGNMENT
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu.isa import Tiles, decodes_in_pairs, half_pair
 from fewbits.backends.gpu.language import Program, Tile, TileVariable
-from fewbits.backends.gpu.launch import GpuLaunch
-from fewbits.backends.gpu.matmul.product import GpuOperand, Product, runner
+from fewbits.backends.gpu.matmul.product import GpuOperand, Product
 from fewbits.backends.gpu.memory import Span, Window, power_of_two_above, split_number
 from fewbits.backends.gpu.scales import spread
 from fewbits.backends.shared.types import F32
 from fewbits.formats.dtypes import FLOAT16, FLOAT32
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands
 
 MOST_ROWS = 8
 _SHORTEST_BLOCK = 8  # whose sum is scaled, rather than its codes
@@ -83,7 +82,7 @@ def _accumulate(total: Tile, codes: list[Tile], values: list[Tile], scales: list
     return total
 
 
-def prepare(product: Product, gpu: Gpu) -> Runner:
+def prepare(product: Product, gpu: Gpu) -> Commands:
     (weight, x), (height, threads, run) = product.sides, shape_of(product, gpu)
     *batch, outputs, rows = product.call.out.shape
     f, counts = (
@@ -112,4 +111,4 @@ def prepare(product: Product, gpu: Gpu) -> Runner:
         product.finish(
             place._replace(columns=row), total.value.reduce("sum", 1).with_axis(1) * deficit
         )
-    return runner(product, GpuLaunch(f, product.call.home))
+    return product.launch(f)

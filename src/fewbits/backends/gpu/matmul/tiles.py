@@ -8,14 +8,13 @@ from typing import NamedTuple
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu.isa import E4M3FNUZ, TYPES, Tiles
 from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
-from fewbits.backends.gpu.launch import GpuLaunch
-from fewbits.backends.gpu.matmul.product import GpuOperand, Product, runner
+from fewbits.backends.gpu.matmul.product import GpuOperand, Product
 from fewbits.backends.gpu.memory import Span, Window, power_of_two_above, split_number
 from fewbits.backends.gpu.scales import spread
 from fewbits.backends.shared.types import float_type
 from fewbits.backends.shared.values import minimum, select
 from fewbits.formats.dtypes import BFLOAT16, E4M3FN, E8M0, FLOAT32, Format, holds
-from fewbits.plan.dispatch import Runner
+from fewbits.plan.launches import Commands
 
 # fp8 tensor cores sum in about 14 bits. This many products go by between promotions to float32.
 PROMOTE_EVERY = 128
@@ -164,9 +163,9 @@ def sums_of(tiling: ProductTiling, window: Window) -> Tile:
     return total.value * 2.0**halved if halved else total.value
 
 
-def prepare(tiling: ProductTiling, gpu: Gpu) -> Runner:
+def prepare(tiling: ProductTiling, gpu: Gpu) -> Commands:
     product = tiling.product
     f = Program("tiles", gpu, product.extent, tiling.warps, tiling.stages)
     window = _window(f, tiling)
     product.finish(window, sums_of(tiling, window))
-    return runner(product, GpuLaunch(f, product.call.home))
+    return product.launch(f)
