@@ -300,7 +300,8 @@ def test_an_exported_graph_finds_its_own_weights_or_none():
 
 @pytest.mark.slow
 def test_an_exported_graph_takes_no_model_of_another_process(tmp_path):
-    start = "import pathlib, sys, torch; sys.path.append('../torch')\nfrom test_other_loaders import exported"
+    start = "import pathlib, sys, torch; sys.path.append('../torch')"
+    start += "; from test_other_loaders import exported"
     file = f"pathlib.Path({str(tmp_path / 'model.pt2')!r})"
     run_python(f"{start}; {file}.write_bytes(exported(0)[1])")
     with pytest.raises(AssertionError, match="not in this process"):
