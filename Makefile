@@ -13,7 +13,7 @@ ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
 	matmul/test_matmul optimizers/test_steps test_fuzz
 
-.PHONY: demo test test-all test-arm test-install fuzz lint bench gpu-test gpu-bench
+.PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
@@ -44,6 +44,10 @@ lint: $(VENV)/.with-test
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks --write
+
+# Measures nothing: renders docs/performance.md and its chart from benchmarks/results.json.
+bench-page: $(VENV)/.with-plot
+	$(BIN)/python -m benchmarks --render
 
 # These two install nothing: they use the torch, Triton and CuPy that $(PYTHON) has.
 gpu-test:

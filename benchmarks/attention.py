@@ -1,4 +1,4 @@
-"""Attention, beside torch."""
+"""The speed of attention beside torch's, and the memory that it needs."""
 
 import subprocess
 import sys
@@ -51,6 +51,7 @@ def causal(backward):
 
 
 def decode(kind):
+    """One new token's attention to a long KV cache, which is stored as `kind`."""
     q, (k, v) = tensor(1, 32, 1, 128, seed=0), (tensor(1, 8, 32768, 128, seed=i) for i in (1, 2))
     rows, ours = q.reshape(1, 8, 4, 128), partial(fb.attention, q, k, v)
     peers = {
@@ -82,18 +83,12 @@ print(*work(int(sys.argv[1])))
 """
 
 
-def memory_table():
-    lines = [
-        "| Attention's memory, one causal head of 64 in bf16 | Forward | And backward |",
-        "|---|--:|--:|",
-    ]
+def measure_memory():
+    """How far a forward pass, and then a backward pass, raise a new process's peak memory."""
     for length in (8192, 32768):
-        done = subprocess.run(
-            [sys.executable, "-c", _MEMORY, str(length)], capture_output=True, text=True, check=True
-        )
-        cells = (f"{int(size) / 1e6:.1f} MB" for size in done.stdout.split())
-        lines.append(f"| {length} keys and queries | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        output = subprocess.check_output([sys.executable, "-c", _MEMORY, str(length)])
+        forward, peak = map(int, output.split())
+        yield {"name": f"{length} keys and queries", "forward_bytes": forward, "peak_bytes": peak}
 
 
 CASES = {

@@ -1,5 +1,11 @@
-"""The AVX2 kernels, with every library held to AVX2. That takes a process of its own."""
+"""Kernels and their peers with every library restricted to AVX2.
 
+The libraries read that setting when they load, so the measuring happens in a child process.
+With the variables of `_SETTINGS` set, `python -m benchmarks.avx2 ROUNDS [PREFIX ...]` prints only
+the rows whose names start with a prefix.
+"""
+
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +14,7 @@ from functools import partial
 import numpy as np
 
 import fewbits as fb
-from benchmarks import attention, cases, graphs, layouts, limits, optimizers
-from benchmarks.race import heading, rows
+from benchmarks import cases, kernels, limits, tables, timing
 
 _SETTINGS = {
     "FEWBITS_ISA": "avx2",
@@ -19,13 +24,14 @@ _SETTINGS = {
     "OPENBLAS_CORETYPE": "Haswell",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
-_UNHELD = ("NumKong",)
+_UNRESTRICTED = ("NumKong",)  # peers that these settings do not reach
 
 
-def _held(make, target):
-    """The case's first group of peers, with this tier's target."""
+def _restricted(make, target):
+    """A case of the main table, with only its first group of peers and with AVX2's target."""
     case = make()
-    group = {name: run for name, run in case.peers[0][1].items() if not name.startswith(_UNHELD)}
+    _, peers = case.peers[0]
+    group = {name: run for name, run in peers.items() if not name.startswith(_UNRESTRICTED)}
     case.peers = [(target, group)]
     return case
 
@@ -40,7 +46,6 @@ def _beside_openblas(dtype):
     return case
 
 
-_ALL = cases.CASES | graphs.CASES | attention.CASES | optimizers.CASES | layouts.CASES
 _TARGETS = {
     "float32 to e4m3fn, 64M": 2,
     "e4m3fn to float32, 64M": 2,
@@ -64,19 +69,30 @@ _TARGETS = {
 }
 CASES = {
     **{f"2048^3 {dtype}": partial(_beside_openblas, dtype) for dtype in ("e4m3fn", "fp16", "bf16")},
-    **{name: partial(_held, _ALL[name], target) for name, target in _TARGETS.items()},
+    **{
+        name: partial(_restricted, kernels.CASES[name], target) for name, target in _TARGETS.items()
+    },
 }
 
 
-def table(rounds):
-    command = [sys.executable, "-m", "benchmarks.avx2", str(rounds)]
-    return subprocess.run(
-        command, env=os.environ | _SETTINGS, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout.strip()
+def measure_here(rounds, prefixes=""):
+    """The records, measured in this process under whatever settings it was started with."""
+    chosen = (name for name in CASES if name.startswith(prefixes))
+    return [timing.measure(name, CASES[name](), rounds) for name in chosen]
+
+
+_CHILD = """
+import json, sys
+from benchmarks import avx2
+print(json.dumps(avx2.measure_here(int(sys.argv[1]))))
+"""
+
+
+def measure(rounds):
+    command = [sys.executable, "-c", _CHILD, str(rounds)]
+    return json.loads(subprocess.check_output(command, env=os.environ | _SETTINGS))
 
 
 if __name__ == "__main__":
-    print(*heading("Held to AVX2"), sep="\n")
-    for name, make in CASES.items():
-        if name.startswith(tuple(sys.argv[2:]) or ""):
-            print(*rows(name, make(), int(sys.argv[1])), sep="\n", flush=True)
+    found = measure_here(int(sys.argv[1]), tuple(sys.argv[2:]) or "")
+    print(tables.markdown(*tables.TABLES["held to AVX2"](found)))

@@ -1,4 +1,4 @@
-"""The work that is measured, and the ratio to the fastest peer that each piece aims for."""
+"""What a benchmark case is, and the cases for casts, matrix products and quantization."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +12,13 @@ from benchmarks import limits, peers
 
 @dataclass
 class Case:
+    """One call to time, and what to compare it with."""
+
     ours: Callable
     error: float  # of our result: mismatches for a cast, relative RMS for a product
-    peers: list[tuple[float | None, dict[str, Callable]]]  # groups of rivals, each with a target
-    amount: int = 0  # bytes or operations, in the unit of `limits`
-    limits: list = field(default_factory=list)
+    peers: list[tuple[float | None, dict[str, Callable]]]  # (target ratio, peers by name) per row
+    amount: int = 0  # the bytes that the call moves, or the operations that it performs
+    limits: list = field(default_factory=list)  # loops from limits.py, each with its own amount
     unit: str = "GB/s"
 
 

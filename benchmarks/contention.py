@@ -1,4 +1,4 @@
-"""Generating beside busy processes, on all threads and on one."""
+"""A model's generating speed while other processes compete for the cores."""
 
 import statistics
 import subprocess
@@ -10,14 +10,15 @@ import torch
 import fewbits as fb
 from benchmarks import models
 
-_TARGET, _NEW = 0.7, 24
+_TARGET = 0.7  # for the speed on all threads, over that on one
+_NEW_TOKENS = 24
 
-# It ends with its parent, however that ends.
+# A busy loop that stops by itself if the benchmark is killed.
 _BUSY = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100_000))"
 
 
 @contextmanager
-def _beside(count):
+def _busy_processes(count):
     busy = [subprocess.Popen([sys.executable, "-c", _BUSY]) for _ in range(count)]
     try:
         yield
@@ -30,22 +31,22 @@ def _beside(count):
 def _speed(model, threads):
     torch.set_num_threads(threads)
     fb.set_num_threads(threads)
-    _, first, *_, last = models.moments(model, 16, _NEW + 1)
-    return _NEW / (last - first)
+    _, first, *_, last = models.token_times(model, 16, _NEW_TOKENS + 1)
+    return _NEW_TOKENS / (last - first)
 
 
-def table(rounds):
+def measure(rounds):
+    """Tokens per second on all threads and on one, beside more and more busy processes."""
     model, threads = models.load(models.SMOL, "fp8"), fb.get_num_threads()
-    lines = [
-        "| Tokens per second under load | All threads | One thread | Ratio | Target |",
-        "|---|--:|--:|--:|--:|",
-    ]
-    _speed(model, threads)
+    _speed(model, threads)  # to warm up
     for count in sorted({0, threads // 2, threads, 2 * threads}):
-        with _beside(count):
-            turns = [(_speed(model, 1), _speed(model, threads)) for _ in range(rounds)]
-        one, every = map(statistics.median, zip(*turns, strict=True))
-        verdict = f"{_TARGET}x{', **missed**' * (every < _TARGET * one)}" if count else ""
-        title = f"SmolLM2-135M, fp8, beside {count} busy process{'es' * (count != 1)}"
-        lines.append(f"| {title} | {every:.1f} | {one:.1f} | {every / one:.2f}x | {verdict} |")
-    return "\n".join(lines)
+        with _busy_processes(count):
+            samples = [(_speed(model, 1), _speed(model, threads)) for _ in range(rounds)]
+        one_thread, all_threads = map(statistics.median, zip(*samples, strict=True))
+        yield {
+            "name": f"SmolLM2-135M, fp8, beside {count} busy process{'' if count == 1 else 'es'}",
+            "all_threads": all_threads,
+            "one_thread": one_thread,
+            "ratio": all_threads / one_thread,
+            "target": _TARGET if count else None,
+        }

@@ -22,15 +22,13 @@ sys.exit(status)
 def _run(folder, command):
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, "-c", _SCRIPT, *command.split()], cwd=folder)
-    peak = int(output.split()[-1])
-    return f"| `fewbits {command}` | {time.perf_counter() - start:.1f} s | {peak / 1e6:.0f} MB |"
+    seconds, peak = time.perf_counter() - start, int(output.split()[-1])
+    return {"name": f"fewbits {command}", "seconds": seconds, "peak_bytes": peak}
 
 
-def table(layers=48):
+def measure(layers=48):
     x = fb.cast(np.random.default_rng(0).standard_normal((14336, 4096), np.float32), "bf16")
-    title = (
-        f"A checkpoint of {layers * x.nbytes / 1e9:.1f} GB, in tensors of {x.nbytes / 1e6:.0f} MB"
-    )
+    sizes = {"checkpoint_bytes": layers * x.nbytes, "tensor_bytes": x.nbytes}
     commands = [
         "inspect wide",
         "quantize wide narrow --scheme fp8",
@@ -39,5 +37,4 @@ def table(layers=48):
     ]
     with tempfile.TemporaryDirectory() as folder:
         fb.save(f"{folder}/wide", {f"layers.{i}.weight": x for i in range(layers)})
-        rows = [_run(folder, command) for command in commands]
-    return "\n".join([f"| {title} | Time | Peak resident memory |", "|---|--:|--:|", *rows])
+        return [_run(folder, command) | sizes for command in commands]

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fewbits as fb
-from benchmarks.report import comparison
+from benchmarks import tables, timing
 from fewbits.cli.terminal import duration
 
 DEVICE = "cuda:0"
@@ -21,7 +21,7 @@ COLD_BYTES = 512 << 20  # several times any L2 cache
 
 
 class Case(NamedTuple):
-    """Each contender is a list of calls, on different arrays where one would stay in the cache."""
+    """Our calls and each peer's. Several calls on different arrays keep the L2 cache cold."""
 
     ours: list
     peers: dict[str, list]
@@ -175,7 +175,7 @@ def cases(unit=1024):
 
 
 def _stopwatch(calls, in_graph):
-    """A function that gives the seconds per call, from a CUDA graph, so without Python's share."""
+    """A function that measures the seconds per call. A CUDA graph leaves out Python's overhead."""
     calls, graph = calls * -(-16 // len(calls)), torch.cuda.CUDAGraph()
 
     def replay():
@@ -207,13 +207,9 @@ def row(name, case, rounds):
     }
     turns = [[measure() for measure in watches.values()] for _ in range(rounds)]
     times = dict(zip(watches, zip(*turns, strict=True), strict=True))
-    cells = [
-        name,
-        case.kernel,
-        *comparison(times, case.peers, case.target),
-        "" if case.error is None else f"{case.error:.1g}",
-    ]
-    return f"| {' | '.join(cells)} |"
+    record = timing.summarize(times, [(case.target, case.peers)])
+    error = "" if case.error is None else f"{case.error:.1g}"
+    return tables.line([name, case.kernel, *tables.comparison(record, record["peers"][0]), error])
 
 
 def host_time():

@@ -9,7 +9,7 @@ import fewbits as fb
 from benchmarks import limits
 from benchmarks.cases import Case, normal
 
-# The logical shape, that shape cut into digits, and their order in the storage.
+# The logical shape, that shape with its blocked axes split, and the stored order of those axes.
 _LAYOUTS = {
     "FRACTAL_NZ": ((4096, 4096), (256, 16, 256, 16), (2, 0, 1, 3)),
     "NC1HWC0": ((32, 128, 64, 64), (32, 8, 16, 64, 64), (0, 1, 3, 4, 2)),
@@ -17,11 +17,11 @@ _LAYOUTS = {
 
 
 def change(name, direction, target=2):
-    shape, digits, order = _LAYOUTS[name]
+    shape, split, order = _LAYOUTS[name]
     x = fb.cast(normal(*shape), "fp16")
     b = fb.to_layout(x, name)
     if direction == "to":
-        ours, permuted = lambda: fb.to_layout(x, name).storage, x.reshape(digits).transpose(order)
+        ours, permuted = lambda: fb.to_layout(x, name).storage, x.reshape(split).transpose(order)
     else:
         permuted = b.storage.transpose(np.argsort(order))
         ours = partial(fb.from_layout, b if direction == "from" else b.reshape(-1))

@@ -67,7 +67,7 @@ def _runner(task, tasks, arguments=b""):
 
 
 def bandwidth(copy):
-    """Ways of moving memory, each with the bytes that it reads and writes."""
+    """(loop, bytes moved) pairs for loops that read memory and, with `copy`, also write it."""
     tasks, (_, arguments) = _SIZE // _CHUNK, _memory()
     ways = [(streams, False) for streams in (1, 2, 4)] + [(1, True), (2, True)] * copy
     return [
@@ -76,7 +76,7 @@ def bandwidth(copy):
 
 
 def arithmetic(bf16):
-    """The best instruction for these operands, with the operations that it performs."""
+    """(loop, operations) pairs for float32 multiply-adds and, with `bf16`, the bf16 dot if any."""
     target = _target([tiers.AVX512_BF16] * bf16 + list(tiers.TIERS))
     fallback = [] if not has_bf16_dot(target) else arithmetic(bf16=False)
     lanes, tasks = target.vector_bits // 32, 16 * fb.get_num_threads()

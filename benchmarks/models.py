@@ -1,4 +1,4 @@
-"""Whole models through transformers, beside the same models in bf16."""
+"""The speed, memory and quality of whole transformers models, beside the same models in bf16."""
 
 import statistics
 import subprocess
@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import fewbits.torch as fbt
+from benchmarks.timing import median_and_spread
 from fewbits.formats.schemes import SCHEMES
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -22,6 +23,14 @@ LLAMA = transformers.LlamaConfig(
     num_attention_heads=32,
     num_key_value_heads=8,
     vocab_size=32000,
+    tie_word_embeddings=True,
+)
+_TINY = transformers.LlamaConfig(
+    hidden_size=64,
+    intermediate_size=64,
+    num_hidden_layers=1,
+    num_attention_heads=1,
+    vocab_size=600,
     tie_word_embeddings=True,
 )
 _TIMED = ("bf16", "fp8", "nvfp4", "mxfp4")
@@ -36,6 +45,8 @@ def load(name, scheme, **options):
 
 
 class _Clock(list):
+    """A streamer for `generate` that keeps the time of each call."""
+
     def put(self, _):
         self.append(time.perf_counter())
 
@@ -43,8 +54,8 @@ class _Clock(list):
         pass
 
 
-def moments(model, prompt, new):
-    """When `generate` took the prompt, and gave each token."""
+def token_times(model, prompt, new):
+    """The times at which `generate` received the prompt, and then produced each new token."""
     clock, ids = _Clock(), torch.arange(3, 3 + prompt)[None]
     options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
     with torch.inference_mode():
@@ -53,7 +64,8 @@ def moments(model, prompt, new):
 
 
 def _speeds(model):
-    (_, first, *_, last), (start, stop) = moments(model, 16, _NEW + 1), moments(model, _PROMPT, 1)
+    _, first, *_, last = token_times(model, 16, _NEW + 1)
+    start, stop = token_times(model, _PROMPT, 1)
     return {"generating": _NEW / (last - first), "prompt": _PROMPT / (stop - start)}
 
 
@@ -63,92 +75,53 @@ from benchmarks import models
 from fewbits.cli.machine import memory
 from fewbits.torch.generation import weight_bytes
 tiny, name, scheme = sys.argv[1:]
-models.moments(models.load(tiny, scheme), 16, 4)
+models.token_times(models.load(tiny, scheme), 16, 4)
 framework, model = memory("VmRSS"), models.load(name, scheme)
-models.moments(model, 16, 32)
+models.token_times(model, 16, 32)
 print(weight_bytes(model), memory("VmRSS") - framework, memory("VmHWM") - framework)
 """
 
 
-def _memory(*arguments):
-    done = subprocess.run(
-        [sys.executable, "-c", _MEMORY, *arguments], capture_output=True, text=True, check=True
-    )
-    return [f"{int(size) / 1e6:.0f} MB" for size in done.stdout.split()]
+def _memory(tiny, name, scheme):
+    """A model's memory in a new process, above what remains after running the `tiny` model."""
+    output = subprocess.check_output([sys.executable, "-c", _MEMORY, tiny, name, scheme])
+    weights, resident, peak = map(int, output.split())
+    return {"weight_bytes": weights, "resident_bytes": resident, "peak_bytes": peak}
 
 
-def _save(config, path):
+def _save_random(config, path):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-        path
-    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(path)
     return path
 
 
-def _cell(turns, kind, scheme, has_target):
-    own, base = ([turn[name][kind] for turn in turns] for name in (scheme, "bf16"))
-    low, middle, high = statistics.quantiles(own, n=4, method="inclusive")
-    ratio, target = middle / statistics.median(base), has_target and _TARGETS.get((kind, scheme))
-    verdict = f" (target {target:g}x{', **missed**' * (ratio < target)})" if target else ""
-    return middle, f"{middle:.1f} ±{(high - low) / 2 / middle:.0%} | {ratio:.2f}x{verdict}"
+def _summarize(samples, scheme, targets):
+    """A scheme's speed in each phase, from `samples[round][scheme][phase]`."""
+    figures = {}
+    for phase in ("generating", "prompt"):
+        own, baseline = ([sample[name][phase] for sample in samples] for name in (scheme, "bf16"))
+        speed, spread = median_and_spread(own)
+        figures |= {
+            phase: speed,
+            f"{phase}_spread": spread,
+            f"{phase}_ratio": speed / statistics.median(baseline),
+            f"{phase}_target": targets.get((phase, scheme)),
+        }
+    return figures
 
 
-def speed_table(rounds, chart=None):
-    lines = [
-        "| Tokens per second | Generating | Ratio | Prompt | Ratio | Weights | Resident | Peak |",
-        "|---|--:|--:|--:|--:|--:|--:|--:|",
-    ]
-    bars, small = (
-        {},
-        {
-            "hidden_size": 64,
-            "intermediate_size": 64,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-        },
-    )
+def measure_speed(rounds):
+    """Tokens per second when generating and when reading a prompt, and memory, in each scheme."""
     with tempfile.TemporaryDirectory() as folder:
-        tiny = _save(
-            transformers.LlamaConfig(**small, vocab_size=600, tie_word_embeddings=True),
-            f"{folder}/tiny",
-        )
-        for title, name in {
-            "Llama, 1B": _save(LLAMA, f"{folder}/llama"),
-            "SmolLM2-135M": SMOL,
-        }.items():
+        tiny, llama = _save_random(_TINY, f"{folder}/tiny"), _save_random(LLAMA, f"{folder}/llama")
+        for title, name, targets in (("Llama, 1B", llama, _TARGETS), ("SmolLM2-135M", SMOL, {})):
             models = {scheme: load(name, scheme) for scheme in _TIMED}
-            _, *turns = [{key: _speeds(x) for key, x in models.items()} for _ in range(rounds + 1)]
+            samples = [{key: _speeds(x) for key, x in models.items()} for _ in range(rounds + 1)]
             for scheme in _TIMED:
-                (speed, first), (_, second) = (
-                    _cell(turns, kind, scheme, name != SMOL) for kind in ("generating", "prompt")
-                )
-                sizes = " | ".join(_memory(tiny, name, scheme))
-                bars.setdefault(title, {})[scheme] = speed
-                lines.append(f"| {title}, {scheme} | {first} | {second} | {sizes} |")
-    if chart:
-        _draw(bars, chart)
-    return "\n".join(lines)
-
-
-def _draw(bars, path):
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 2.1), layout="constrained")
-    for axes, (title, speeds) in zip(figure.subplots(1, len(bars)), bars.items(), strict=True):
-        names = ["transformers, bf16", *(f"fewbits, {scheme}" for scheme in _TIMED[1:])]
-        drawn = axes.barh(names, speeds.values(), color=["#999999", *["#1f77b4"] * 3])
-        axes.bar_label(drawn, fmt="%.1f", padding=3)
-        axes.set(
-            title=title,
-            xlabel="tokens per second",
-            xticks=[],
-            xlim=(0, 1.15 * max(speeds.values())),
-        )
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fewbits"}):
-        figure.savefig(path, metadata={"Date": None})
+                row = {"name": f"{title}, {scheme}", "model": title, "scheme": scheme}
+                speeds = _summarize(samples[1:], scheme, targets)  # the first round warms up
+                yield row | speeds | _memory(tiny, name, scheme)
 
 
 @torch.inference_mode()
@@ -167,9 +140,10 @@ def _quality(model, baseline, windows):
     return (loss / len(windows)).exp().item(), divergence.item() / len(windows)
 
 
-def quality_table():
-    text, cells = " ".join(" ".join(topics.values()).split()), {}
-    for name in (SMOL, GPT2):
+def measure_quality():
+    """Each scheme's perplexity on Python's language reference, and its divergence from bf16."""
+    text = " ".join(" ".join(topics.values()).split())
+    for title, name in (("SmolLM2-135M", SMOL), ("GPT-2", GPT2)):
         ids = transformers.AutoTokenizer.from_pretrained(name)(
             text, return_tensors="pt", verbose=False
         ).input_ids[0]
@@ -181,10 +155,11 @@ def quality_table():
             models[f"{scheme}, in the head too"] = partial(load, name, scheme, tied_scheme=scheme)
         figures = {key: _quality(make(), baseline, windows) for key, make in models.items()}
         for key, (perplexity, divergence) in figures.items():
-            change = perplexity / figures["bf16"][0] - 1
-            cells.setdefault(key, []).append(f"{perplexity:.2f} ({change:+.1%}) | {divergence:.4f}")
-    lines = [
-        "| Weights | SmolLM2-135M: perplexity | KL | GPT-2: perplexity | KL |",
-        "|---|--:|--:|--:|--:|",
-    ]
-    return "\n".join([*lines, *(f"| {key} | {' | '.join(each)} |" for key, each in cells.items())])
+            yield {
+                "name": f"{title}, {key}",
+                "model": title,
+                "weights": key,
+                "perplexity": perplexity,
+                "perplexity_change": perplexity / figures["bf16"][0] - 1,
+                "kl": divergence,
+            }

@@ -24,7 +24,7 @@ def _optimizer(library, name, sizes, dtype="bf16", **options):
 
 
 def _error(name, steps=100):
-    """Of the mean distance that a parameter has come, beside float64."""
+    """The relative error in how far the parameters move on average, against a float64 run."""
     distances = []
     for optimizer in (
         _optimizer(fbt, name, [1 << 16]),

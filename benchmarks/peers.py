@@ -28,7 +28,7 @@ def jitted(function, *arrays):
 
 
 def _jax_into(x, out):
-    """JAX's form of `out=`: donating the previous result."""
+    """A JAX cast that reuses the buffer of its previous result, since JAX has no `out=`."""
     compiled = jax.jit(lambda x, old: x.astype(old.dtype), donate_argnums=1, keep_unused=True)
     source, state = jnp.asarray(x), [jnp.array(out)]
 

@@ -9,21 +9,19 @@ from fewbits.formats.schemes import SCALE_RULES
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def table():
+def _error(matrices, scheme, rule):
+    sums = sum(squares(fb.quantize(x, scheme, scale_rule=rule), x) for x in matrices)
+    return float(relative(sums))
+
+
+def measure():
+    """The relative RMS error of quantizing Gaussian data, and a real model's weights."""
     model = fb.load(MODEL)
     data = {
         "Gaussian": [np.random.default_rng(0).standard_normal((4096, 4096), np.float32)],
         MODEL.partition("/")[2]: [model[name] for name in model if name.endswith("proj.weight")],
     }
-    lines = [
-        f"| Error by scale rule | Data | {' | '.join(SCALE_RULES)} |",
-        "|---|---|" + "--:|" * 4,
-    ]
     for scheme in ("mxfp8", "mxfp6", "mxfp4"):
         for name, matrices in data.items():
-            errors = [
-                relative(sum(squares(fb.quantize(x, scheme, scale_rule=rule), x) for x in matrices))
-                for rule in SCALE_RULES
-            ]
-            lines.append(f"| {scheme} | {name} | {' | '.join(f'{e:.3%}' for e in errors)} |")
-    return "\n".join(lines)
+            errors = {rule: _error(matrices, scheme, rule) for rule in SCALE_RULES}
+            yield {"name": f"{scheme}, {name}", "scheme": scheme, "data": name, "errors": errors}

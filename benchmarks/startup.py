@@ -33,16 +33,17 @@ def _run(before, call, cache):
     return map(float, subprocess.check_output(command, env=environment).split())
 
 
-def table(rounds):
-    lines = [
-        "| First call in a process | Empty cache | In NumPy imports | Warm cache |",
-        "|---|--:|--:|--:|",
-    ]
+def measure(rounds):
+    """Each call's time with an empty kernel cache, and then with the cache that it filled."""
     for name, (before, call) in CALLS.items():
         samples = []
         for _ in range(rounds):
             with tempfile.TemporaryDirectory() as cache:
                 samples.append([*_run(before, call, cache), *_run(before, call, cache)])
         numpy, cold, _, warm = map(statistics.median, zip(*samples, strict=True))
-        lines.append(f"| {name} | {cold * 1e3:.0f} ms | {cold / numpy:.1f} | {warm * 1e3:.0f} ms |")
-    return "\n".join(lines)
+        yield {
+            "name": name,
+            "cold_seconds": cold,
+            "numpy_imports": cold / numpy,
+            "warm_seconds": warm,
+        }

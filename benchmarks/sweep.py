@@ -1,5 +1,6 @@
-"""Awkward shapes beside torch, in search of cliffs. The table lists the worst of each family."""
+"""A search for performance cliffs: awkward shapes beside torch, and tenfold larger inputs."""
 
+import statistics
 import sys
 import time
 from functools import cache, partial
@@ -118,7 +119,7 @@ FAMILIES = {
 
 
 def _best_times(*functions):
-    """They take turns. A burst lasts 10 ms, or one call."""
+    """Each function's fastest call, over four alternating bursts of 10 ms or at least one call."""
     best = [float("inf")] * len(functions)
     for _ in range(4):
         for i, function in enumerate(functions):
@@ -129,28 +130,32 @@ def _best_times(*functions):
     return best
 
 
-def ratios(family):
+def _measure_family(family):
+    """A summary of the family's ratios to torch. Its "seconds" is our geometric mean time."""
+    times, ratios = [], []
     for shape, *functions in FAMILIES[family]():
         ours, theirs = _best_times(*functions)
         print(f"{family}, {shape}: {ours * 1e3:.3f} ms, {theirs / ours:.2f}x", file=sys.stderr)
-        yield theirs / ours, shape
+        times.append(ours)
+        ratios.append((theirs / ours, shape))
+    worst_ratio, worst_shape = min(ratios)
+    return {
+        "name": family,
+        "shapes": len(ratios),
+        "seconds": statistics.geometric_mean(times),
+        "median_ratio": statistics.median_high(ratio for ratio, _ in ratios),
+        "worst_ratio": worst_ratio,
+        "worst_shape": worst_shape,
+        "under_half": sum(ratio < 0.5 for ratio, _ in ratios),
+    }
 
 
-def table():
-    lines = [
-        "| Sweep, beside torch in bf16 | Shapes | Median ratio | Worst | Under half |",
-        "|---|--:|--:|---|--:|",
-    ]
-    for family in FAMILIES:
-        found = sorted(ratios(family))
-        (worst, shape), slow = found[0], sum(ratio < 0.5 for ratio, _ in found)
-        middle, worst = f"{found[len(found) // 2][0]:.2f}x", f"{worst:.2f}x at {shape}"
-        lines.append(f"| {family} | {len(found)} | {middle} | {worst} | {slow} |")
-    return "\n".join(lines)
+def measure():
+    return map(_measure_family, FAMILIES)
 
 
-def growth_table():
-    """A tenfold step, from sizes that are past the caches."""
+def measure_growth():
+    """How time and memory grow when an input that already exceeds the caches grows tenfold."""
     works = {
         "cast to e4m3fn": lambda n: partial(
             fb.cast, torch.ones(n * 64 << 20, dtype=torch.bfloat16), "e4m3fn"
@@ -171,15 +176,14 @@ def growth_table():
             fb.adamw_step, *torch.ones(4, n * 64 << 20, dtype=torch.bfloat16), step=1
         ),
     }
-    lines = ["| Ten times the work | Time | Memory beyond the result |", "|---|--:|--:|"]
     for name, make in works.items():
         small, large = _best_times(make(1), call := make(10))
-        lines.append(f"| {name} | {large / small:.1f}x | {_extra_memory(call) / 1e6:.0f} MB |")
+        yield {"name": name, "time_factor": large / small, "extra_bytes": _extra_memory(call)}
         del call
-    return "\n".join(lines)
 
 
 def _extra_memory(call):
+    """The peak memory of a call in bytes, not counting its result."""
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before, result = memory("VmHWM"), call()
     return max(0, memory("VmHWM") - before - getattr(result, "nbytes", 0))

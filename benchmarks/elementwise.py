@@ -22,7 +22,7 @@ def values(dtype="bf16", seed=0):
 
 
 def _error(ours):
-    """The share of a corner's results that differ from the reference's."""
+    """The share of results that differ from the reference backend's, on the first 64 rows."""
     options = {name: value for name, value in ours.keywords.items() if name != "out"}
     corner = partial(ours.func, *(x[:64] if x.ndim == 2 else x for x in ours.args), **options)
     with fb.use("reference"):
@@ -35,7 +35,7 @@ def _case(ours, peers, target, moved, copy=True):
 
 
 def _donating(function, out, *arrays):
-    """JAX's form of `out=`."""
+    """A JAX call that reuses the buffer of its previous result, since JAX has no `out=`."""
     compiled = jax.jit(lambda old, *xs: function(*xs), donate_argnums=0, keep_unused=True)
     state, arguments = [jnp.array(out)], [jnp.asarray(x) for x in arrays]
 
@@ -119,6 +119,7 @@ def _call(function, dtype, count, writes_out):
 
 
 def in_fp8(function, count=1, writes_out=False):
+    """`function` on `count` e4m3fn arrays, with our own bf16 kernel as the peer."""
     ours, wider = (_call(function, dtype, count, writes_out) for dtype in ("e4m3fn", "bf16"))
     return Case(ours, _error(ours), [(1, {"fewbits in bf16": wider})])
 

@@ -1,0 +1,58 @@
+"""The list of benchmarks, and the loop that runs a selection of them."""
+
+import os
+import re
+from importlib.metadata import version
+
+import torch
+
+import fewbits as fb
+from benchmarks import (
+    attention,
+    avx2,
+    contention,
+    conversion,
+    kernels,
+    models,
+    rules,
+    startup,
+    sweep,
+)
+from fewbits.cli.machine import processor_name
+
+_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "torch", "jax", "numkong", "torchao")
+
+
+def _machine():
+    return {
+        "processor": processor_name(),
+        "threads": fb.get_num_threads(),
+        "isa_cap": os.environ.get("FEWBITS_ISA", "").lower() or None,
+        "versions": {package: version(package) for package in _PACKAGES},
+    }
+
+
+def measure(pattern, rounds):
+    """The records of the sections, and of the single rows of "kernels", whose names match."""
+    torch.set_num_threads(fb.get_num_threads())
+    machine = _machine()
+    sections = {
+        "kernels": lambda: kernels.measure(rounds),
+        "held to AVX2": lambda: avx2.measure(rounds),
+        "sweep": sweep.measure,
+        "growth": sweep.measure_growth,
+        "first call": lambda: startup.measure(rounds),
+        "rules": rules.measure,
+        "conversion": conversion.measure,
+        "attention memory": attention.measure_memory,
+        "model speed": lambda: models.measure_speed(rounds),
+        "model quality": models.measure_quality,
+        "under load": lambda: contention.measure(rounds),
+    }
+    chosen = {name: run for name, run in sections.items() if re.search(pattern, name)}
+    chosen = {"kernels": lambda: kernels.measure(rounds, pattern)} | chosen
+    return [
+        {"machine": machine, "section": section, **record}
+        for section, run in chosen.items()
+        for record in run()
+    ]
