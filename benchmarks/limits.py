@@ -1,14 +1,14 @@
 """What this machine can do at best, measured with loops that do nothing else."""
 
 import struct
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 import fewbits as fb
 from fewbits.backends.cpu import tiers
 from fewbits.backends.cpu.jit.compiler import host, routine
-from fewbits.backends.cpu.jit.pool import Launch
+from fewbits.backends.cpu.jit.pool import Job
 from fewbits.backends.cpu.primitives import bf16_dot, has_bf16_dot, multiply_add
 from fewbits.backends.shared.types import F32, I64, PTR, U32
 
@@ -62,8 +62,9 @@ def _memory():
 
 
 def _runner(task, tasks, arguments=b""):
-    launch = Launch(task, b"", tasks, nanoseconds=1e12, scratch_size=8192)
-    return lambda: launch(arguments)
+    return partial(
+        Job(task.address, b"", tasks, nanoseconds=1e12, scratch_size=8192).run, arguments
+    )
 
 
 def bandwidth(copy):

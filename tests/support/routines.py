@@ -12,6 +12,6 @@ def routines_of(device, work):
     found = {}
     with pretending(device), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Routine, "code", property(lambda routine: found.setdefault(routine, Code(1))))
-        patch.setattr(pool.Launch, "__call__", lambda *_: 0)
+        patch.setattr(pool.Job, "run", lambda *_: 0)
         work()
     return list(found)

@@ -162,7 +162,9 @@ def run(name: str, updates: Sequence[Update]) -> None:
                 common_device(name, call.home, as_buffer(name, rates.lr.owner).spec)
             if key is None and call.rule.update != "nearest":
                 key = noise_key(name, None, True, call.home)
-            slots: Slots = dict(zip(call.array_slots, map(buffers.__getitem__, positions), strict=True))
+            slots: Slots = dict(
+                zip(call.array_slots, map(buffers.__getitem__, positions), strict=True)
+            )
             slots.update(rates._asdict(), key=key or 0)
             planned.append((STEP.plan(call)[1], slots))
     if everything:

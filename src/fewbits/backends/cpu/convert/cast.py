@@ -214,7 +214,9 @@ def arguments_of(call: Cast) -> Block:
         out="out",
         grid="grid" if call.scales else None,
         key="key" if call.rounding.mode == "stochastic" else 0,
-        globals=scales.GlobalScales.template(factor=factor, divisor=1.0 if call.divide else divisor),
+        globals=scales.GlobalScales.template(
+            factor=factor, divisor=1.0 if call.divide else divisor
+        ),
     )
 
 

@@ -307,7 +307,9 @@ def prepare(call: Evaluate, target: Target) -> Commands:
     scratch = strip * slots + 4 * _SEGMENT * kept_rows
 
     def sweep(number: int, partials: str | None) -> CpuLaunch:
-        arguments = _ReductionArguments.template(sweep=number, partials=partials) + arguments_of(call)
+        arguments = _ReductionArguments.template(sweep=number, partials=partials) + arguments_of(
+            call
+        )
         return launch(task, tasks.tasks, arguments, parameters, cost, scratch)
 
     if chunks == 1:  # each task takes its own positions through every sweep
