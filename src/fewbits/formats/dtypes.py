@@ -19,13 +19,22 @@ Specials: TypeAlias = Literal["ieee", "fn", "fnuz", "none"]
 class Format:
     """A binary floating-point format, no wider than float64 in range or precision.
 
+    A code has a sign bit, an exponent field and a mantissa. With 4 and 3 bits, as in e4m3fn:
+
+        s eeee mmm    value = (-1)^s * 1.mmm * 2^(eeee - bias)
+        s 0000 mmm    value = (-1)^s * 0.mmm * 2^(1 - bias), for zero and the subnormals
+
+        specials    infinity      NaN
+        "ieee"      s 1111 000    s 1111 mmm, for any other mmm
+        "fn"        none          s 1111 111
+        "fnuz"      none          1 0000 000, in place of negative zero
+        "none"      none          none
+
     Args:
         exponent_bits: 1 to 11.
         mantissa_bits: 0 to 52, not counting the implicit bit.
         bias: by default `2**(exponent_bits - 1) - 1`, and one more for "fnuz".
-        specials: "ieee" reserves the top exponent for infinity and NaN; "fn" has no infinity,
-            and the all-ones magnitude is NaN; "fnuz" has no infinity, and NaN takes the place of
-            negative zero; "none" has only numbers.
+        specials: which codes stand for infinity and NaN, as drawn above.
         signed: whether there is a sign bit. Negative values round to NaN without one.
         subnormals: whether the lowest exponent holds zero and the subnormals. Without them the
             format has no zero, as in e8m0.
@@ -53,7 +62,7 @@ class Format:
     ) -> None:
         exponent_bits = _integer_in("exponent_bits", exponent_bits, 1, 11)
         if bias is None:
-            bias = 2 ** (exponent_bits - 1) - (specials != "fnuz")
+            bias = 2 ** (exponent_bits - 1) - (0 if specials == "fnuz" else 1)
         self.__dict__.update(
             exponent_bits=exponent_bits,
             mantissa_bits=_integer_in("mantissa_bits", mantissa_bits, 0, 52),
@@ -136,7 +145,7 @@ class Format:
 
 
 def is_integer(value: object) -> TypeGuard[int]:
-    """Whether it is one whole number. Arrays have `__index__` too, whatever they hold."""
+    """Whether `value` is one integer. `__index__` alone does not tell: every array has it."""
     try:
         operator.index(value)  # type: ignore[arg-type]
     except TypeError:
@@ -153,7 +162,7 @@ def _integer_in(name: str, value: int, low: int, high: int) -> int:
 
 
 def sign_bit(fmt: Format) -> int:
-    """One past the largest magnitude code."""
+    """The mask of the sign bit, which is also one past the largest magnitude's code."""
     return 1 << (fmt.exponent_bits + fmt.mantissa_bits)
 
 
@@ -164,7 +173,7 @@ def max_code(fmt: Format) -> int:
 
 
 def nan_code(fmt: Format) -> int:
-    """What NaN is stored as: a quiet NaN, or the positive maximum where there is none."""
+    """The code that NaN is stored as: a quiet NaN, or the positive maximum if `fmt` has no NaN."""
     quiet = 1 << (fmt.mantissa_bits - 1) if fmt.has_infinity else 0
     return max_code(fmt) + fmt.has_nan + quiet
 
@@ -178,7 +187,7 @@ class Integer:
 
     @staticmethod
     def as_wide_as(dtype: DType) -> Integer:
-        """The type in which to move its codes, undecoded."""
+        """The unsigned type of `dtype`'s size, in which its codes can be moved undecoded."""
         return Integer(8 * dtype.itemsize, signed=False)
 
     @property
@@ -299,11 +308,8 @@ def holds(wide: Format, narrow: DType) -> bool:
     """Whether every finite value of `narrow` is a value of `wide`."""
     if isinstance(narrow, Integer):
         return narrow.bits - narrow.signed <= wide.mantissa_bits + 1
-    return (
-        wide.mantissa_bits >= narrow.mantissa_bits
-        and wide.max >= narrow.max
-        and wide.smallest_subnormal <= narrow.smallest_subnormal
-    )
+    in_range = wide.smallest_subnormal <= narrow.smallest_subnormal and narrow.max <= wide.max
+    return in_range and wide.mantissa_bits >= narrow.mantissa_bits
 
 
 def working_format(*dtypes: DType) -> Format:

@@ -1,4 +1,4 @@
-"""Python's and NumPy's own arithmetic, in a thread whose owner flushes subnormals to zero."""
+"""Keeping subnormals in Python's and NumPy's arithmetic, in a thread set to flush them to zero."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _DEFAULT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and musl
 
 @contextmanager
 def keeping_subnormals() -> Iterator[None]:
+    """Run the block in the default floating-point mode. Outside Linux this does nothing."""
     if sys.platform != "linux" or sys.float_info.min / 2 > 0:
         yield
         return
@@ -26,7 +27,7 @@ def keeping_subnormals() -> Iterator[None]:
 
 
 def as_double(x: Any) -> float:
-    """A Python or NumPy number, or a NumPy array of one."""
+    """A number, or a NumPy array of one element, as a Python float. Subnormals are kept."""
     if type(x) in (int, float):
         return float(x)
     with keeping_subnormals():

@@ -1,4 +1,8 @@
-"""A layout as data: each logical index is cut into digits, and the storage lists them in order."""
+"""Blocked layouts as data: where in storage each element of an array lies.
+
+A layout splits each logical index into *digits*, as k = 16 * (k//16) + k%16, and lists the digits
+in storage order. The digits that are merged into one axis of the storage make a *word*.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,11 @@ _DIGIT = re.compile(rf"({_NAME})(?:%{_COUNT})?(?://{_COUNT})?")
 
 
 class Digit(NamedTuple):
-    """`index[axis] // low % size`. Axes count from the end, and a size of 0 has no limit."""
+    """A part of an index: `index[axis] // low % size`. Axes count from the end."""
 
     axis: int
     low: int
-    size: int
+    size: int  # 0 for the top digit, which has no limit
 
     def length(self, shape: Shape) -> int:
         return self.size or -(-shape[self.axis] // self.low)
@@ -34,7 +38,7 @@ class Digit(NamedTuple):
 
 @cache
 def _parsed(axes: str, storage: str) -> tuple[tuple[Digit, ...], ...]:
-    """The digits of each axis of the storage, apart from the leading axes."""
+    """The digits of each storage axis, leaving out the leading axes that "..." stands for."""
     names, words = axes.split(), storage.split()
     if names[:1] == words[:1] == ["..."]:
         names, words = names[1:], words[1:]
@@ -76,8 +80,8 @@ class Layout:
             An axis is padded with zeros to whole blocks. A mapping gives one text for each size of
             element in bytes, with 0 for all other sizes.
         name: what to call it.
-        fill_from: if given, an array of too few axes has its own from this one on, and the others
-            have length 1.
+        fill_from: lets the layout take an array with too few axes. The array's axes are matched to
+            the layout's from this position on, and the others get length 1.
 
     >>> print(Layout("... r k", "... k//8 r k%8", name="strips"))
     strips
@@ -103,9 +107,8 @@ class Layout:
     ) -> None:
         texts = storage if isinstance(storage, Mapping) else {0: storage}
         words = (axes, name, *texts.values())
-        if not (
-            all(isinstance(x, str) for x in words) and texts and texts.keys() <= {0, 1, 2, 4, 8}
-        ):
+        are_texts = all(isinstance(x, str) for x in words)
+        if not (are_texts and texts and texts.keys() <= {0, 1, 2, 4, 8}):
             raise TypeError(
                 "Layout: axes, storage and name must be text, or storage a mapping to text from "
                 "sizes in bytes."
@@ -115,9 +118,8 @@ class Layout:
         for text in texts.values():
             _parsed(axes, text)
         tidy = tuple(sorted((size, " ".join(text.split())) for size, text in texts.items()))
-        self.__dict__.update(
-            axes=" ".join(axes.split()), storage=tidy, fill_from=fill_from, name=name
-        )
+        axes = " ".join(axes.split())
+        self.__dict__.update(axes=axes, storage=tidy, fill_from=fill_from, name=name)
 
     @staticmethod
     def named(name: str | int) -> Layout:
@@ -147,27 +149,21 @@ class Layout:
         lines = [self.name, f"  logical  ({', '.join(names)})"]
         for size, text in self.storage:
             lengths = ["*".join(map(length, word)) or "1" for word in _parsed(self.axes, text)]
-            note = f"  for {size}-byte elements" * bool(size)
-            lines += [
-                f"  storage  ({', '.join(['...'] * ('...' in names) + lengths)}){note}",
-                f"  index    ({', '.join(map(_index_text, text.split()))})",
-            ]
+            if "..." in names:
+                lengths.insert(0, "...")
+            note = f"  for {size}-byte elements" if size else ""
+            lines.append(f"  storage  ({', '.join(lengths)}){note}")
+            lines.append(f"  index    ({', '.join(map(_index_text, text.split()))})")
         return "\n".join(lines)
 
     def __getstate__(self) -> dict[str, Any]:
-        storage = {str(size): text for size, text in self.storage}
-        return {
-            "name": self.name,
-            "axes": self.axes,
-            "storage": storage,
-            "fill_from": self.fill_from,
-        }
+        texts = {str(size): text for size, text in self.storage}
+        return {"name": self.name, "axes": self.axes, "storage": texts, "fill_from": self.fill_from}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         storage = {int(size): text for size, text in state["storage"].items()}
-        Layout.__init__(
-            self, state["axes"], storage, name=state["name"], fill_from=state["fill_from"]
-        )
+        options = {key: state[key] for key in ("name", "fill_from")}
+        Layout.__init__(self, state["axes"], storage, **options)
 
 
 def _index_text(word: str) -> str:
@@ -175,12 +171,12 @@ def _index_text(word: str) -> str:
 
 
 class Placement(NamedTuple):
-    """A layout, for one shape and size of element."""
+    """A layout applied to one logical shape and element size, which fixes the storage's shape."""
 
     shape: Shape
-    lifted: Shape  # with the axes that the layout adds
-    first: int  # where among those the array's own begin
-    words: tuple[tuple[Digit, ...], ...]  # one for every axis of the storage
+    lifted: Shape  # the shape, with axes of length 1 added to reach the layout's rank
+    first: int  # where in `lifted` the array's own axes begin
+    words: tuple[tuple[Digit, ...], ...]  # the digits of each axis of the storage
 
     @staticmethod
     def of(operation: str, layout: Layout, shape: Shape, itemsize: int) -> Placement:
@@ -223,7 +219,8 @@ class Placement(NamedTuple):
         return sorted(range(len(digits)), key=lambda i: (digits[i].axis, -digits[i].low))
 
     def pack(self, array: NDArray[Any]) -> NDArray[Any]:
-        order, padded = self._logical_order(), np.zeros(self.padded, array.dtype)
+        order = self._logical_order()
+        padded = np.zeros(self.padded, array.dtype)
         padded[tuple(map(slice, self.lifted))] = array.reshape(self.lifted)
         split = padded.reshape([self.digits[i].length(self.lifted) for i in order])
         return split.transpose([order.index(i) for i in range(len(order))]).reshape(self.stored)
@@ -281,10 +278,7 @@ def resolve_layout(operation: str, layout: object) -> Layout:
     elif is_integer(layout) and not isinstance(layout, bool):
         found = _ACL.get(layout.__index__())
     if found is None:
-        known = [
-            *(f"{x.name} ({number})" for number, x in _ACL.items()),
-            *(x.name for x in _OTHERS),
-        ]
+        known = [f"{x.name} ({number})" for number, x in _ACL.items()] + [x.name for x in _OTHERS]
         raise ValueError(
             f"{operation}: unknown layout {layout!r}. Use a Layout, or one of {', '.join(known)}."
         )

@@ -19,9 +19,13 @@ def round_up(n: int, multiple: int) -> int:
 
 
 class Panels(NamedTuple):
-    """An (N, K) matrix stored as [N / width][K / group][width][group], padded with zero codes.
+    """A packed (N, K) weight: [N / width][K / group][width][group], padded with zero codes.
 
-    A panel is read front to back: each step holds `group` consecutive K for `width` outputs.
+    A panel holds all of K for `width` outputs, in the order in which a microkernel reads it.
+    With width 4 and group 2, and each element written as its n and then its k:
+
+        panel 0    00 01 10 11 20 21 30 31 | 02 03 12 13 22 23 32 33 | ...
+        panel 1    40 41 50 51 60 61 70 71 | 42 43 52 53 62 63 72 73 | ...
     """
 
     width: int
@@ -38,7 +42,14 @@ class Panels(NamedTuple):
 
 
 class Bits(NamedTuple):
-    """Codes side by side along the last axis, lowest bits first. Each row starts on a byte."""
+    """Codes packed into bytes along the last axis, lowest bits first. Each row starts on a byte.
+
+    Codes a, b, c, d lie like this, with each byte's top bit on the left:
+
+                  byte 0      byte 1      byte 2
+        4 bits    bbbbaaaa    ddddcccc
+        6 bits    bbaaaaaa    ccccbbbb    ddddddcc
+    """
 
     bits: int
 
@@ -46,11 +57,11 @@ class Bits(NamedTuple):
         return (*shape[:-1], *(-(-length * self.bits // 8) for length in shape[-1:]))
 
     def logical_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
-        """As many codes as the bytes hold."""
+        """The shape of the codes that fill bytes of shape `stored`."""
         return (*stored[:-1], *(size * 8 // self.bits for size in stored[-1:]))
 
     def codes_per(self, unit_bits: int) -> int:
-        """The fewest codes that fill whole units."""
+        """The fewest codes that fill a whole number of units of `unit_bits` bits."""
         return unit_bits // math.gcd(unit_bits, self.bits)
 
     def pack(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""The type of a result. It follows from the format records, whatever ml_dtypes would say."""
+"""Type promotion: a result's dtype, derived from the format records and not from ml_dtypes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ INT32, INT64, UINT64 = Integer(32, True), Integer(64, True), Integer(64, False)
 
 
 def _contains(wide: Format, narrow: Format) -> bool:
-    """Its values, and its sign, zeros, infinity and NaN as well."""
+    """Whether `wide` has every value of `narrow`, its sign, zeros, infinity and NaN included."""
     if wide.specials == "fnuz" != narrow.specials:
         return False
     traits = ("signed", "subnormals", "has_infinity", "has_nan")
@@ -29,7 +29,7 @@ def _contains(wide: Format, narrow: Format) -> bool:
 
 
 def as_float(dtype: DType, beside_half: bool = False) -> Format:
-    """What an integer counts as among floats, or in a function that needs one."""
+    """The float that an integer type promotes to. `beside_half`: another operand is float16."""
     if isinstance(dtype, Format):
         return dtype
     if dtype.bits == 8:
@@ -39,7 +39,7 @@ def as_float(dtype: DType, beside_half: bool = False) -> Format:
 
 @cache
 def promote(*dtypes: DType) -> DType:
-    """The smallest type that holds them all. A tie goes to one of them, or else to bfloat16."""
+    """The smallest type that holds all `dtypes`. Ties go to one of them, or else to bfloat16."""
     numbers = [dtype for dtype in dtypes if dtype != BOOL] or [BOOL]
     integers = [dtype for dtype in numbers if isinstance(dtype, Integer)]
     if len(integers) == len(numbers):
@@ -52,7 +52,7 @@ def promote(*dtypes: DType) -> DType:
 
 
 def of_sum(dtype: DType) -> DType:
-    """The result of adding or multiplying many values."""
+    """The result type of a sum or a product of many values of `dtype`."""
     if isinstance(dtype, Integer):
         return INT64 if dtype.signed or dtype == BOOL else UINT64
     return BFLOAT16 if dtype.bits <= 8 else dtype

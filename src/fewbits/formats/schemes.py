@@ -17,7 +17,13 @@ SCALE_RULES: tuple[ScaleRule, ...] = get_args(ScaleRule)
 
 @dataclass(frozen=True, init=False, repr=False)
 class Scheme:
-    """How an array is quantized.
+    """How an array is quantized: the format of its codes, and the blocks that share a scale.
+
+    A 2 x 80 array in blocks of (1, 32) has a 2 x 3 grid of scales. A value is code * scale.
+
+        columns    0-31    32-63   64-79      scales
+        row 0    |   a   |   b   |  c  |      a b c
+        row 1    |   d   |   e   |  f  |      d e f
 
     Args:
         element: the codes' format, a signed float of 8, 6 or 4 bits.
@@ -67,7 +73,7 @@ def _checked_block(block: object) -> tuple[int | None, ...] | None:
     if isinstance(block, tuple | list) and len(block) == 2:
         sizes = [size for size in block if size is not None]
         if all(is_integer(size) and 0 < size < WHOLE for size in sizes):
-            return tuple(size and operator.index(size) for size in block)
+            return tuple(None if size is None else operator.index(size) for size in block)
     raise ValueError(
         f"Scheme: block is {block!r}, but must be None or (rows, columns), "
         "each a positive integer or None."
@@ -107,8 +113,9 @@ def in_words(scheme: Scheme) -> str:
 
 
 def turned(scheme: Scheme) -> Scheme:
-    """The scheme of a transposed matrix."""
-    return Scheme(scheme.element, scheme.block and scheme.block[::-1], scheme.scale)
+    """The scheme of a transposed matrix, whose blocks are transposed too."""
+    block = None if scheme.block is None else scheme.block[::-1]
+    return Scheme(scheme.element, block, scheme.scale)
 
 
 def block_shape(scheme: Scheme, rank: int) -> tuple[int, ...]:
@@ -126,12 +133,12 @@ def grid_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def has_global_scale(scheme: Scheme) -> bool:
-    """Whether the scales have too little range to stand alone."""
+    """Whether the block scales have so little range that they need a float32 global scale."""
     return scheme.scale.max_exponent < FLOAT32.max_exponent
 
 
 def resolve_rule(operation: str, scheme: Scheme, rule: object) -> ScaleRule | None:
-    """How a power of two is chosen, or None for scales that are simply rounded to nearest."""
+    """The rule that picks an e8m0 scale, or None for other scales, which round to nearest."""
     if scheme.scale != E8M0:
         if rule is not None:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Views of an array's row-major values, counted in elements. None can reach outside the array."""
+"""Strided views of an array's row-major values. Strides and offsets count elements, not bytes."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class View(NamedTuple):
 
     @staticmethod
     def of(shape: Sequence[int], strides: Sequence[int], offset: int) -> View:
-        """Strides that are never taken are 0, so that equal views compare equal."""
+        """A view in normal form: unused strides are 0, so that equal views compare equal."""
         if not all(shape):
             return View(tuple(shape), (0,) * len(shape), 0)
-        kept = (stride * (n > 1) for n, stride in zip(shape, strides, strict=True))
+        kept = (stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True))
         return View(tuple(shape), tuple(kept), offset)
 
     @staticmethod
@@ -33,12 +33,13 @@ class View(NamedTuple):
         return not all(self.shape) or 0 <= self.offset + low <= self.offset + high < size
 
     def permuted(self, order: Sequence[int]) -> View:
-        return View.of(
-            [self.shape[i] for i in order], [self.strides[i] for i in order], self.offset
-        )
+        shape = [self.shape[i] for i in order]
+        return View.of(shape, [self.strides[i] for i in order], self.offset)
 
     def reshaped(self, shape: Sequence[int]) -> View | None:
-        """None if no strides can express it."""
+        """The same elements in another shape, or None if no strides can express that."""
+        if not all(shape):
+            return View.whole(shape)
         runs: list[tuple[int, int]] = []  # (length, stride) of evenly spaced elements
         for n, stride in zip(self.shape, self.strides, strict=True):
             if runs and runs[-1][1] == n * stride:
@@ -46,7 +47,7 @@ class View(NamedTuple):
             elif n != 1:
                 runs.append((n, stride))
         strides, left, stride = [], 1, 0
-        for n in reversed(shape) if all(shape) else ():
+        for n in reversed(shape):
             if left == 1 and n != 1:
                 left, stride = runs.pop()
             if left % n:
@@ -56,7 +57,7 @@ class View(NamedTuple):
         return View.of(shape, strides[::-1], self.offset)
 
     def indexed(self, key: tuple[Any, ...]) -> View:
-        """NumPy's basic indexing."""
+        """The view that NumPy's basic indexing would give for `key`."""
         ellipses = [i for i, item in enumerate(key) if item is ...]
         spare = len(self.shape) - sum(item is not None and item is not ... for item in key)
         if spare < 0 or len(ellipses) > 1:
