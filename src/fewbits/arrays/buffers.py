@@ -27,13 +27,13 @@ from fewbits.formats.layout import Shape
 
 Array: TypeAlias = Any  # a NumPy array, a torch tensor, a CuPy array or a JAX array
 
-_FRESH = 32 << 20  # bytes, from which glibc never recycles memory
+_MMAP_THRESHOLD = 32 << 20  # bytes: glibc maps fresh pages for every allocation this large
 ALIGNMENT = 16  # bytes, of the widest load on a GPU
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """All about an array but its address. Equal arrays share one, so identity is a fast key."""
+    """An array's description, less its address. Specs are cached, so identity is a fast key."""
 
     dtype: DType
     shape: Shape
@@ -118,15 +118,15 @@ class Buffer(NamedTuple):
     owner: Array  # keeps the memory alive
 
     def numpy(self, spec: Spec | None = None) -> NDArray[Any]:
-        """The memory, seen through `spec` if that is given. It is valid only during a call."""
+        """A NumPy view of the memory, as `spec` if given. It is valid only during the call."""
         assert self.spec.device == "cpu"
         spec = spec or self.spec
         if not spec.size:
             return np.empty(spec.shape, numpy_dtype(spec.dtype))
-        return np.asarray(_Memory(self, spec)).view(numpy_dtype(spec.dtype))
+        return np.asarray(_ArrayInterface(self, spec)).view(numpy_dtype(spec.dtype))
 
     def moved(self, distance: int) -> Buffer:
-        """For a kernel that was planned on a part of it."""
+        """The buffer `distance` bytes further on, for a kernel planned on a part of the array."""
         return self._replace(address=self.address + distance)
 
     def overlaps(self, other: Buffer) -> bool:
@@ -136,7 +136,7 @@ class Buffer(NamedTuple):
 
 
 class Resident(NamedTuple):
-    """One float32 that stays on a GPU, so that nobody has to wait for it."""
+    """A float32 scalar that stays on its GPU, because reading it would make the host wait."""
 
     address: int
     owner: Array
@@ -148,7 +148,7 @@ class Resident(NamedTuple):
 Number: TypeAlias = float | Resident
 
 
-class _Memory:
+class _ArrayInterface:
     def __init__(self, buffer: Buffer, spec: Spec) -> None:
         self.buffer = buffer
         self.__array_interface__ = {
@@ -206,7 +206,7 @@ def device_of(x: Array) -> str:
 
 
 def as_buffer(operation: str, x: Array) -> Buffer:
-    """Describe an input. Only lists, scalars and byte-swapped arrays are copied."""
+    """An input's spec and address. Only lists, scalars and byte-swapped arrays are copied."""
     library: Library = "numpy"
     if type(x) is not np.ndarray:
         library = library_of(x)
@@ -223,7 +223,7 @@ def as_buffer(operation: str, x: Array) -> Buffer:
 
 
 def as_numpy(operation: str, x: Array) -> NDArray[Any]:
-    """A view that may outlive the call: it holds a tensor's storage, which can then not move."""
+    """A NumPy view that may outlive the call, since it pins a tensor's storage in place."""
     buffer = as_buffer(operation, x)
     if buffer.spec.device != "cpu":
         raise ValueError(f"{operation}: an array is on {buffer.spec.device}. Move it to the CPU.")
@@ -234,7 +234,7 @@ def as_numpy(operation: str, x: Array) -> NDArray[Any]:
 
 
 def as_integers(x: Array) -> Array:
-    """A view of a torch or CuPy array that its library can copy, fill and index."""
+    """A torch or CuPy array viewed as integers, which its library can copy, fill and index."""
     name = f"int{8 * x.itemsize}"
     if library_of(x) == "torch":
         return x.detach().view(getattr(imported("torch"), name))
@@ -245,11 +245,10 @@ def _from_python(operation: str, x: object) -> NDArray[Any]:
     if imported("numpy.ma") and isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{operation}: a masked array would lose its mask. Pass x.filled(...).")
     if not isinstance(x, np.ndarray | np.generic | int | float | list | tuple):
+        advice = " Call from_layout first." if type(x).__name__ == "Blocked" else ""
         raise TypeError(
             f"{operation}: got {type(x).__name__}, but needs a NumPy, torch, CuPy or JAX "
-            "array, a number, or a list of numbers."
-            + " Call from_layout first."
-            * (type(x).__name__ == "Blocked")
+            f"array, a number, or a list of numbers.{advice}"
         )
     if not isinstance(x, list | tuple | int):
         return np.asarray(x)
@@ -333,7 +332,7 @@ def require_storable(operation: str, spec: Spec) -> Spec:
 
 
 def storable(spec: Spec) -> Spec:
-    """With uint8 in place of an 8-bit dtype that the library lacks."""
+    """`spec`, with uint8 in place of an 8-bit dtype that its library lacks."""
     return replace(spec, dtype=UINT8) if spec.native_dtype is None else spec
 
 
@@ -348,24 +347,25 @@ def allocate(spec: Spec) -> Buffer:
         array = spec.site.empty(spec.shape, spec.native_dtype)
         return Buffer(spec, spec.site.address(array), array)
     try:
-        empty, device = imported("torch").empty, _torch_device(spec.device)
-        tensor = empty(spec.shape, dtype=spec.native_dtype, device=device)
+        device = _torch_device(spec.device)
+        tensor = imported("torch").empty(spec.shape, dtype=spec.native_dtype, device=device)
     except RuntimeError as error:
         raise MemoryError(f"Unable to allocate {spec.shape} of {spec.dtype}.") from error
-    if spec.span[1] >= _FRESH and sys.platform == "linux":
+    if spec.span[1] >= _MMAP_THRESHOLD and sys.platform == "linux":
         _advise_huge_pages(tensor.data_ptr(), spec.span[1])
     return Buffer(spec, tensor.data_ptr(), tensor)
 
 
 @cache
 def _torch_device(name: str) -> Any:
-    """torch would otherwise parse the name for every tensor."""
+    """A cached `torch.device`, since torch would otherwise parse the name for every tensor."""
     return imported("torch").device(name)
 
 
 def clear(buffer: Buffer) -> None:
-    """Fill a contiguous array with zero bits, whatever they mean."""
-    if (spec := buffer.spec).on_gpu:
+    """Fill a contiguous array with zero bits, which are not the number 0 in every format."""
+    spec = buffer.spec
+    if spec.on_gpu:
         spec.site.assign(as_integers(buffer.owner), 0)
     elif spec.size and spec.device == "cpu":
         ctypes.memset(buffer.address, 0, spec.span[1])
@@ -386,7 +386,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _advise_huge_pages(address: int, size: int) -> None:
-    """As NumPy does for its own arrays. Faulting in small pages takes longer than any cast."""
+    """Ask for huge pages, as NumPy does: faulting in small ones takes longer than any cast."""
     skip = -address % mmap.PAGESIZE
     start, length = ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip)
     _libc().madvise(start, length, getattr(mmap, "MADV_HUGEPAGE", 0))
@@ -404,13 +404,12 @@ def wrap(array: NDArray[Any], library: Library) -> Array:
     module = importlib.import_module(library)
     if library == "jax":
         return module.device_put(array, module.devices("cpu")[0], may_alias=True)
-    return module.from_numpy(array.view(f"i{array.itemsize}")).view(
-        getattr(module, array.dtype.name)
-    )
+    dtype = getattr(module, array.dtype.name)
+    return module.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def resident(operation: str, name: str, number: Buffer, like: Spec) -> Resident:
-    """One number that is not on the CPU, for a call on arrays `like` this."""
+    """Check and wrap a scalar argument on a GPU. `like` describes the call's other arrays."""
     common_device(operation, like, number.spec)
     if number.spec.dtype != FLOAT32:
         raise TypeError(

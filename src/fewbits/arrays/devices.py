@@ -24,7 +24,7 @@ TRITON = "triton"
 TRITON_MATRIX = "triton-matrix"  # it uses the matrix unit
 ROUNDS_TO_FP8 = "rounds-to-fp8"  # from float32, in one step
 
-# The compute capability from which NVIDIA has each.
+# The first NVIDIA compute capability that has each feature.
 _NVIDIA_FROM = {
     FP16: 53,
     FP16_MATRIX: 70,
@@ -39,7 +39,7 @@ _FP8_TOOLKIT = (12, 1)
 # The KiB of shared memory that a block may have, from each compute capability on.
 _NVIDIA_SHARED = {0: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 90: 227, 120: 99}
 
-# The same for AMD, by gfx number, in each line: Instinct is gfx9, and Radeon is the rest.
+# The first AMD gfx number that has each feature, by product line. Instinct is gfx9.
 _MATRIX = (FP16_MATRIX, BF16_MATRIX, TRITON_MATRIX, TRITON)
 _INSTINCT_FROM = {
     FP16: 0x900,
@@ -68,7 +68,8 @@ class Gpu:
             since = " or ".join(f"gfx{line[feature]:x}" for line in lines if feature in line)
         else:
             since = f"compute capability {_NVIDIA_FROM[feature] / 10:.1f}"
-            since += " with CUDA {}.{}".format(*_FP8_TOOLKIT) * (feature == FP8_MATRIX)
+            if feature == FP8_MATRIX:
+                since += " with CUDA {}.{}".format(*_FP8_TOOLKIT)
         what = {TRITON: "support in Triton", TRITON_MATRIX: "matrix unit that Triton uses"}
         noun = what.get(feature, f"{feature.replace('-', ' ')} unit")
         return [f"{self.name} has no {noun} (that needs {since})"]
@@ -79,7 +80,7 @@ def _reached(first: dict[str, int], number: int) -> set[str]:
 
 
 def nvidia(capability: int, toolkit: tuple[int, int] = _FP8_TOOLKIT, product: str = "") -> Gpu:
-    """For a capability of 8.9, pass 89."""
+    """Describe an NVIDIA GPU. For a compute capability of 8.9, pass 89."""
     features = _reached(_NVIDIA_FROM, capability)
     if toolkit < _FP8_TOOLKIT:
         features -= {FP8_MATRIX, ROUNDS_TO_FP8}
@@ -88,7 +89,7 @@ def nvidia(capability: int, toolkit: tuple[int, int] = _FP8_TOOLKIT, product: st
 
 
 def amd(architecture: str, product: str = "") -> Gpu:
-    """For a name such as "gfx90a" or "gfx942:sramecc+:xnack-"."""
+    """Describe an AMD GPU, given a name such as "gfx90a" or "gfx942:sramecc+:xnack-"."""
     name = architecture.partition(":")[0]
     number = int(name.removeprefix("gfx"), 16)
     instinct = number < 0x1000
@@ -103,7 +104,7 @@ def amd(architecture: str, product: str = "") -> Gpu:
 
 @dataclass(frozen=True)
 class Device:
-    """A processor, under LLVM's names, and the GPU that holds a call's arrays, if one does."""
+    """A CPU, described in LLVM's names, and the GPU that holds a call's arrays, if any."""
 
     name: str
     triple: str

@@ -1,4 +1,4 @@
-"""What torch and CuPy do for their arrays on a GPU: the few calls in which the two differ."""
+"""One interface to torch's and CuPy's GPU arrays, for the few calls in which the two differ."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def device_name(index: int) -> str:
 
 
 class Site(ABC):
-    """One GPU, through one library. All work goes to that library's current stream there."""
+    """One GPU, reached through one library. Work goes to that library's current stream on it."""
 
     def __init__(self, library: GpuLibrary, device: str) -> None:
         self.library = library
@@ -59,7 +59,7 @@ class Site(ABC):
 
     @abstractmethod
     def assign(self, target: Any, source: Any) -> None:
-        """Copy an array that is on this GPU, or repeat an integer."""
+        """Copy `source`, an array on this GPU, into `target`; or fill `target` with an integer."""
 
     @abstractmethod
     def upload(self, target: Any, data: NDArray[np.uint8]) -> None: ...
@@ -111,7 +111,7 @@ class _Torch(Site):
 
 
 class _Cupy(Site):
-    """CuPy works on its current device, so that is changed for the length of each call."""
+    """A GPU through CuPy, which works on its current device: each call switches to this one."""
 
     def _current(self) -> Any:
         return self.module.cuda.Device(self.index)
@@ -129,7 +129,7 @@ class _Cupy(Site):
         return int(self.module.cuda.get_current_stream(self.index).ptr)
 
     def is_capturing(self) -> bool:
-        cuda = self.module.cuda  # on ROCm it can neither capture nor say
+        cuda = self.module.cuda  # on ROCm, CuPy can neither capture a stream nor be asked about it
         return not cuda.runtime.is_hip and bool(cuda.get_current_stream(self.index).is_capturing())
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -173,12 +173,12 @@ def site(library: GpuLibrary, device: str) -> Site:
 
 
 def present(library: str) -> list[str]:
-    """The GPUs that a library can see. This imports it."""
+    """The names of the GPUs that `library` can see. This imports the library."""
     try:
         cuda = importlib.import_module(library).cuda
         if library == "cupy":
             count = cuda.runtime.getDeviceCount()
-        else:  # whose count includes GPUs that its driver is too old for
+        else:  # torch's count includes GPUs that its driver is too old for
             count = cuda.device_count() if cuda.is_available() else 0
     except (ImportError, OSError, RuntimeError):  # not installed, or no driver
         return []
@@ -186,7 +186,7 @@ def present(library: str) -> list[str]:
 
 
 def resolve_place(operation: str, device: object) -> tuple[GpuLibrary | None, str]:
-    """The library and the name of a GPU that is present, or (None, "cpu")."""
+    """The library and name of the GPU that `device` means, or (None, "cpu"). It must exist."""
     if (cupy := imported("cupy")) and isinstance(device, cupy.cuda.Device):
         return "cupy", device_name(device.id)
     if (name := str(device)) == "cpu":

@@ -1,15 +1,15 @@
-"""Arrays of narrow codes with their scales."""
+"""`Quantized`: an array of narrow codes, with the scales that give their values."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fewbits.arrays import gpu_libraries, slicing, transfers
+from fewbits.arrays import buffers, gpu_libraries, slicing, transfers
 from fewbits.arrays.buffers import (
     Array,
     Buffer,
@@ -17,13 +17,8 @@ from fewbits.arrays.buffers import (
     Resident,
     Spec,
     as_buffer,
-    as_integers,
     as_numpy,
-    checked_shape,
-    common_device,
     device_of,
-    resident,
-    storable,
 )
 from fewbits.arrays.libraries import Library, library_of
 from fewbits.arrays.operands import Operand, OperandData, Scales
@@ -87,7 +82,7 @@ class Quantized:
         self._shape = _logical_shape(shape, codes.spec.shape, element)
         self._data = data if codes.spec.library != "numpy" else codes.owner
         if element.bits == 8:
-            self._data = _typed(self._data, codes.spec, element, codes.spec.library)
+            self._data = _viewed_as(self._data, codes.spec, element, codes.spec.library)
         like = replace(codes.spec, shape=self._shape)
         self._scale = adopt_grid("Quantized", scale, self._scheme, like)
         self._globals = (
@@ -116,11 +111,11 @@ class Quantized:
     @property
     def global_scale(self) -> Array | None:
         """A float32 number. One that was computed or given on a GPU is a 0-d array there."""
-        return _shown(self._globals[0])
+        return _public_scalar(self._globals[0])
 
     @property
     def global_divisor(self) -> Array | None:
-        return _shown(self._globals[1])
+        return _public_scalar(self._globals[1])
 
     @property
     def nbytes(self) -> int:
@@ -149,17 +144,18 @@ class Quantized:
         return self if (target, name) == now else moved(self, target, name)
 
     def __getitem__(self, key: Any) -> Quantized:
+        items = key if isinstance(key, tuple) else (key,)
         key = tuple(
-            item if library_of(item) == "numpy" else transfers.fetch("Quantized", item)
-            for item in (key if isinstance(key, tuple) else (key,))
+            x if library_of(x) == "numpy" else transfers.fetch("Quantized", x) for x in items
         )
-        spec, own = as_buffer("Quantized", self._data).spec, (self._data, self._scale)
-        seen = (as_integers(x) if spec.on_gpu else as_numpy("Quantized", x) for x in own)
-        part = slicing.take(slicing.QuantizedParts._make((*seen, self.scheme, self.shape)), key)
-        data, scale = (
-            x.view(old.dtype) if spec.on_gpu else transfers.place(x, spec.library, "cpu")
-            for x, old in zip(part[:2], own, strict=True)
-        )
+        spec = as_buffer("Quantized", self._data).spec
+        view = buffers.as_integers if spec.on_gpu else partial(as_numpy, "Quantized")
+        data, scale = view(self._data), view(self._scale)
+        part = slicing.take(slicing.QuantizedParts(data, scale, self.scheme, self.shape), key)
+        if spec.on_gpu:
+            data, scale = part.data.view(self._data.dtype), part.scale.view(self._scale.dtype)
+        else:
+            data, scale = (transfers.place(x, spec.library, "cpu") for x in (part.data, part.scale))
         return with_arrays(self, data, scale, part.scheme, part.shape)
 
     def __iter__(self) -> Iterator[Quantized]:
@@ -181,7 +177,8 @@ class Quantized:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version("Quantized: this pickle", state["version"], _STATE_VERSION)
-        scheme, data = Scheme(*state["scheme"]), restored(state["data"], state)
+        scheme = Scheme(*state["scheme"])
+        data = restored(state["data"], state)
         scale = state["scale"].view(numpy_dtype(scheme.scale))
         if device_of(data) != "cpu":
             scale = restored(scale, state)
@@ -190,36 +187,35 @@ class Quantized:
 
 
 def place_state(library: Library, device: str) -> dict[str, str]:
-    """Where an array was, for a pickle."""
+    """The entries of a pickle that record an array's library and device."""
     return {"library": library, **({} if device == "cpu" else {"device": device})}
 
 
 def restored(array: Array, state: dict[str, Any]) -> Array:
-    """An array back where it was, or on the CPU if this machine lacks that GPU."""
+    """An unpickled array on its recorded device, or on the CPU if this machine lacks it."""
     library, device = state["library"], state.get("device", "cpu")
     if device != "cpu" and device not in gpu_libraries.present(library):
-        library, device = "numpy" if library == "cupy" else library, "cpu"
+        library = "numpy" if library == "cupy" else library
+        device = "cpu"
     return transfers.place(array, library, device)
 
 
 def moved(q: Quantized, library: Library, device: str) -> Quantized:
-    """By way of the host: a view if it starts and ends there, and otherwise a copy."""
-    data, scale = (
-        transfers.place(transfers.fetch("Quantized", part), library, device)
-        for part in (q.data, q.scale)
-    )
+    """`q` in another library or device: a view from host to host, and otherwise a copy."""
+    on_host = (transfers.fetch("Quantized", part) for part in (q.data, q.scale))
+    data, scale = (transfers.place(part, library, device) for part in on_host)
     factor, divisor = (None if number is None else float(number) for number in q._globals)
     return Quantized(data, scale, q.scheme, q.shape, global_scale=factor, global_divisor=divisor)
 
 
-def _shown(number: Number | None) -> Array | None:
+def _public_scalar(number: Number | None) -> Array | None:
     if isinstance(number, Resident):
         return number.owner.reshape(())
     return None if number is None else np.float32(number)
 
 
 def global_factor(q: Quantized) -> float | None:
-    """`global_scale / global_divisor`, or None if it has neither."""
+    """`global_scale / global_divisor`, or None if `q` has neither."""
     if all(number is None for number in q._globals):
         return None
     factor, divisor = (np.float32(1 if x is None else float(x)) for x in q._globals)
@@ -230,7 +226,7 @@ def global_factor(q: Quantized) -> float | None:
 def assembled(
     data: Array, scale: Array, scheme: Scheme, shape: Shape, global_scale: Number | None
 ) -> Quantized:
-    """From a kernel's own results, which need none of the constructor's slow checks."""
+    """A `Quantized` made of a kernel's results, skipping the constructor's slow checks."""
     q = object.__new__(Quantized)
     q._data, q._scale, q._scheme, q._shape = data, scale, scheme, shape
     q._globals = global_scale, None
@@ -238,7 +234,7 @@ def assembled(
 
 
 def blank(shape: Shape, scheme: Scheme, global_scale: float | None = None) -> Quantized:
-    """A stand-in that has the right types and shapes, and takes no memory."""
+    """A placeholder `Quantized` that has the right dtypes and shapes, and takes no memory."""
     data = np.broadcast_to(np.uint8(0), Bits(scheme.element.bits).storage_shape(shape))
     scale = np.broadcast_to(np.ones((), numpy_dtype(scheme.scale)), grid_shape(scheme, shape))
     return Quantized(data, scale, scheme, shape, global_scale=global_scale)
@@ -251,6 +247,7 @@ def with_arrays(
     scheme: Scheme | None = None,
     shape: Shape | None = None,
 ) -> Quantized:
+    """A `Quantized` of other codes and scales, with the global factors of `q`."""
     factors = {"global_scale": q.global_scale, "global_divisor": q.global_divisor}
     return Quantized(data, scale, scheme or q.scheme, shape or q.shape, **factors)
 
@@ -258,7 +255,7 @@ def with_arrays(
 def _logical_shape(shape: Shape | None, stored: Shape, element: Format) -> Shape:
     if shape is None:
         shape = Bits(element.bits).logical_shape(stored)
-    shape = checked_shape("Quantized", shape)
+    shape = buffers.checked_shape("Quantized", shape)
     if (needed := Bits(element.bits).storage_shape(shape)) != stored:
         raise ValueError(
             f"Quantized: shape is {shape}, which takes data of shape {needed} in {element}, "
@@ -267,9 +264,9 @@ def _logical_shape(shape: Shape | None, stored: Shape, element: Format) -> Shape
     return shape
 
 
-def _typed(array: Array, spec: Spec, fmt: Format, library: Library) -> Array:
-    """A view in the dtype that `library` keeps `fmt` in."""
-    dtype = storable(replace(spec, dtype=fmt, library=library)).dtype
+def _viewed_as(array: Array, spec: Spec, fmt: Format, library: Library) -> Array:
+    """`array` viewed as `fmt`, or as uint8 if `library` has no dtype for that."""
+    dtype = buffers.storable(replace(spec, dtype=fmt, library=library)).dtype
     return array if dtype == spec.dtype else array.view(replace(spec, dtype=dtype).native_dtype)
 
 
@@ -298,16 +295,16 @@ def checked_global(operation: str, name: str, value: Array | None, like: Spec) -
     if buffer.spec.size != 1:
         raise ValueError(f"{operation}: {name} must be one number.")
     if buffer.spec.device != "cpu":
-        return resident(operation, name, buffer, like)
+        return buffers.resident(operation, name, buffer, like)
     return as_double(_converted(operation, name, buffer, FLOAT32).numpy())
 
 
 def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Array:
-    """`scale` as the grid for an array `like` this, in its library and on its device."""
+    """Check `scale` as the scale grid of an array `like`, and put it in its library and device."""
     given, wanted = as_buffer(operation, scale), grid_shape(scheme, like.shape)
     is_literal = isinstance(scale, list | tuple) or given.spec.size == 1
     if not (like.on_gpu and given.spec.device == "cpu" and is_literal):
-        common_device(operation, like, given.spec)
+        buffers.common_device(operation, like, given.spec)
     shape = given.spec.shape
     if wanted not in (shape, (*shape, 1)) and not (given.spec.size == 1 and set(wanted) <= {1}):
         raise ValueError(
@@ -320,7 +317,7 @@ def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Arra
     if not in_place or library == "numpy":
         scale, library = as_numpy(operation, grid.owner), "numpy"
     scale = scale if shape == wanted else scale.reshape(wanted)
-    scale = _typed(scale, replace(grid.spec, library=library), scheme.scale, like.library)
+    scale = _viewed_as(scale, replace(grid.spec, library=library), scheme.scale, like.library)
     return scale if in_place else transfers.place(scale.copy(), like.library, like.device)
 
 
@@ -330,15 +327,15 @@ def scales_of(scheme: Scheme, grid: Spec) -> Scales:
 
 
 def operand_of(operation: str, q: Quantized) -> OperandData:
-    """Read the arrays afresh, since their owner can reshape or resize them at any time."""
+    """`q` as a product's operand. Its arrays are read afresh, as their owner may resize them."""
     codes, grid = as_buffer(operation, q.data), as_buffer(operation, q.scale)
     factor, divisor = (1.0 if number is None else number for number in q._globals)
-    described = _scaled_factor(operation, codes.spec, grid.spec, q.scheme, q.shape)
+    described = _scaled_operand(operation, codes.spec, grid.spec, q.scheme, q.shape)
     return OperandData(described, codes, grid, (factor, divisor))
 
 
 @lru_cache(maxsize=4096)
-def _scaled_factor(
+def _scaled_operand(
     operation: str, codes: Spec, grid: Spec, scheme: Scheme, shape: Shape
 ) -> Operand:
     shapes = Bits(scheme.element.bits).storage_shape(shape), grid_shape(scheme, shape)

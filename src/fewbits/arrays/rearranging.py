@@ -12,15 +12,15 @@ from fewbits.formats.schemes import block_shape, turned
 
 
 def transposed(q: Quantized) -> Quantized:
-    """Its blocks turn with it."""
-    q, old = moved(q, "numpy", "cpu"), q.scheme
-    bits, codes = Bits(old.element.bits), q.data.view(np.uint8)
+    """The transpose of a matrix, with its blocks and its scale grid transposed too."""
+    q = moved(q, "numpy", "cpu")
+    bits, codes = Bits(q.scheme.element.bits), q.data.view(np.uint8)
     data = codes.T.copy() if bits.bits == 8 else bits.pack(bits.unpack(codes, q.shape[1]).T)
-    return with_arrays(q, data, q.scale.T.copy(), turned(old), q.shape[::-1])
+    return with_arrays(q, data, q.scale.T.copy(), turned(q.scheme), q.shape[::-1])
 
 
 def concatenated(matrices: Sequence[Quantized]) -> Quantized | None:
-    """One below the other. None if they differ in a factor, or a block would straddle two."""
+    """Join by rows. None if schemes or global factors differ, or a block would span a seam."""
     first, *_ = matrices = [moved(q, "numpy", "cpu") for q in matrices]
     if len(matrices) == 1:
         return first
@@ -28,22 +28,19 @@ def concatenated(matrices: Sequence[Quantized]) -> Quantized | None:
     shared = {(q.scheme, q.global_scale, q.global_divisor) for q in matrices}
     if len(shared) > 1 or any(q.shape[0] % height for q in matrices[:-1]):
         return None
-    data, scales = (
-        np.concatenate(x) for x in zip(*((q.data, q.scale) for q in matrices), strict=True)
-    )
+    data = np.concatenate([q.data for q in matrices])
+    scales = np.concatenate([q.scale for q in matrices])
     return with_arrays(first, data, scales, shape=(len(data), first.shape[1]))
 
 
 def stacked(matrices: Sequence[Quantized]) -> Quantized | None:
-    """None if they differ in a factor that a stack has only one of."""
+    """Stack along a new axis. None if schemes, global factors or per-tensor scales differ."""
     first, *_ = matrices = [moved(q, "numpy", "cpu") for q in matrices]
-    scales, is_single = np.stack([q.scale for q in matrices]), first.scheme.block is None
-    shared = {
-        (q.scheme, q.global_scale, q.global_divisor, is_single and q.scale.item()) for q in matrices
-    }
-    if len(shared) > 1:
+    is_per_tensor = first.scheme.block is None
+    if len({(q.scheme, q.global_scale, q.global_divisor) for q in matrices}) > 1:
         return None
-    data = np.stack([q.data for q in matrices])
-    return with_arrays(
-        first, data, scales[:1] if is_single else scales, shape=(len(data), *first.shape)
-    )
+    if is_per_tensor and len({q.scale.item() for q in matrices}) > 1:
+        return None
+    data, scales = np.stack([q.data for q in matrices]), np.stack([q.scale for q in matrices])
+    scales = scales[:1] if is_per_tensor else scales
+    return with_arrays(first, data, scales, shape=(len(data), *first.shape))

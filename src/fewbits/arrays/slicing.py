@@ -19,9 +19,9 @@ class QuantizedParts(NamedTuple):
 
 
 def take(parts: QuantizedParts, key: tuple[Any, ...]) -> QuantizedParts:
-    """NumPy's indexing, on every axis but the last. No value changes."""
+    """Index codes and scales together. The last axis takes only a slice. No value changes."""
     data, scale, scheme, shape = parts
-    *leading, last = _spelled_out(key, len(shape))
+    *leading, last = _without_ellipsis(key, len(shape))
     length, stored, blocks = _columns(last, scheme, shape[-1])
     data = _pick(data, leading, stored)
     if scheme.block is None:
@@ -30,7 +30,7 @@ def take(parts: QuantizedParts, key: tuple[Any, ...]) -> QuantizedParts:
         scale = _pick(scale, leading, blocks)
     elif (rows := _whole_blocks(leading[-1], shape[-2], scheme.block[0] or WHOLE)) is not None:
         scale = _pick(scale, [*leading[:-1], rows], blocks)
-    else:  # the rows part from their blocks, so each takes a copy of its scales
+    else:  # the rows are taken out of their blocks, so each gets a copy of its scales
         lines = np.arange(math.prod(scale.shape[:-1])).reshape(scale.shape[:-1])
         line = lines[..., np.arange(shape[-2]) // (scheme.block[0] or WHOLE)][tuple(leading)]
         scale = _pick(scale.reshape(lines.size, scale.shape[-1]), [line], blocks)
@@ -51,32 +51,28 @@ def _pick(array: Any, leading: list[Any], last: slice) -> Any:
 
 
 def _is_plain(item: object) -> bool:
-    forward = isinstance(item, slice) and (item.step is None or item.step > 0)
-    return (
-        forward or type(item) is int or isinstance(item, np.integer) or item is None or item is ...
-    )
+    if isinstance(item, slice):
+        return item.step is None or item.step > 0
+    return type(item) is int or isinstance(item, np.integer) or item is None or item is ...
 
 
-def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
-    """With the ellipsis, written or implied, as slices."""
+def _without_ellipsis(key: tuple[Any, ...], rank: int) -> list[Any]:
+    """`key` with its ellipsis, written or implied, expanded into slices."""
     items = [np.asarray(item) if isinstance(item, list) and item else item for item in key]
-    axes = sum(
-        np.ndim(item) if np.asarray(item).dtype == bool else 1
-        for item in items
-        if item is not None and item is not ...
-    )
+    indices = (item for item in items if item is not None and item is not ...)
+    axes = sum(np.ndim(item) if np.asarray(item).dtype == bool else 1 for item in indices)
     if axes > rank or not rank:
         raise IndexError(f"Quantized: too many indices for an array of {rank} axes.")
     at, *others = [i for i, item in enumerate(items) if item is ...] or [len(items)]
     if others:
         raise IndexError("Quantized: an index can have only one ellipsis.")
-    # An empty one still stands between the arrays on either side, which changes what they mean.
+    # An ellipsis of no axes is kept between index arrays: in NumPy it changes what they mean.
     filling: list[Any] = [slice(None)] * (rank - axes) or ([...] if 0 < at < len(items) - 2 else [])
     return [*items[:at], *filling, *items[at + 1 :]]
 
 
 def _whole_blocks(item: object, length: int, block: int) -> slice | None:
-    """The scales of a slice that cuts no block but its last, if `item` is one."""
+    """The blocks that `item` covers, or None unless it is a slice that cuts only its last one."""
     if not isinstance(item, slice):
         return None
     if block == WHOLE:
