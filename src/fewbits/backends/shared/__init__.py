@@ -1,5 +1,5 @@
 """Arithmetic on lanes of numbers, written once for the CPU's vectors and the GPU's tiles.
 
-It has the codecs, the scale rules, the elementwise functions and the optimizers' steps. That both
-back ends run the same functions is why their bits agree.
+The codecs, scale rules, elementwise functions and optimizer steps live here. Both back ends trace
+these same functions, which is why their bits agree.
 """

@@ -1,4 +1,8 @@
-"""Activation functions, and erf. Each gate is computed from its tail, which does not cancel."""
+"""Activation functions, and erf.
+
+Most are z times a *gate*, a function that rises from 0 to 1. A gate is computed from its tail, its
+value at -|z|, which is small and so suffers no cancellation.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ _MIDDLE, _RADIUS = 13 / 22, 9 / 22  # of t's range
 
 @cache
 def _wide_normal_tail() -> list[float]:
-    """P for float64, in powers of (t - middle) / radius."""
+    """The coefficients of P for float64, in powers of (t - _MIDDLE) / _RADIUS."""
 
     def exact(u: float) -> float:
         t = _MIDDLE + _RADIUS * u
@@ -33,28 +37,28 @@ def _wide_normal_tail() -> list[float]:
     return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
 
 
-def _normal_tail(isa: Isa[V], size: V) -> V:
-    if is_wide(size):
-        t = 1.0 / isa.multiply_add(minimum(size, 15.0), 0.3, 1.0)
+def _normal_tail(isa: Isa[V], magnitude: V) -> V:
+    if is_wide(magnitude):
+        t = 1.0 / isa.multiply_add(minimum(magnitude, 15.0), 0.3, 1.0)
         series = polynomial(isa, (t - _MIDDLE) * (1 / _RADIUS), _wide_normal_tail())
     else:
-        t = 1.0 / isa.multiply_add(size, 0.3, 1.0)
+        t = 1.0 / isa.multiply_add(magnitude, 0.3, 1.0)
         series = polynomial(isa, t, _NORMAL_TAIL)
-    return t * series * decay(isa, -0.5 * size * size)
+    return t * series * decay(isa, -0.5 * magnitude * magnitude)
 
 
-def _logistic_tail(isa: Isa[V], size: V) -> V:
-    small = decay(isa, -size)
+def _logistic_tail(isa: Isa[V], magnitude: V) -> V:
+    small = decay(isa, -magnitude)
     return small / (1.0 + small)
 
 
 def _gate(z: V, tail: V) -> V:
-    """Given its value at -|z|."""
+    """A gate's value at z, given `tail`, its value at -|z|."""
     return select(z < 0.0, tail, 1.0 - tail)
 
 
 def _gated(z: V, tail: V) -> V:
-    """z times a gate. At minus infinity that is the limit, -0."""
+    """z times its gate. At minus infinity the result is the limit, -0, and not NaN."""
     if is_wide(z):  # half of a subnormal may be a tie, which the gate's slope must break
         tail = select(absolute(z) < 2.0**-36, 0.5 - 2.0**-40, tail)
     return maximum(z, -1e30) * _gate(z, tail)
@@ -69,7 +73,7 @@ def silu(isa: Isa[V], z: V) -> V:
 
 
 def gelu_tanh(isa: Isa[V], z: V) -> V:
-    """(1 + tanh(u)) / 2 is the logistic function of 2u."""
+    """GELU's tanh approximation, whose gate (1 + tanh(u)) / 2 is computed as sigmoid(2u)."""
     slope = polynomial(isa, z * z, [c * math.sqrt(8 / math.pi) for c in (1, 0.044715)])
     return _gated(z, _logistic_tail(isa, absolute(z) * slope))
 
@@ -79,9 +83,9 @@ def gelu(isa: Isa[V], z: V) -> V:
 
 
 def erf(isa: Isa[V], x: V) -> V:
-    size, count = absolute(x), 18 if is_wide(x) else 11
-    terms = (
-        (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(count)
-    )
-    far = 1.0 - 2.0 * _normal_tail(isa, size * math.sqrt(2))
-    return select(size < 1.0, x * polynomial(isa, x * x, terms), copy_sign(far, x))
+    magnitude = absolute(x)
+    count = 18 if is_wide(x) else 11
+    gain = 2 / math.sqrt(math.pi)
+    terms = ((-1) ** k * gain / math.factorial(k) / (2 * k + 1) for k in range(count))
+    far = 1.0 - 2.0 * _normal_tail(isa, magnitude * math.sqrt(2))
+    return select(magnitude < 1.0, x * polynomial(isa, x * x, terms), copy_sign(far, x))

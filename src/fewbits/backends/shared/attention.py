@@ -1,7 +1,7 @@
-"""From a dot product to its weight, and back to its gradient.
+"""Attention's arithmetic on scores: scaling, soft-capping, masking, and the gradient.
 
-A hidden score is minus infinity, and its weight is -0. That tells it from a weight that
-underflowed, so that a careful product can leave out what it would multiply.
+A masked ("hidden") score is minus infinity, and its softmax weight is -0. That tells it from a
+weight that underflowed to +0, so that a product can skip it rather than multiply it by a NaN.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ HIDDEN = -math.inf
 
 
 def bias_of(isa: Isa[V], codes: V, dtype: DType) -> V:
-    """What a mask adds to a score."""
+    """What a mask adds to each score, in float32: `HIDDEN` where a boolean mask is false."""
     if dtype == BOOL:
         return select(codes.ne(0), codes.constant(0, F32), HIDDEN)
-    bias = decode(isa, codes, dtype, work := working_format(FLOAT32, dtype))
-    if work != FLOAT32:  # a finite one hides nothing
+    work = working_format(FLOAT32, dtype)
+    bias = decode(isa, codes, dtype, work)
+    if work != FLOAT32:  # a finite bias must not overflow into `HIDDEN`
         bias = select(is_finite(bias), minimum(maximum(bias, -FLOAT32.max), FLOAT32.max), bias)
     return bias.to(F32)
 
@@ -33,9 +34,9 @@ def biased(scores: V, bias: V) -> V:
     return select(bias.eq(HIDDEN), bias, scores + bias)
 
 
-def base_of(peaks: V) -> V:
-    """What to subtract from a row's scores, even if all of them are hidden."""
-    return select(peaks.eq(HIDDEN), 0.0, peaks)
+def base_of(row_max: V) -> V:
+    """What softmax subtracts from a row's scores: their maximum, or 0 if all are hidden."""
+    return select(row_max.eq(HIDDEN), 0.0, row_max)
 
 
 def inverse(totals: V) -> V:
@@ -43,7 +44,7 @@ def inverse(totals: V) -> V:
 
 
 def marked(scores: V, values: V) -> V:
-    """-0 where the score is hidden, and never elsewhere."""
+    """`values`, with -0 where the score is hidden, and with any other -0 made +0."""
     return select(scores.eq(HIDDEN), values.constant(1 << 31, U32).view(F32), values + 0.0)
 
 
@@ -57,9 +58,13 @@ class Scoring(NamedTuple, Generic[V]):
         return scaled if self.cap is None else tanh(self.isa, scaled * (1.0 / self.cap)) * self.cap
 
     def gradient(self, unbiased: V, weights: V, upstream: V, delta: V) -> V:
-        """The products' over `scale`, given the weights' and their mean. Scaled, fp16 loses it."""
+        """The gradient of the dot products, not yet times `scale`, after which fp16 would lose it.
+
+        `unbiased` is the scores before the mask, `upstream` the gradient of the softmax `weights`,
+        and `delta` its weighted mean over the row.
+        """
         result = weights * (upstream - delta)
         if self.cap is None:
             return result
-        bent = unbiased * (1.0 / self.cap)
-        return result * (1.0 - bent * bent)
+        tanh_value = unbiased * (1.0 / self.cap)
+        return result * (1.0 - tanh_value * tanh_value)

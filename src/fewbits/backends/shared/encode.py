@@ -1,4 +1,4 @@
-"""From values to codes, with one rounding.
+"""Encoding values as codes, with one rounding.
 
 Every path first finds the magnitude's code as if the exponent had no upper limit. Codes are in the
 order of their values, so rounding up is adding 1, and overflow is a clamp.
@@ -10,63 +10,44 @@ import math
 import struct
 from typing import Generic, NamedTuple
 
-from fewbits.backends.shared.types import (
-    F16,
-    F32,
-    F64,
-    I8,
-    I64,
-    MASK,
-    U8,
-    U32,
-    U64,
-    Type,
-    code_type,
-    sint,
-    uint,
-)
+from fewbits.backends.shared import types
+from fewbits.backends.shared.types import F16, F32, F64, I8, I64, MASK, U8, U32, U64, Type
 from fewbits.backends.shared.values import Isa, V, absolute, maximum, minimum, select
-from fewbits.formats.dtypes import (
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    DType,
-    Format,
-    Integer,
-    max_code,
-    nan_code,
-    sign_bit,
-)
+from fewbits.formats import dtypes
+from fewbits.formats.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, Format, Integer
 from fewbits.formats.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding, Saturation
 
 
 def noise(index: V, key: V) -> V:
-    """The random bits of the elements with these logical indices."""
+    """The `NOISE_BITS` random bits that round the elements at these row-major indices."""
     return random_word(index, key) >> (32 - NOISE_BITS)
 
 
 def random_word(index: V, key: V) -> V:
-    state = index.to(U32) ^ key.to(U32)
-    for step in range(2):
-        if step:
-            state += (index >> 32).to(U32) + (key >> 32).to(U32)
-        for shift, multiplier in NOISE_MIXER:
-            state = (state ^ state >> shift) * multiplier
+    """32 random bits for each index, by the hash that `formats/rounding.py` specifies."""
+    state = _mix(index.to(U32) ^ key.to(U32))
+    return _mix(state + ((index >> 32).to(U32) + (key >> 32).to(U32)))
+
+
+def _mix(state: V) -> V:
+    for shift, multiplier in NOISE_MIXER:
+        state = (state ^ state >> shift) * multiplier
     return state
 
 
 def encode(isa: Isa[V], values: V, dtype: DType, rounding: Rounding, random: V | None = None) -> V:
-    """Codes for floats or 64-bit integers. Narrower integers convert only to integers."""
+    """Round floats or integers to codes. For a float `dtype`, integers must have 64 bits."""
     if isinstance(dtype, Integer):
+        code_type = types.code_type(dtype)
         if values.type.kind == "float":
-            return _float_to_integer(values, dtype, rounding.mode, random).to(code_type(dtype))
-        return _clamp_integer(values, dtype).to(code_type(dtype))
+            return _float_to_integer(values, dtype, rounding.mode, random).to(code_type)
+        return _clamp_integer(values, dtype).to(code_type)
     if values.type.kind != "float":
         parts = _integer_parts(values)
         magnitude = _round_parts(parts, dtype, rounding.mode, random)
         never = values.constant(0, MASK)
         return _finish(magnitude, parts.negative, never, never, dtype, rounding, values.ne(0))
-    if not _reaches(_format_of(values), dtype):
+    if not _covers_normals(_format_of(values), dtype):
         values = values.to(F64)
     native = _native(isa, values, dtype, rounding)
     return _encode_float(isa, values, dtype, rounding, random) if native is None else native
@@ -76,27 +57,27 @@ def _format_of(values: V) -> Format:
     return FLOAT32 if values.type.bits == 32 else FLOAT64
 
 
-def _reaches(work: Format, fmt: Format) -> bool:
+def _covers_normals(work: Format, fmt: Format) -> bool:
     """Whether every normal number of `fmt` is a normal number of `work`."""
     in_range = work.min_exponent <= fmt.min_exponent and fmt.max_exponent <= work.max_exponent
     return in_range and fmt.mantissa_bits <= work.mantissa_bits
 
 
 def _native(isa: Isa[V], values: V, fmt: Format, rounding: Rounding) -> V | None:
-    """The hardware's own conversion, where it is the one that is asked for."""
+    """Encode with the hardware's conversion, or None if that does not round as asked."""
     work = _format_of(values)
     if rounding.saturation == "none" and fmt == work:
-        return values.view(code_type(fmt))
+        return values.view(types.code_type(fmt))
     if rounding == ("nearest", "none"):
         if fmt == FLOAT32:
-            return values.to(F32).view(code_type(fmt))
+            return values.to(F32).view(types.code_type(fmt))
         if fmt == FLOAT16 and work == FLOAT32 and isa.converts_half:
-            return values.to(F16).view(code_type(fmt))
+            return values.to(F16).view(types.code_type(fmt))
     return isa.encode(values, fmt, rounding)
 
 
 def _storage(fmt: Format) -> Type:
-    return uint(max(8, 1 << (fmt.bits - 1).bit_length()))
+    return types.uint(max(8, 1 << (fmt.bits - 1).bit_length()))
 
 
 def _bits_of(number: float, work: Format) -> int:
@@ -105,23 +86,24 @@ def _bits_of(number: float, work: Format) -> int:
 
 def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, random: V | None) -> V:
     work = _format_of(values)
-    bits = values.view(sint(work.bits))
-    size, negative = bits & (sign_bit(work) - 1), bits < 0
+    bits = values.view(types.sint(work.bits))
+    size = bits & (dtypes.sign_bit(work) - 1)
+    negative = bits < 0
     dropped = work.mantissa_bits - fmt.mantissa_bits
     simple = rounding.mode == "nearest" and fmt.mantissa_bits > 0 and dropped > 1
-    is_drawn = rounding.mode == "stochastic" and fmt.mantissa_bits > 0 and 0 < dropped <= NOISE_BITS
-    if (simple or is_drawn) and fmt.min_exponent == work.min_exponent:
-        # In a prefix of the wider format the sign rides along, and overflow carries into infinity.
-        is_whole = rounding.saturation == "none" and fmt == Format(
-            work.exponent_bits, fmt.mantissa_bits
-        )
-        wide = (bits if is_whole else size).to(uint(work.bits))
-        if is_drawn and random is not None:
+    can_add_noise = fmt.mantissa_bits > 0 and 0 < dropped <= NOISE_BITS
+    is_stochastic = rounding.mode == "stochastic" and can_add_noise
+    if (simple or is_stochastic) and fmt.min_exponent == work.min_exponent:
+        # In a truncation, such as bf16, the sign stays put and overflow carries into infinity.
+        truncated = Format(work.exponent_bits, fmt.mantissa_bits)
+        is_truncation = rounding.saturation == "none" and fmt == truncated
+        wide = (bits if is_truncation else size).to(types.uint(work.bits))
+        if is_stochastic and random is not None:
             magnitude = (wide + (random >> NOISE_BITS - dropped).to(wide.type)) >> dropped
         else:
             magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
-        if is_whole:
-            return select(values.ne(values), nan_code(fmt), magnitude).to(_storage(fmt))
+        if is_truncation:
+            return select(values.ne(values), dtypes.nan_code(fmt), magnitude).to(_storage(fmt))
     elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:
         return _encode_byte(isa, values, fmt, rounding.saturation)
     else:
@@ -131,18 +113,18 @@ def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, rando
 
 
 def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) -> V:
-    """Add the power of two whose last place is the format's, and let the adder round to nearest.
+    """Round to nearest in a format of 8 bits or fewer, by adding a magic power of two.
 
-    NaN survives as a huge code, so that it and the sign can be dealt with on bytes, four or eight
-    times as many at once.
+    The sum's last place is the format's, so the adder does the rounding. NaN survives as a huge
+    code, so that it and the sign can be handled on bytes, four or eight times as many at once.
     """
-    if saturation == "finite" and not fmt.has_infinity:  # infinity becomes NaN, and no more
+    if saturation == "finite" and not fmt.has_infinity:  # x * 0 + x makes infinity NaN
         values, saturation = isa.multiply_add(values, 0.0, values), "all"
     work, size = _format_of(values), absolute(values)
-    word, point = sint(work.bits), work.mantissa_bits
-    dropped, top = point - fmt.mantissa_bits, max_code(fmt)
+    word, point = types.sint(work.bits), work.mantissa_bits
+    dropped, top = point - fmt.mantissa_bits, dtypes.max_code(fmt)
     last_step = math.ldexp(1.0, fmt.max_exponent - fmt.mantissa_bits)
-    clamped = minimum(size, fmt.max + last_step * (saturation == "none"))
+    clamped = minimum(size, fmt.max + last_step if saturation == "none" else fmt.max)
     binade = maximum((clamped.view(word) & -(1 << point)).view(values.type), fmt.smallest_normal)
     magic = binade * 2.0**dropped
     steps = (clamped + magic).view(word) - magic.view(word)
@@ -152,11 +134,11 @@ def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) ->
     if saturation == "finite":
         code = select(size.eq(math.inf), top + 1, code)
     if not fmt.signed:
-        return select(nan | (values < 0.0), nan_code(fmt), code)
+        return select(nan | (values < 0.0), dtypes.nan_code(fmt), code)
     negative = isa.saturate_to_bytes(values.view(word), I8) < 0
     if fmt.specials == "fnuz":
         negative &= code.ne(0)
-    return select(nan, nan_code(fmt), select(negative, code | sign_bit(fmt), code))
+    return select(nan, dtypes.nan_code(fmt), select(negative, code | dtypes.sign_bit(fmt), code))
 
 
 class _Fields(NamedTuple, Generic[V]):
@@ -171,7 +153,7 @@ class _Fields(NamedTuple, Generic[V]):
 def _float_parts(size: V, negative: V, work: Format) -> _Fields[V]:
     point = work.mantissa_bits
     biased = maximum(size >> point, 1)
-    significand = (size - ((biased - 1) << point)).to(uint(work.bits))
+    significand = (size - ((biased - 1) << point)).to(types.uint(work.bits))
     return _Fields(negative, biased - work.bias, significand, point)
 
 
@@ -184,7 +166,7 @@ def _integer_parts(values: V) -> _Fields[V]:
 
 
 def _round_parts(parts: _Fields[V], fmt: Format, mode: Mode, random: V | None) -> V:
-    """Any mode, in integer arithmetic."""
+    """The magnitude's code, rounded in any mode by integer arithmetic, with no overflow check."""
     significand, word = parts.significand, parts.significand.type
     below = maximum(fmt.min_exponent - parts.exponent, 0)
     cut = (below + (parts.point - fmt.mantissa_bits)).to(word)
@@ -193,9 +175,8 @@ def _round_parts(parts: _Fields[V], fmt: Format, mode: Mode, random: V | None) -
     # The dropped bits, aligned to the top of the word. Any that fall off the end set the last one.
     deep = significand >> minimum(cut - word.bits, last)
     sticky = (cut > word.bits) & significand.ne(0)
-    fraction = select(
-        inside, significand << 1 << (last - minimum(cut, last)), deep | sticky.to(word)
-    )
+    aligned = significand << 1 << (last - minimum(cut, last))
+    fraction = select(inside, aligned, deep | sticky.to(word))
     binade = maximum(parts.exponent - fmt.min_exponent, 0).to(word)
     code = kept + (binade << fmt.mantissa_bits)
     if not fmt.subnormals:  # as in ml_dtypes: no zero, and ties go up
@@ -205,7 +186,7 @@ def _round_parts(parts: _Fields[V], fmt: Format, mode: Mode, random: V | None) -
 
 
 def _rounds_away(kept: V, fraction: V, negative: V, mode: Mode, random: V | None) -> V:
-    """Whether to add 1 to `kept`, given the dropped `fraction` of a whole unsigned word."""
+    """Whether to add 1 to `kept`. `fraction` holds the dropped bits, at the top of its word."""
     half = 1 << (fraction.type.bits - 1)
     if mode == "stochastic":
         assert random is not None
@@ -215,31 +196,25 @@ def _rounds_away(kept: V, fraction: V, negative: V, mode: Mode, random: V | None
         return (fraction | (kept & 1)) > half
     if mode == "nearest_away":
         return fraction >= half
-    return fraction.ne(0) & _points_away(negative, mode)
+    return fraction.ne(0) & _leads_from_zero(negative, mode)
 
 
-def _points_away(negative: V, mode: Mode) -> V:
-    """Whether a directed mode leads away from zero."""
+def _leads_from_zero(negative: V, mode: Mode) -> V:
+    """Whether a directed rounding mode goes away from zero, for values of this sign."""
     return {"up": ~negative, "down": negative, "toward_zero": negative & 0}[mode]
 
 
 def _finish(
-    magnitude: V,
-    negative: V,
-    infinite: V,
-    nan: V,
-    fmt: Format,
-    rounding: Rounding,
-    nonzero: V,
+    magnitude: V, negative: V, infinite: V, nan: V, fmt: Format, rounding: Rounding, nonzero: V
 ) -> V:
     """Apply the overflow rule, the sign and NaN to a rounded magnitude."""
-    word, top = magnitude.type, max_code(fmt)
+    word, top = magnitude.type, dtypes.max_code(fmt)
     if rounding.saturation == "all":
         code = minimum(magnitude, top)
     elif rounding.saturation == "finite":
         code = select(infinite, top + 1, minimum(magnitude, top))
     elif rounding.mode in ("toward_zero", "up", "down"):
-        overflows = infinite | _points_away(negative, rounding.mode)
+        overflows = infinite | _leads_from_zero(negative, rounding.mode)
         code = minimum(magnitude, overflows.to(word) + top)
     else:
         code = minimum(magnitude, top + 1)
@@ -247,8 +222,8 @@ def _finish(
         nan |= negative & nonzero if fmt.subnormals else negative | ~nonzero
     else:
         signed = negative & code.ne(0) if fmt.specials == "fnuz" else negative
-        code |= select(signed, code.constant(sign_bit(fmt)), 0)
-    return select(nan, nan_code(fmt), code).to(_storage(fmt))
+        code |= select(signed, code.constant(dtypes.sign_bit(fmt)), 0)
+    return select(nan, dtypes.nan_code(fmt), code).to(_storage(fmt))
 
 
 def _clamp_integer(values: V, dtype: Integer) -> V:
@@ -258,15 +233,16 @@ def _clamp_integer(values: V, dtype: Integer) -> V:
 
 def _float_to_integer(values: V, dtype: Integer, mode: Mode, random: V | None) -> V:
     work = _format_of(values)
-    bits, whole = values.view(sint(work.bits)), 2.0**work.mantissa_bits
+    bits, whole = values.view(types.sint(work.bits)), 2.0**work.mantissa_bits
     # Seen as a format whose subnormals are the integers, this is an ordinary rounding.
     grid = Format(1, work.mantissa_bits, bias=1 - work.mantissa_bits, specials="none")
-    size = minimum(bits & (sign_bit(work) - 1), _bits_of(whole, work))
+    size = minimum(bits & (dtypes.sign_bit(work) - 1), _bits_of(whole, work))
     rounded = _round_parts(_float_parts(size, bits < 0, work), grid, mode, random)
     rounded = rounded.to(bits.type).to(values.type)
     values = select(absolute(values) < whole, select(bits < 0, -rounded, rounded), values)
     # The float just past the type's maximum is exact, and the maximum itself may not be.
     too_big = values >= float(dtype.max + 1)
     safe = select(too_big | values.ne(values), 0.0, maximum(values, float(dtype.min)))
-    result = sint(32) if dtype.bits < 32 else (sint if dtype.signed else uint)(dtype.bits)
+    kind = types.sint if dtype.signed or dtype.bits < 32 else types.uint
+    result = kind(max(dtype.bits, 32))
     return select(too_big, dtype.max, safe.to(result))

@@ -1,4 +1,4 @@
-"""A graph's steps, in lanes. A kernel supplies the leaves, and stores the codes."""
+"""Evaluating a graph's steps on lanes. The kernel loads the inputs and stores the results."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def combine(reducer: Reducer, a: V, b: V) -> V:
 
 @dataclass(frozen=True)
 class Evaluator(Generic[V]):
-    """A step is evaluated once, when first asked for, and so inside the loops then open.
+    """Emits a graph's steps. Each is emitted once, in the loops that are open at its first use.
 
     `leaf(number, step, *operands)` gives an input's codes, and the value of a scalar, index, count,
     reduction or scan. `watch` sees any values whose NaN a format is about to lose.
@@ -35,7 +35,7 @@ class Evaluator(Generic[V]):
 
     isa: Isa[V]
     graph: Graph
-    model: V  # has the lanes that a constant should
+    model: V  # any value with the number of lanes that constants should have
     leaf: Callable[..., V]
     watch: Callable[[V, DType], None] = lambda *_: None
     precise: bool = False  # compute in float64, and round from there
@@ -43,7 +43,7 @@ class Evaluator(Generic[V]):
     _codes: dict[tuple[int, DType], V] = field(default_factory=dict)
 
     def inside(self, leaf: Callable[..., V], watch: Callable[[V, DType], None]) -> Evaluator[V]:
-        """For an inner loop, which may use what is known so far."""
+        """An evaluator for an inner loop, which reuses the steps that have been emitted so far."""
         return replace(self, leaf=leaf, watch=watch, known=dict(self.known), _codes={})
 
     def values(self, roots: Iterable[int]) -> list[V]:
@@ -93,7 +93,7 @@ class Evaluator(Generic[V]):
 
 
 def activate(isa: Isa[V], graph: Graph, z: V, scalars: Sequence[V]) -> V:
-    """The value of a graph whose one input is `z`, in the same type. `scalars` are their bits."""
+    """Apply a graph of one input to `z`, in its type. `scalars` are its scalars' bits."""
 
     def leaf(_: int, step: Step) -> V:
         if step.kind == "input":

@@ -1,4 +1,4 @@
-"""Functions whose results need no approximation. Most take floats and integers alike."""
+"""Elementwise functions that need no approximation. Most take floats and integers alike."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def heaviside(x: V, at_zero: V) -> V:
 
 
 def larger(a: V, b: V) -> V:
-    """NaN if either is."""
+    """The greater of `a` and `b`, or NaN if either is NaN."""
     return select(is_nan(b), b, maximum(a, b))
 
 
@@ -63,7 +63,7 @@ def smaller(a: V, b: V) -> V:
 
 
 def rint(x: V) -> V:
-    """Adding 2^23 or 2^52 leaves no room for a fraction."""
+    """Round to the nearest integer, by adding 2^23 or 2^52, which leaves no room for a fraction."""
     if not is_float(x):
         return x
     size, whole = absolute(x), 2.0 ** mantissa_bits(x)
@@ -88,21 +88,21 @@ def fraction(x: V) -> V:
 
 
 def next_after(x: V, toward: V) -> V:
-    """In the type that it is held in."""
+    """The neighbour of `x` in the direction of `toward`, in float32 or float64, as `x` is held."""
     step = select((x < toward) ^ sign_bit(x), bits_of(x) + 1, bits_of(x) - 1).view(x.type[1])
-    step = select(
-        x.eq(0), copy_sign(x.constant(1, uint(x.type.bits)).view(x.type[1]), toward), step
-    )
+    is_zero = x.eq(0)
+    smallest = x.constant(1, uint(x.type.bits)).view(x.type[1])
+    step = select(is_zero, copy_sign(smallest, toward), step)
     return select(is_nan(x), x, select(x.eq(toward) | is_nan(toward), toward, step))
 
 
 def flip_negatives(bits: V) -> V:
-    """Between the bits of floats and integers of the same order, either way."""
+    """Map floats' bits to signed integers that sort as the floats do. It is its own inverse."""
     return bits ^ bits >> bits.type.bits - 1 & (1 << bits.type.bits - 1) - 1
 
 
 def exponent(x: V) -> V:
-    """frexp's, of a float64 that is not subnormal."""
+    """The exponent that frexp gives, for a float64 that is not subnormal."""
     return select(is_finite(x) & x.ne(0), (bits_of(absolute(x)) >> 52) - 1022, 0).to(I32)
 
 
@@ -111,12 +111,12 @@ def ldexp(x: V, n: V) -> V:
 
 
 def _divisor(b: V) -> V:
-    """1 in place of 0, and of the -1 that can overflow, since either would trap."""
+    """`b`, with 1 in place of the integer divisors that can trap: 0, and -1 by overflow."""
     return select(b.eq(0) | (b.eq(-1) & (b < 0)), 1, b)
 
 
 def fmod(a: V, b: V) -> V:
-    """For floats, long division of float32 values in float64: 26 bits at a time are exact."""
+    """C's fmod. Floats are float32 values in float64, where long division by 26 bits is exact."""
     if not is_float(a):
         return a % _divisor(b)
     rest, size = absolute(a), absolute(b)
@@ -126,26 +126,26 @@ def fmod(a: V, b: V) -> V:
     return copy_sign(rest, a)
 
 
-def _past_zero(rest: V, b: V) -> V:
+def _signs_differ(rest: V, b: V) -> V:
     return rest.ne(0) & ((rest < 0) ^ (b < 0))
 
 
 def remainder(a: V, b: V) -> V:
     rest = fmod(a, b)
-    rest = select(_past_zero(rest, b), rest + b, rest)
+    rest = select(_signs_differ(rest, b), rest + b, rest)
     return copy_sign(rest, b) if is_float(a) else rest
 
 
 def floor_divide(a: V, b: V) -> V:
     rest = fmod(a, b)
-    below = _past_zero(rest, b).to(a.type[1])
+    below = _signs_differ(rest, b).to(a.type[1])
     if is_float(a):
         return select(b.eq(0), a / b, copy_sign(rint((a - rest) / b) - below, a / b))
     return select(_divisor(b).eq(b), a // _divisor(b) - below, a * b)
 
 
 def integer_power(base: V, power: V) -> V:
-    """It wraps. A negative power gives the reciprocal's whole part."""
+    """`base ** power`, wrapping on overflow. A negative power gives the reciprocal's whole part."""
     result, square = base.constant(1), base
     for bit in range(base.type.bits):
         result = select((power >> bit & 1).ne(0), result * square, result)

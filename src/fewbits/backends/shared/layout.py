@@ -8,14 +8,16 @@ from fewbits.backends.shared.values import V
 
 
 def stored_at(position: V, axes: Sequence[Sequence[tuple[V, V]]]) -> V:
-    """From the last axis on, each has (its length, its top digit's stride), and then the (size,
-    stride) of its other digits, from the lowest.
+    """The offset in storage of the element at a row-major `position`.
+
+    `axes` runs from the last axis to the first. Each lists (its length, its top digit's stride),
+    and then the (size, stride) of its other digits, from the lowest.
     """
     offset = position * 0
     for i, ((length, top), *digits) in enumerate(axes, 1):
-        index, position = (
-            (position % length, position // length) if i < len(axes) else (position,) * 2
-        )
+        index = position
+        if i < len(axes):
+            index, position = position % length, position // length
         for size, stride in digits:
             offset, index = offset + index % size * stride, index // size
         offset += index * top

@@ -9,16 +9,8 @@ from fewbits.backends.shared.decode import decode, integers
 from fewbits.backends.shared.encode import encode
 from fewbits.backends.shared.types import U8, float_type
 from fewbits.backends.shared.values import Isa, V, absolute, maximum, minimum, select
-from fewbits.formats.dtypes import (
-    E8M0,
-    FLOAT64,
-    DType,
-    Format,
-    Integer,
-    holds,
-    max_code,
-    working_format,
-)
+from fewbits.formats import dtypes
+from fewbits.formats.dtypes import E8M0, FLOAT64, DType, Format, Integer
 from fewbits.formats.rounding import Rounding
 from fewbits.formats.schemes import ScaleRule
 from fewbits.plan.calls import Cast
@@ -44,7 +36,7 @@ class Conversion(NamedTuple):
 
     @property
     def inverts(self) -> bool:
-        """Multiplying by the reciprocal of a power of two is dividing by it."""
+        """Whether to divide by multiplying by the reciprocal, which is exact for an e8m0 scale."""
         return self.divide and self.scale == E8M0
 
 
@@ -56,9 +48,10 @@ def convert(
     random: V | None,
     watch: Callable[[V, DType], None] = lambda *_: None,
 ) -> V:
-    """From codes to codes. `watch` sees any values whose NaN a format is about to lose."""
-    source, work, rounding = how.source, working_format(how.source), how.rounding
-    stays_integer = isinstance(how.out, Integer) or not holds(FLOAT64, source)
+    """Decode, scale and encode. `watch` sees the values whose NaN a format may be about to lose."""
+    source, rounding = how.source, how.rounding
+    work = dtypes.working_format(source)
+    stays_integer = isinstance(how.out, Integer) or not dtypes.holds(FLOAT64, source)
     if isinstance(source, Integer) and stays_integer and not how.scale:
         values = integers(codes, source)
     else:
@@ -74,27 +67,31 @@ def convert(
     if how.via and how.store:
         watch(values, how.via)
         codes = encode(isa, values, how.via, rounding, random)
-        values, rounding = decode(isa, codes, how.via, working_format(how.via)), how.store
-    if not how.divide:  # otherwise a NaN that the codes cannot hold is in the scale
+        values = decode(isa, codes, how.via, dtypes.working_format(how.via))
+        rounding = how.store
+    if not how.divide:  # in quantizing, a NaN that the codes cannot hold is in the scale
         watch(values, how.out)
     return encode(isa, values, how.out, rounding, random)
 
 
-def power_of_two(peaks: V, work: Format, element: Format, rule: ScaleRule) -> V:
-    """e8m0 codes for the bits of peaks. Each rule is a significand where the exponent steps up."""
+def power_of_two(absmax: V, work: Format, element: Format, rule: ScaleRule) -> V:
+    """The e8m0 scale of each block, given the bits of its absmax in `work`.
+
+    Each rule adds a constant to the mantissa, which carries into the exponent where it rounds up.
+    """
     one, places = 1 << work.mantissa_bits, work.mantissa_bits - element.mantissa_bits
     carry = {
         "floor": 0,
         "ceil": one - 1,
-        "rceil": one - 1 - (max_code(element) << places) % one,
+        "rceil": one - 1 - (dtypes.max_code(element) << places) % one,
         "even": 1 << places - 1,
     }[rule]
-    exponent = ((peaks + carry) >> work.mantissa_bits) - work.bias
+    exponent = ((absmax + carry) >> work.mantissa_bits) - work.bias
     code = maximum(minimum(exponent, 127) + (127 - element.max_exponent), 0)
-    return select(peaks.eq(0), 127, code).to(U8)
+    return select(absmax.eq(0), 127, code).to(U8)
 
 
-def fitted(isa: Isa[V], peaks: V, top: V, lowest: V | float, highest: V | float, fmt: Format) -> V:
-    """The codes of the scales that a `Fit` gives for the bits of peaks."""
-    scale = minimum(maximum(peaks.view(top.type[1]) / top, lowest), highest)
-    return encode(isa, select(peaks.eq(0), 1.0, scale), fmt, Rounding("nearest", "none"))
+def fitted(isa: Isa[V], absmax: V, top: V, lowest: V | float, highest: V | float, fmt: Format) -> V:
+    """The scale `absmax / top` of each block, clamped and encoded. `absmax` is given as bits."""
+    scale = minimum(maximum(absmax.view(top.type[1]) / top, lowest), highest)
+    return encode(isa, select(absmax.eq(0), 1.0, scale), fmt, Rounding("nearest", "none"))

@@ -1,4 +1,4 @@
-"""The optimizers' arithmetic, from the codes of some elements to their new codes."""
+"""The optimizers' arithmetic: from the codes of parameters and their state to the new codes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from fewbits.plan.calls import Role, Rule
 def step(
     isa: Isa[V], rule: Rule, codes: Mapping[Role, V], number: Callable[[str], V], index: V, key: V
 ) -> dict[Role, V]:
-    """`number` gives a field of `Rates` by name, in the rule's `work`, and `index` has 32 bits."""
+    """One optimizer step on lanes of elements. It returns the codes of each role that changes.
+
+    `number` gives a field of `Rates` by name, in the rule's `work`. `index` is the elements' 32-bit
+    row-major index, which with `key` decides stochastic rounding.
+    """
     formats, work = dict(rule.formats), rule.work
     old = {role: decode(isa, codes[role], fmt, work) for role, fmt in formats.items()}
 
@@ -37,13 +41,14 @@ def step(
     direction, new = (_adam if rule.kind == "adam" else _sgd)(rule, old, grad, number)
     if rule.decay == "decoupled":
         direction += param * number("decay")
-    fall = direction * number("lr")
+    update = direction * number("lr")
     results = {role: stored(role, values) for role, values in new.items()}
     if "compensation" not in old:
-        return results | {"param": stored("param", param - fall)}
-    owed = old["compensation"] - fall
-    results["param"] = stored("param", param + owed)
-    left = (param - decode(isa, results["param"], formats["param"], work)) + owed
+        return results | {"param": stored("param", param - update)}
+    pending = old["compensation"] - update
+    results["param"] = stored("param", param + pending)
+    # Kahan summation: keep what rounding the parameter lost, to add it in the next step.
+    left = (param - decode(isa, results["param"], formats["param"], work)) + pending
     return results | {"compensation": stored("compensation", select(is_finite(left), left, 0.0))}
 
 
@@ -71,7 +76,7 @@ def _adam(
 def _caffe2(
     isa: Isa[V], rule: Rule, old: Mapping[Role, V], number: Callable[[str], V]
 ) -> dict[Role, V]:
-    """Every operation is rounded once to `fmt`. float32 is wide enough for all but the FMAs."""
+    """Caffe2's SGD, with every operation rounded to `fmt`. Only FMAs need more than float32."""
     fmt = FLOAT32 if rule.fp32_update else dict(rule.formats)["param"]
 
     def rounded(x: V) -> V:
@@ -85,10 +90,10 @@ def _caffe2(
     decayed = fused(param, decay, grad)
     grad = select(is_finite(param), decayed, select(decay.eq(0), grad, decayed))
     kept = rounded(old["momentum"] * keep)
-    fall = momentum = fused(grad, lr, kept)
+    update = momentum = fused(grad, lr, kept)
     if rule.nesterov:
-        fall = rounded(fused(momentum, keep, momentum) - kept)
-    return {"param": param - fall, "grad": fall, "momentum": momentum}
+        update = rounded(fused(momentum, keep, momentum) - kept)
+    return {"param": param - update, "grad": update, "momentum": momentum}
 
 
 def _unrounded_fma(isa: Isa[V], a: V, b: V, c: V, fmt: Format) -> V:

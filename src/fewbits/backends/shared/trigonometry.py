@@ -1,4 +1,4 @@
-"""Circular functions of float32 values, held in float64."""
+"""Trigonometric functions of float32 values, computed in float64."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from fewbits.backends.shared.exponentials import polynomial
 from fewbits.backends.shared.types import I64
 from fewbits.backends.shared.values import Isa, V, absolute, maximum, minimum, select
 
-# A piece times a float32 is exact. Nine reach 50 bits past the worst cancellation, of 30, at 2^128.
+# Range reduction multiplies by 2/pi in pieces, each so short that its product with a float32 is
+# exact. Nine reach 50 bits past the worst cancellation, of 30 bits, for arguments up to 2^128.
 _PIECE_BITS, _PIECES = 24, 9
 
 
 @cache
 def _two_over_pi() -> list[float]:
-    """In pieces, from Machin's formula in integers."""
+    """2/pi as a sum of `_PIECES` floats, computed in integers from Machin's formula."""
     one = 1 << _PIECE_BITS * (_PIECES + 1)
 
     def arccot(n: int) -> int:
@@ -29,7 +30,7 @@ def _two_over_pi() -> list[float]:
 
 
 def _sine_and_cosine(isa: Isa[V], quarters: Iterable[V]) -> tuple[V, V]:
-    """Of the sum of these quarter turns, each of 48 bits or fewer. Whole turns drop out exactly."""
+    """sin and cos of a sum of quarter turns, each of at most 48 bits. Whole turns drop exactly."""
     quadrant = rest = None
     for part in quarters:
         part = select(part < 2.0**53, part - (part + 1.5 * 2**54 - 1.5 * 2**54), 0.0)

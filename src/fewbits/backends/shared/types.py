@@ -1,4 +1,4 @@
-"""The types of run-time values. Their text is LLVM's."""
+"""The types of run-time values. `str()` of one gives its name in LLVM IR."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a back end's language must offer for the shared arithmetic to be traced in it.
+"""The interface that a back end's language implements, so that shared code can be traced in it.
 
 Running a Python function over `Lanes` records one instruction per operator, so Python's own `for`
 and `if` unroll and specialize. Python numbers adapt to the other operand's type. Nothing is
@@ -23,13 +23,13 @@ def _operator(symbol: str, swap: bool = False) -> Callable[[V, V | float], V]:
 
 
 class Lanes(ABC):
-    """Numbers that are known only at run time. `//` and `%` truncate."""
+    """A scalar, vector or tile whose values are known only at run time. `//` and `%` truncate."""
 
     type: Type
 
     @abstractmethod
     def constant(self, number: float, element: Type | None = None) -> Self:
-        """A number in as many lanes, by default of the same type."""
+        """`number` in as many lanes as this value has, and by default in its type."""
 
     @abstractmethod
     def binary(self, symbol: str, other: Self | float, swap: bool) -> Self:
@@ -37,7 +37,7 @@ class Lanes(ABC):
 
     @abstractmethod
     def choose(self, yes: Self | float, no: Self | float) -> Self:
-        """`select`, with this mask."""
+        """`yes` in the lanes where this mask is set, and `no` in the others."""
 
     @abstractmethod
     def to(self, element: Type) -> Self:
@@ -49,11 +49,11 @@ class Lanes(ABC):
 
     @abstractmethod
     def leading_zeros(self) -> Self:
-        """Of unsigned integers that are not zero."""
+        """The count of leading zero bits in each lane, which must be unsigned and not zero."""
 
     @abstractmethod
     def sqrt(self) -> Self:
-        """Correctly rounded."""
+        """The correctly rounded square root."""
 
     @abstractmethod
     def __abs__(self) -> Self: ...
@@ -97,12 +97,12 @@ def select(condition: V, yes: V | float, no: V | float) -> V:
 
 
 def absolute(x: V) -> V:
-    """`abs`, whose own annotation forgets the type."""
+    """`abs(x)`, for the type checker: the builtin's annotation loses the type."""
     return x.__abs__()
 
 
 def minimum(a: V, b: V | float) -> V:
-    """For floats `b if b < a else a`, so a NaN in `a` passes through. `maximum` is alike."""
+    """`b if b < a else a` in each lane, so a NaN in `a` passes through, as in `maximum`."""
     return select(a.binary("<", b, True), b, a)
 
 
@@ -111,7 +111,7 @@ def maximum(a: V, b: V | float) -> V:
 
 
 class Isa(ABC, Generic[V]):
-    """The instructions that the shared arithmetic takes where a processor has them."""
+    """An instruction set: the operations for which a processor may have a faster way."""
 
     @property
     @abstractmethod
@@ -133,9 +133,9 @@ class Isa(ABC, Generic[V]):
         return minimum(maximum(integers, low), high).to(byte)
 
     def decode(self, codes: V, dtype: DType) -> V | None:
-        """Floats of any width, if there is a shorter way to them than the portable one."""
+        """Decode to floats of any width, or None if no way is faster than the portable one."""
         return None
 
     def encode(self, values: V, fmt: Format, rounding: Rounding) -> V | None:
-        """Codes, if there is a shorter way to the same bits."""
+        """Encode to the portable code's very bits, or None if there is no faster way to them."""
         return None

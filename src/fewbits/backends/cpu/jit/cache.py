@@ -48,7 +48,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    """Publish by renaming, so that racing processes see all of a file or none of it."""
+    """Store `code` by renaming a temporary file, so that other processes never see part of it."""
     with contextlib.suppress(OSError):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def write(key: str, code: bytes) -> None:
 
 
 def _prune(folder: Path) -> None:
-    """Remove the least recently used of our own files, beyond the limit."""
+    """Remove our least recently used files, until the rest fit in `LIMIT`."""
     found = []
     for entry in os.scandir(folder):
         if _OURS.fullmatch(entry.name):
@@ -72,5 +72,6 @@ def _prune(folder: Path) -> None:
                 found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     total = 0
     for _, size, path in sorted(found, reverse=True):
-        if (total := total + size) > LIMIT:
+        total += size
+        if total > LIMIT:
             Path(path).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Noticing that other processes keep our helpers off their cores, and using fewer for a while.
+"""Backing off to fewer threads while other processes keep ours off their cores.
 
 A launch ends when its last helper does. If the system has preempted that one, the caller waits
 for a whole time slice, which is milliseconds, for work that takes microseconds. No portable call
@@ -19,7 +19,7 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.5, 4.0  # seconds before all helpers are t
 
 
 class Backoff:
-    """What short launches may use. Each time that stalls add up, this takes one step down.
+    """The thread limit for short launches, which drops a step whenever stalls add up.
 
     The first step leaves torch's team, whose barriers wait even for a thread that has no task.
     Each later one halves our own workers. All is restored after a period, which doubles for as
@@ -34,7 +34,7 @@ class Backoff:
         self._period, self._until = _SHORTEST_PERIOD, float("-inf")
 
     def limit(self) -> int | None:
-        """The most threads for a short launch, which must be our own; None if there is no limit."""
+        """The most threads for a short launch, all of them our own, or None for no limit."""
         if self.is_active and monotonic() >= self._until:
             self.is_active, self._limit = False, MAX_THREADS
         return self._limit if self.is_active else None
@@ -50,9 +50,9 @@ class Backoff:
         if not on_team:
             self._limit = max(min(self._limit, thread_count()) // 2, 1)
         if not self.is_active:
-            is_relapse = now < self._until + _LONGEST_PERIOD
-            self._period = (
-                min(2 * self._period, _LONGEST_PERIOD) if is_relapse else _SHORTEST_PERIOD
-            )
+            if now < self._until + _LONGEST_PERIOD:  # the stalls came back soon
+                self._period = min(2 * self._period, _LONGEST_PERIOD)
+            else:
+                self._period = _SHORTEST_PERIOD
             self.is_active, self._until = True, now + self._period
             self._on_start(self._period)

@@ -13,18 +13,20 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
-_POLL = 0.1  # seconds: a wait misses a signal that went to another thread, and on Windows all
+# Seconds. A wait misses signals that go to another thread, and on Windows it misses all of them.
+_POLL = 0.1
 
 
 def interruptibly(work: Callable[[], _Result], cancel: Callable[[], None]) -> _Result:
-    """`work()`. If a signal's handler raises meanwhile, `cancel()` must make it return soon.
+    """Return `work()`. If a signal handler raises meanwhile, `cancel()` must end it soon.
 
     The exception is passed on only when the work has stopped, since it writes to the caller's
     arrays until then.
     """
     # The waits use plain locks, which an exception cannot leave held as it can a Future's.
     outcome: Future[_Result] = Future()
-    running, finished, is_wanted = threading.Lock(), threading.Lock(), True
+    running, finished = threading.Lock(), threading.Lock()
+    is_wanted = True
     finished.acquire()
 
     def run() -> None:

@@ -18,7 +18,7 @@ from fewbits.backends.shared.values import COMPARISONS, Lanes
 
 ValueLike: TypeAlias = "Value | int | float"
 
-# For signed integers, unsigned integers and floats.
+# Each operator's instruction for signed integers, unsigned integers and floats.
 _OPCODES = {
     "+": ("add", "add", "fadd"),
     "-": ("sub", "sub", "fsub"),
@@ -113,7 +113,7 @@ class Value(Lanes):
         self.f.do(f"store {value}, {self}, align 1")
 
     def load_where(self, mask: Value, type: Type) -> Value:
-        """Lanes that are left out are zero, and their memory is not touched."""
+        """A masked load. Lanes that are masked off are zero, and their memory is not touched."""
         operands = self, self.f.value(1, I32), mask, self.f.value(0, type)
         return self.f.external(f"llvm.masked.load.{type.suffix}.p0", type, *operands)
 
@@ -122,7 +122,7 @@ class Value(Lanes):
         self.f.external(f"llvm.masked.store.{value.type.suffix}.p0", None, *operands)
 
     def stream(self, value: Value) -> None:
-        """Store past the caches, at an address aligned to the vector, or to 64 if that is less."""
+        """A non-temporal store, at an address aligned to the lesser of its size and 64 bytes."""
         self.f.do(f"store {value}, {self}, align {min(value.type.size, 64)}, !nontemporal !0")
 
     def prefetch(self, level: Literal[1, 2] = 1) -> None:
@@ -171,7 +171,7 @@ class Function:
     """The body of one function that returns an I64, by default 0."""
 
     def __init__(self, mask_bits: int = 0) -> None:
-        self.mask_bits = mask_bits  # of the narrowest lanes that a load can leave out, or 0
+        self.mask_bits = mask_bits  # the narrowest lanes that have a masked load, or 0 for none
         self._parameters: list[Value] = []
         self._stack: list[str] = []
         self._body: list[str] = []
@@ -285,7 +285,7 @@ def _literal(number: float, type: Type) -> str:
 
 
 def unify(*operands: ValueLike) -> list[Value]:
-    """Bring operands to one type, by giving numbers a type and scalars lanes."""
+    """Bring operands to one type, by giving Python numbers a type and broadcasting scalars."""
     widest = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.type.lanes)
     values = [widest.f.value(operand, widest.type) for operand in operands]
     assert all(x.type[1] is widest.type[1] for x in values), [x.type for x in values]
@@ -325,7 +325,7 @@ def interleave(a: Value, b: Value) -> Value:
 
 
 def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Fold the upper half onto the lower until one lane is left: a fixed order of operations."""
+    """Combine a vector's halves until one lane is left, which fixes the order of operations."""
     while vector.type.lanes > 1:
         vector = combine(*vector.split(vector.type.lanes // 2))
     return vector

@@ -75,7 +75,7 @@ class Mapping:
     """
 
     def __init__(self, code: bytes, symbol: str) -> None:
-        machine = _new_machine(llvm.get_process_triple())  # which the engine will own
+        machine = _new_machine(llvm.get_process_triple())  # the engine takes ownership of it
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         # Threads may still be inside the code as the interpreter exits, and drops its objects.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))

@@ -19,7 +19,7 @@ _forked = False
 
 @cache
 def _runtime() -> ctypes.PyDLL | None:
-    """torch's extension module, through which its own copy of the runtime resolves."""
+    """torch's extension module, through which the symbols of its own OpenMP runtime resolve."""
     try:
         library = ctypes.PyDLL(imported("torch._C").__file__, mode=os.RTLD_NOLOAD)
     except (OSError, AttributeError):
@@ -47,7 +47,7 @@ def fork_team(threads: int) -> int:
 
 
 def stop_spinning(seconds: float) -> None:
-    """For this long, make torch's idle threads sleep rather than spin.
+    """Make torch's idle threads sleep rather than spin, for this many seconds.
 
     On a busy machine a spinning thread uses up its turn, and is then preempted when torch needs
     it, whereas one that wakes from sleep runs at once. libgomp reads its wait policy only when it
@@ -73,8 +73,8 @@ def stop_spinning(seconds: float) -> None:
 
 def _before_fork() -> None:
     """A team does not survive a fork. Disband one that we woke, lest torch hang in the child."""
-    if _borrowed and not _forked and hasattr(runtime := _runtime(), "omp_pause_resource_all"):
-        assert runtime is not None
+    runtime = _runtime() if _borrowed and not _forked else None
+    if runtime is not None and hasattr(runtime, "omp_pause_resource_all"):
         runtime.omp_pause_resource_all(_PAUSE_SOFT)
 
 

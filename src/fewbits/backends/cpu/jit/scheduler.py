@@ -1,4 +1,4 @@
-"""The native half of the thread pool. None of it takes the GIL.
+"""The thread pool's scheduler, as generated code that never takes the GIL.
 
 A job is a number of tasks, each a call of `task(arguments, plan, index, scratch)`. The caller and
 its helpers claim indices from one counter, so a helper that is slow to wake costs nothing: the
@@ -17,9 +17,9 @@ from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.shared.types import I32, I64, PTR, U8, U32, U64
 from fewbits.backends.shared.values import minimum, select
 
-LINE = 128  # keeps words that different cores write apart, adjacent-line prefetch included
+LINE = 128  # bytes between words that different cores write: two lines, as prefetch pairs them
 
-# A mailbox is a state, the worker's lock and the posted run.
+# Each worker has a mailbox: its state, then at these offsets its lock and the posted `_Run`.
 IDLE, ASLEEP, POSTED, WORKING = range(4)
 LOCK, RUN = 8, 16
 
@@ -33,7 +33,7 @@ _CPU_SET_BYTES = 128
 
 
 class System(Record):
-    """Addresses, which cached code cannot embed. A function that the system lacks is null."""
+    """The addresses that cached code cannot embed. A function that the system lacks is null."""
 
     drain = Field(PTR)
     mailboxes = Field(PTR)  # a shared line, then a mailbox per worker, LINE bytes apart
@@ -50,7 +50,7 @@ class System(Record):
 
 
 class JobHeader(Record):
-    """The kernel's plan follows this header."""
+    """The start of a job's record. The kernel's plan follows it in memory."""
 
     task = Field(PTR)
     tasks = Field()
@@ -78,11 +78,11 @@ class _Run(Record):
 
 _NEXT_TASK, _NEXT_THREAD, _FLAGS = LINE, LINE + 8, LINE + 16
 _WORKED = 2 * LINE  # the nanoseconds that the caller spent on tasks
-_PAUSED = 1 << 61  # as the next task
+_PAUSED = 1 << 61  # stored as the next task's index, it ends all claims
 
 
 def exit_if_cancelled(plan: Value) -> None:
-    """For a task's loop that may run for seconds: return if the job has been cancelled."""
+    """Emit a return if the job has been cancelled, for a loop that may run for seconds."""
     with plan.f.when(JobHeader(plan + -JobHeader.layout.size).is_cancelled(), rare=True):
         plan.f.exit()
 
@@ -105,7 +105,7 @@ def _pause(f: Function, target: Target) -> None:
 
 @contextmanager
 def _default_float_mode(f: Function, target: Target) -> Iterator[None]:
-    """Round to nearest and keep subnormals, whatever this thread's owner has set."""
+    """Round to nearest and keep subnormals within the block, whatever mode the thread is in."""
     if target.is_x86:
         saved, default = f.stack(U32), f.stack(U32)
         default.store(f.value(0x1F80, U32))
@@ -198,7 +198,8 @@ def launch(f: Function, target: Target) -> None:
         (run + _Run.offset_of("deadline")).store(system.time.call(0) + 1)
     busy, alone = system.mailboxes, f.variable(1)
     with f.when(threads > 1), f.when(busy.exchange_if(0, 1)):  # a second caller works alone
-        alone.value, began = f.value(0, I64), _now(f, system, threads > 1)
+        began = _now(f, system, threads > 1)
+        alone.value = f.value(0, I64)
         with f.when(system.sched_getcpu.to(I64).ne(0)):
             caller_cpu.store(system.sched_getcpu.call(returns=I32).to(I64))
         with f.when(fork_team.to(I64).ne(0)):
@@ -217,6 +218,7 @@ def launch(f: Function, target: Target) -> None:
 
 
 def _share(f: Function, target: Target, system: System, run: Value, threads: Value) -> None:
+    """Post the run to our workers, join in, and then wait for those that have started on it."""
     with f.loop(1, threads) as worker:
         mailbox = system.mailboxes + worker * LINE
         (mailbox + RUN).store(run)
