@@ -1,7 +1,8 @@
-"""A change of layout as a few strided casts.
+"""A change of layout as a few strided casts, each over a *box* of the array.
 
-Both sides cut an index into digits. If their cuts nest, then along the digits of both, each side is
-simply strided. An axis that ends inside a block makes another box for each digit that it leaves.
+Both layouts split each index into digits (see `formats/layout.py`). If their block sizes nest, then
+along the digits of both, each side is simply strided. An axis that ends inside a block needs one
+more box for each digit of its remainder.
 """
 
 from __future__ import annotations
@@ -17,34 +18,29 @@ from fewbits.plan.calls import Cast, LaidOut, Relayout, copying
 
 # For one axis, from its lowest digit up: the digit's unit, and its stride.
 Steps: TypeAlias = tuple[tuple[int, int], ...]
-# Of one axis: its first index, and its digits as (length, unit).
+# The part of one axis that a box covers: its first index, and its digits as (length, unit).
 _Piece: TypeAlias = tuple[int, list[tuple[int, int]]]
 
 
 class Box(NamedTuple):
     cast: Cast
-    source: int  # where it starts on each side
+    source: int  # the box's offset on each side
     out: int
 
 
 def steps_of(side: LaidOut) -> list[Steps]:
-    """For each logical axis."""
-    placement, found = side.placement, []
+    """The unit and stride of each digit, for each logical axis of one side."""
+    placement = side.placement
+    found = []
     for word, stride in zip(placement.words, side.spec.strides, strict=True):
         for digit in reversed(word):
             found.append((digit, stride))
             stride *= digit.length(placement.lifted)
-    return [
-        tuple(
-            sorted(
-                (d.low, stride)
-                for d, stride in found
-                if d.axis == axis and d.low < n and d.size != 1
-            )
-        )
-        or ((1, 0),)
-        for axis, n in enumerate(placement.shape, placement.first - len(placement.lifted))
-    ]
+    axes = []
+    for axis, n in enumerate(placement.shape, placement.first - len(placement.lifted)):
+        own = [(d.low, s) for d, s in found if d.axis == axis and d.low < n and d.size != 1]
+        axes.append(tuple(sorted(own)) or ((1, 0),))
+    return axes
 
 
 def _offset(steps: Steps, index: int) -> int:
@@ -60,7 +56,7 @@ def _units(*sides: Steps) -> list[int]:
 
 
 def objections(call: Relayout) -> list[str]:
-    """Why the source is not strided in any boxes."""
+    """Why the change of layout cannot be done as strided casts, if it cannot."""
     whole = View.whole(call.source.placement.shape)
     if call.view != whole:
         pairs = zip(("sizes", "strides", "offset"), call.view, whole, strict=True)
@@ -80,7 +76,7 @@ def _pieces(length: int, units: list[int]) -> Iterator[_Piece]:
 
 
 def _part(spec: Spec, steps: Sequence[Steps], pieces: Sequence[_Piece]) -> tuple[Spec, int]:
-    """One side of the box that has a piece of each axis, and where it starts."""
+    """One side's view of the box that takes these `pieces` of the axes, and its offset."""
     pairs = list(zip(steps, pieces, strict=True))
     start = sum(_offset(own, index) for own, (index, _) in pairs)
     axes = [(n, _offset(own, unit)) for own, (_, cuts) in pairs for n, unit in cuts if n > 1]
@@ -103,17 +99,17 @@ def strided_boxes(call: Relayout) -> list[Box]:
 
 
 def gathered_boxes(call: Relayout, unit: int = 1) -> list[Box]:
-    """The source's start and strides count the row-major values of its whole array, by `unit`s."""
+    """Boxes for a gather. Source offsets are row-major positions in the base, times `unit`."""
     steps = [((1, stride * unit),) for stride in call.view.strides]
     return list(_boxes(call, steps, call.view.offset * unit))
 
 
 def radices(side: LaidOut) -> list[list[tuple[int, int]]]:
-    """What takes a row-major position to a byte, for `lanes.layout.stored_at`."""
+    """The table by which `shared.layout.stored_at` maps a row-major position to a byte."""
     axes = []
     for n, steps in zip(side.placement.shape, steps_of(side), strict=True):
         sizes = [n, *(high // low for (low, _), (high, _) in pairwise(steps))]
-        axes += [list(zip(sizes, (steps[-1][1], *(s for _, s in steps[:-1])), strict=True))] * (
-            n > 1
-        )
+        strides = [steps[-1][1], *(stride for _, stride in steps[:-1])]
+        if n > 1:
+            axes.append(list(zip(sizes, strides, strict=True)))
     return axes[::-1]

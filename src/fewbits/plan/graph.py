@@ -13,10 +13,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from fewbits.caching import cached_property
 from fewbits.formats.dtypes import E8M0, FLOAT32, FLOAT64, DType, Format, Integer
 
-# "exact" works in any type. The others take only what float32 holds: "single" works in float32 or
-# float64, and "double" always in float64.
+# The type that a function is computed in. "exact" works in any. The others take only values that
+# float32 holds: "single" computes in float32 or float64, and "double" always in float64.
 Precision: TypeAlias = Literal["exact", "single", "double"]
-Reducer: TypeAlias = Literal["sum", "prod", "max"]  # "max" is of integers
+Reducer: TypeAlias = Literal["sum", "prod", "max"]  # "max" takes only integers
+StepKind: TypeAlias = Literal[
+    "input", "scalar", "constant", "index", "count", "convert", "round", "apply", "reduce", "scan"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,33 +33,22 @@ class Primitive:
 
 
 class Step(NamedTuple):
-    """A value, which is held in `work`: float32, float64, an integer type or bool.
+    """One node of a graph. Its value is held in `work`: float32, float64, an integer or bool.
 
     | kind     | detail          | the value |
     | input    | (number, dtype) | an array's element |
     | scalar   | number          | an argument, in float64 or int64 |
-    | constant | its 64 bits     | likewise |
+    | constant | its 64 bits     | a fixed number, in float64 or int64 |
     | index    |                 | the row-major index within the reduced axes, or within all |
     | count    |                 | how many elements are reduced |
     | convert  |                 | as C converts, but to bool by comparing with zero |
     | round    | (dtype, rule)   | as `cast` converts |
-    | apply    | a `Primitive`    | |
-    | reduce   | a `Reducer`     | whose partial results are combined in `work` |
+    | apply    | a `Primitive`   | that function of the operands |
+    | reduce   | a `Reducer`     | a reduction, whose partial results are combined in `work` |
     | scan     |                 | a running sum along the reduced axes |
     """
 
-    kind: Literal[
-        "input",
-        "scalar",
-        "constant",
-        "index",
-        "count",
-        "convert",
-        "round",
-        "apply",
-        "reduce",
-        "scan",
-    ]
+    kind: StepKind
     work: DType
     operands: tuple[int, ...] = ()
     detail: Any = None
@@ -65,7 +57,7 @@ class Step(NamedTuple):
 class Output(NamedTuple):
     step: int
     dtype: DType
-    closing: bool = False  # whether it has one element for all those that are reduced
+    closing: bool = False  # whether it has the reduced shape, with one element for each reduction
 
 
 def work_of(dtype: DType) -> DType:
@@ -100,14 +92,14 @@ class Graph:
         return [self.steps[i].detail for i in self.numbers("constant")]
 
     def without_constants(self) -> Graph:
-        """With scalars in their place, numbered in order, so that one kernel serves any values."""
+        """The graph with a scalar for each constant, in order, so one kernel serves any values."""
         steps = list(self.steps)
         for position, i in enumerate(self.numbers("constant")):
             steps[i] = steps[i]._replace(kind="scalar", detail=position)
         return Graph(tuple(steps), self.outputs)
 
     def needed(self, roots: Iterable[int], known: Collection[int] = ()) -> list[int]:
-        """In order, the steps to evaluate for these in one pass, in which reductions are given."""
+        """The steps that `roots` need, in order. It looks past no `known` step or reduction."""
         wanted = set(roots)
         for i in reversed(range(len(self.steps))):
             if i in wanted and i not in known and self.steps[i].kind != "reduce":
@@ -115,7 +107,7 @@ class Graph:
         return sorted(wanted.difference(known))
 
     def steady(self, roots: Iterable[int], inputs: Collection[int] = ()) -> list[int]:
-        """Those of the needed steps that follow from numbers, reductions and these inputs alone."""
+        """The loop-invariant steps that `roots` need, given that these `inputs` do not vary."""
         found: list[int] = []
         for i in self.needed(roots):
             kind, _, operands, detail = self.steps[i]
@@ -126,12 +118,11 @@ class Graph:
 
     @cached_property
     def passes(self) -> list[list[int]]:
-        """The reductions, in groups that each need only the groups before."""
+        """The reductions, grouped by pass. Each group depends only on the groups before it."""
         depths: list[int] = []
         for step in self.steps:
-            depths.append(
-                max((depths[i] for i in step.operands), default=0) + (step.kind == "reduce")
-            )
+            below = max((depths[i] for i in step.operands), default=0)
+            depths.append(below + 1 if step.kind == "reduce" else below)
         reductions = self.numbers("reduce")
         return [[i for i in reductions if depths[i] == d] for d in range(1, max(depths) + 1)]
 
@@ -141,7 +132,7 @@ class Graph:
 
     @cached_property
     def is_lone_function(self) -> bool:
-        """Whether it is one function of an input of 16 bits or fewer, and needs float64."""
+        """Whether the graph is one function of an input of 16 bits or fewer, needing float64."""
         first, *rest = (step for step in self.steps if step.kind != "convert")
         narrow = first.kind == "input" and first.detail[1].bits <= 16
         has_huge_squares = narrow and first.detail[1] == E8M0
@@ -150,13 +141,13 @@ class Graph:
 
     @property
     def lacking_nan(self) -> DType:
-        """The first format that it narrows to which has no NaN."""
+        """The first format without a NaN that the graph narrows to."""
         casts = (self.steps[i].detail[0] for i in self.numbers("round"))
         dtypes = (*casts, *(output.dtype for output in self.outputs))
         return next(dtype for dtype in dtypes if isinstance(dtype, Format) and not dtype.has_nan)
 
     def objections(self) -> list[str]:
-        """Why a kernel that is built on `lanes` would refuse it."""
+        """Why the CPU and GPU kernels refuse the graph: they approximate only to float32."""
         doubles = (s for s in self.approximations if self.steps[s.operands[0]].work == FLOAT64)
         names = dict.fromkeys(step.detail.name for step in doubles)
         return [f"its {name} is accurate only to float32" for name in names]

@@ -13,9 +13,9 @@ from fewbits.formats.layout import Shape
 from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Cast, Evaluate
 
-LARGE = 1 << 16  # elements, from which a better order is worth compiling kernels for
+LARGE = 1 << 16  # elements, from which a better order is worth compiling more kernels for
 _SHORT = 8  # an axis with fewer elements is not worth running along
-_LONG = 512  # a row whose own overhead no longer counts
+_LONG = 512  # elements in a row, from which the cost of starting it no longer counts
 
 
 class Axis(NamedTuple):
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Axes in the order to visit them, with each operand's strides. The rank is at least 2."""
+    """A loop nest: two or more axes, outermost first, with each operand's strides along them."""
 
     shape: Shape
     strides: tuple[Shape, ...]
@@ -39,7 +39,7 @@ class Walk(NamedTuple):
 
 
 def _block_walk(shape: Shape, strides: list[Shape], block: Shape, may_turn: bool = True) -> Walk:
-    """Pad to rank 2, and run along the rows unless they are much too short."""
+    """A walk of rank 2 or more. With `may_turn`, very short rows swap with taller columns."""
     pad = max(0, 2 - len(shape))
     walk = Walk((1,) * pad + shape, tuple((0,) * pad + s for s in strides), (1,) * pad + block)
     *batch, rows, columns = range(len(walk.shape))
@@ -48,7 +48,7 @@ def _block_walk(shape: Shape, strides: list[Shape], block: Shape, may_turn: bool
 
 
 def merged(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> list[Axis]:
-    """These axes in this order, as few as possible."""
+    """The axes listed in `order`, less those of length 1, merged wherever all strides allow."""
     axes: list[Axis] = []
     for axis in order:
         length, steps = shape[axis], tuple(s[axis] for s in strides)
@@ -60,7 +60,7 @@ def merged(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> list
 
 
 def _plain_walk(shape: Shape, strides: list[Shape], source: int = 0, out: int = 1) -> Walk:
-    """Follow the output through memory."""
+    """A walk that follows operand `out` through memory."""
     axes = merged(shape, strides, sorted(range(len(shape)), key=lambda i: -abs(strides[out][i])))
     # The rows of a tile run along the source's densest remaining axis.
     axes[:-1] = sorted(axes[:-1], key=lambda axis: -abs(axis.strides[source]))
@@ -69,24 +69,25 @@ def _plain_walk(shape: Shape, strides: list[Shape], source: int = 0, out: int = 
 
 
 def walk_of(call: Cast) -> Walk:
-    """The operands are the source, the output, the grid of scales and the logical index."""
+    """A cast's walk. Its operands are the source, output, scale grid and row-major index."""
     shape, source, out = call.source.shape, call.source.strides, call.out.strides
     nothing = (0,) * len(shape)
     index = contiguous(UINT8, shape).strides if call.rounding.mode == "stochastic" else nothing
     if call.scales is None:
         return _plain_walk(shape, [source, out, nothing, index])
     may_turn = not (call.sub_byte_source or call.sub_byte_out)
-    return _block_walk(
-        shape, [source, out, call.scales.grid.strides, index], call.scales.block, may_turn
-    )
+    grid, block = call.scales
+    return _block_walk(shape, [source, out, grid.strides, index], block, may_turn)
 
 
 def with_long_rows(call: Cast) -> Cast:
-    """Many short rows of a scaled cast as fewer, longer ones, while blocks and strides allow."""
+    """A scaled cast with its short rows joined into longer ones, while blocks and strides allow."""
     if call.scales is None or len(call.source.shape) < 2 or call.work < LARGE:
         return call
-    (*outer, rows, columns), (grid, (*blocks, height, width)) = call.source.shape, call.scales
-    width, shape = min(width, columns), (*outer, rows * columns)
+    *outer, rows, columns = call.source.shape
+    grid, (*blocks, height, width) = call.scales
+    width = min(width, columns)
+    shape = (*outer, rows * columns)
     if height >= rows and width == columns:
         width, count, step = WHOLE, 1, 0
     elif height == 1 and not columns % width:
@@ -107,17 +108,17 @@ def with_long_rows(call: Cast) -> Cast:
 
 
 def step_walk(specs: Sequence[Spec]) -> Walk:
-    """The operands are a parameter, its gradient, its state and the logical index."""
+    """An optimizer's walk. Its operands are the parameter, gradient, state and row-major index."""
     shape = specs[0].shape
     return _plain_walk(shape, [*(x.strides for x in specs), contiguous(UINT8, shape).strides], 1, 0)
 
 
 def _strides_of(call: Evaluate) -> list[Shape]:
-    """Of the inputs, the outputs and the index."""
+    """The strides of each input, of each output, and last of the index, 0 if that is unused."""
     lengths = tuple(call.shape[axis] for axis in call.axes)
     steps = dict(zip(call.axes, contiguous(UINT8, lengths).strides, strict=True))
     is_used = bool(call.graph.numbers("index"))
-    index = tuple(steps.get(axis, 0) * is_used for axis in range(len(call.shape)))
+    index = tuple(steps.get(axis, 0) if is_used else 0 for axis in range(len(call.shape)))
     return [*(spec.broadcast_to(call.shape).strides for spec in call.inputs + call.outputs), index]
 
 
@@ -126,7 +127,7 @@ def _largest(specs: Sequence[Spec]) -> int:
 
 
 def map_walk(call: Evaluate) -> tuple[Walk, int]:
-    """For a graph with no reduction. Also the operand that is hardest to follow."""
+    """An elementwise graph's walk, and the first operand strided along it (else the output)."""
     specs, strides = call.inputs + call.outputs, _strides_of(call)
     out = len(call.inputs) + _largest(call.outputs)
     steps = [s[-1] for s in _plain_walk(call.shape, strides, out, out).strides]
@@ -135,7 +136,7 @@ def map_walk(call: Evaluate) -> tuple[Walk, int]:
 
 
 class Fold(NamedTuple):
-    """The axes of a reduction, in the order to visit them. There is at least one of each kind."""
+    """A reduction's loop nest: its kept and reduced axes, at least one of each, outermost first."""
 
     kept: list[Axis]
     reduced: list[Axis]
@@ -143,7 +144,7 @@ class Fold(NamedTuple):
 
 
 def fold_of(call: Evaluate, closing_cost: int = 1) -> Fold:
-    """To be worth running along, a reduced axis must be `closing_cost` times as long."""
+    """A reduction's loops. A reduced axis counts as `closing_cost` times shorter than it is."""
     specs, strides = call.inputs + call.outputs, _strides_of(call)
     lead, nothing = _largest(specs), (0,) * len(strides)
     order = sorted(range(len(call.shape)), key=lambda i: -abs(strides[lead][i] or 1 << 62))

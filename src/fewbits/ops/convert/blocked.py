@@ -23,10 +23,9 @@ _STATE_VERSION = 1
 
 
 def _integers(what: str, given: Any) -> Shape:
+    items = given[0] if len(given) == 1 and np.iterable(given[0]) else given
     try:
-        return tuple(
-            map(operator.index, given[0] if len(given) == 1 and np.iterable(given[0]) else given)
-        )
+        return tuple(map(operator.index, items))
     except TypeError:
         raise TypeError(f"Blocked: {what} must be integers, and not {given!r}.") from None
 
@@ -49,8 +48,10 @@ class Blocked:
     """
 
     def __init__(self, storage: Array, layout: str | int | Layout, shape: Shape) -> None:
-        buffer, self._layout = as_buffer("Blocked", storage), resolve_layout("Blocked", layout)
-        spec, self._whole = buffer.spec, checked_shape("Blocked", shape)
+        buffer = as_buffer("Blocked", storage)
+        spec = buffer.spec
+        self._layout = resolve_layout("Blocked", layout)
+        self._whole = checked_shape("Blocked", shape)
         stored = Placement.of("Blocked", self._layout, self._whole, spec.dtype.itemsize).stored
         if math.prod(stored) != spec.size:
             raise ValueError(
@@ -58,16 +59,10 @@ class Blocked:
                 f"{self._layout.name} takes {math.prod(stored)}, of shape {stored}. View raw bytes "
                 "in their dtype first."
             )
-        is_flat = (
-            spec.broadcast_to(spec.shape).strides
-            == contiguous(spec.dtype, spec.shape).broadcast_to(spec.shape).strides
-        )
-        if (
-            spec.shape != stored
-            and spec.size
-            and (len(spec.shape) == len(stored) or not is_flat)
-            and self._layout != ND
-        ):
+        flat = contiguous(spec.dtype, spec.shape).broadcast_to(spec.shape)
+        is_flat = spec.broadcast_to(spec.shape).strides == flat.strides
+        may_reshape = self._layout == ND or (is_flat and len(spec.shape) != len(stored))
+        if spec.shape != stored and spec.size and not may_reshape:
             raise ValueError(
                 f"Blocked: storage has shape {spec.shape}, but {self._layout.name} takes {stored}. "
                 "If its elements are in the right order, pass storage.ravel()."
@@ -103,21 +98,21 @@ class Blocked:
 
     @property
     def base(self) -> Blocked | None:
-        """What the storage describes, if this is a view that differs from that."""
+        """The whole array that the storage holds, or None unless this is another view of it."""
         whole = View.whole(self._whole)
-        return None if self._view == whole else self._seen(whole)
+        return None if self._view == whole else self._with_view(whole)
 
     def __repr__(self) -> str:
-        base = f", a view of {self._whole}" * (self.base is not None)
+        base = "" if self.base is None else f", a view of {self._whole}"
         return f"Blocked(shape={self.shape}, {self.dtype}, {self._layout.name}{base})"
 
-    def _seen(self, view: View) -> Blocked:
+    def _with_view(self, view: View) -> Blocked:
         other = object.__new__(Blocked)
         vars(other).update(vars(self), _view=view)
         return other
 
     def __getitem__(self, key: Any) -> Blocked:
-        return self._seen(self._view.indexed(key if isinstance(key, tuple) else (key,)))
+        return self._with_view(self._view.indexed(key if isinstance(key, tuple) else (key,)))
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("Blocked: it is not an array. Call from_layout, or take its .storage.")
@@ -125,32 +120,31 @@ class Blocked:
     __iter__ = __array__
 
     def reshape(self, *shape: Any) -> Blocked:
-        """One length may be -1. Where NumPy would copy, the result is a copy in ND."""
+        """Reshape as NumPy does. Where NumPy would copy, the result is a copy in the ND layout."""
         asked, size = _integers("a shape", shape), math.prod(self.shape)
         known = math.prod(n for n in asked if n != -1)
-        lengths = [
-            size // known if n == -1 and known and asked.count(-1) == 1 else n for n in asked
-        ]
+        can_infer = known and asked.count(-1) == 1
+        lengths = [size // known if n == -1 and can_infer else n for n in asked]
         if min(lengths, default=0) < 0 or math.prod(lengths) != size:
             raise ValueError(f"Blocked: cannot reshape {self.shape} to {asked}.")
         if view := self._view.reshaped(lengths):
-            return self._seen(view)
+            return self._with_view(view)
         with dispatch.same_back_end():
             return Blocked(from_layout(self), ND, tuple(lengths))
 
     def transpose(self, *axes: Any) -> Blocked:
-        """As in NumPy: the axes in this order, or else reversed."""
+        """A view with the axes in this order, or reversed if none are given."""
         order = _integers("axes", axes) or tuple(reversed(range(self.ndim)))
         if sorted(i + self.ndim * (i < 0) for i in order) != list(range(self.ndim)):
             raise ValueError(f"Blocked: {order} is not an order of all the axes of {self.shape}.")
-        return self._seen(self._view.permuted(order))
+        return self._with_view(self._view.permuted(order))
 
     @property
     def T(self) -> Blocked:
         return self.transpose()
 
     def as_strided(self, shape: Shape, strides: Shape, offset: int | None = None) -> Blocked:
-        """As in torch: in elements of the base's row-major values, from this view's first."""
+        """A view as in torch, counting the base's row-major values. `offset` defaults to ours."""
         shape, strides = checked_shape("Blocked", shape), _integers("strides", [strides])
         (start,) = _integers("an offset", [self._view.offset if offset is None else offset])
         size = math.prod(self._whole)
@@ -159,7 +153,7 @@ class Blocked:
                 f"Blocked: the shape {shape} with strides {strides} from offset {start} must stay "
                 f"within the {size} values of {self._whole}, and have a stride for each axis."
             )
-        return self._seen(view)
+        return self._with_view(view)
 
     def __getstate__(self) -> dict[str, Any]:
         storage = transfers.fetch("pickle", self._storage)
@@ -178,13 +172,15 @@ class Blocked:
 
 
 def description(b: Blocked) -> dict[str, Any]:
-    """All but the storage, as JSON would hold it."""
+    """A `Blocked`'s layout, shape and view as plain data, for a pickle or a file's header."""
     view = {} if b.base is None else {"view": b._view._asdict()}
     return {"layout": b.layout.__getstate__(), "shape": b._whole, **view}
 
 
 def described(storage: Array, state: dict[str, Any]) -> Blocked:
-    (layout := object.__new__(Layout)).__setstate__(state["layout"])
+    """The `Blocked` over `storage` that has this `description`."""
+    layout = object.__new__(Layout)
+    layout.__setstate__(state["layout"])
     whole = Blocked(storage, layout, state["shape"])
     return whole.as_strided(**state["view"]) if "view" in state else whole
 
@@ -208,10 +204,8 @@ def to_layout(x: Array, layout: str | int | Layout, *, dtype: object = None) -> 
     (Blocked(shape=(17, 33), float16, FRACTAL_NZ), (3, 2, 16, 16))
     """
     source, record = _source("to_layout", x), resolve_layout("to_layout", layout)
-    storage = relayout(
-        "to_layout", source, record, None if dtype is None else resolve("to_layout", dtype)
-    )
-    return Blocked(storage, record, source.view.shape)
+    fmt = None if dtype is None else resolve("to_layout", dtype)
+    return Blocked(relayout("to_layout", source, record, fmt), record, source.view.shape)
 
 
 def from_layout(b: Blocked, *, dtype: object = None) -> Array:
@@ -230,7 +224,7 @@ def from_layout(b: Blocked, *, dtype: object = None) -> Array:
 
 
 def plain_buffer(operation: str, b: Blocked) -> Buffer:
-    """A row-major copy for another operation to read. If that is only explained, none is made."""
+    """A row-major copy of `b` for another operation to read. Under `explain` none is made."""
     source = _source(operation, b)
     if dispatch.is_asking():
         spec = source.storage.spec

@@ -7,16 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits.arrays import transfers
-from fewbits.arrays.buffers import (
-    Array,
-    Buffer,
-    as_buffer,
-    as_integers,
-    as_numpy,
-    require_storable,
-    wrap,
-)
+from fewbits.arrays import buffers, transfers
+from fewbits.arrays.buffers import Array, Buffer, as_buffer, as_numpy
 from fewbits.arrays.libraries import library_of
 from fewbits.arrays.quantized import Quantized, with_arrays
 
@@ -75,7 +67,7 @@ def to_torch(x: Array) -> Array:
     except ImportError as error:
         raise ImportError("to_torch: torch is not installed. Install fewbits[torch].") from error
     buffer = _shared("to_torch", x)
-    spec = require_storable("to_torch", replace(buffer.spec, library="torch"))
+    spec = buffers.require_storable("to_torch", replace(buffer.spec, library="torch"))
     strides = spec.broadcast_to(spec.shape).strides
     if not spec.size:
         return transfers.place(transfers.fetch("to_torch", x).copy(), "torch", spec.device)
@@ -87,9 +79,8 @@ def to_torch(x: Array) -> Array:
         )
     array = buffer.owner
     if spec.on_gpu:
-        return torch.from_dlpack(as_integers(array)).view(spec.native_dtype)
+        return torch.from_dlpack(buffers.as_integers(array)).view(spec.native_dtype)
     if min(spec.strides, default=0) < 0:  # on an axis of length 1, where it means nothing
-        array = np.lib.stride_tricks.as_strided(
-            array.view(f"u{array.itemsize}"), strides=strides
-        ).view(array.dtype)
-    return wrap(array, "torch")
+        codes = array.view(f"u{array.itemsize}")
+        array = np.lib.stride_tricks.as_strided(codes, strides=strides).view(array.dtype)
+    return buffers.wrap(array, "torch")

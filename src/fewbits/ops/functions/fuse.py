@@ -63,10 +63,8 @@ class FusedValue(Traced):
     __mul__ = __rmul__ = _operator(ufuncs.multiply)
     __sub__, __rsub__ = _operator(ufuncs.subtract), _operator(ufuncs.subtract, True)
     __truediv__, __rtruediv__ = _operator(ufuncs.divide), _operator(ufuncs.divide, True)
-    __floordiv__, __rfloordiv__ = (
-        _operator(ufuncs.floor_divide),
-        _operator(ufuncs.floor_divide, True),
-    )
+    __floordiv__ = _operator(ufuncs.floor_divide)
+    __rfloordiv__ = _operator(ufuncs.floor_divide, True)
     __mod__, __rmod__ = _operator(ufuncs.remainder), _operator(ufuncs.remainder, True)
     __divmod__, __rdivmod__ = _operator(ufuncs.divmod), _operator(ufuncs.divmod, True)
     __rpow__ = _operator(ufuncs.power, True)
@@ -78,24 +76,19 @@ class FusedValue(Traced):
     __or__ = __ror__ = _on_booleans(ufuncs.logical_or)
     __xor__ = __rxor__ = _on_booleans(ufuncs.logical_xor)
     __invert__ = _on_booleans(ufuncs.logical_not)
-    clip, cumsum, argmin, argmax = (
-        ufuncs.clip,
-        reductions.cumsum,
-        reductions.argmin,
-        reductions.argmax,
-    )
-    sum, prod, mean, var, std = (
-        getattr(reductions, name) for name in ("sum", "prod", "mean", "var", "std")
-    )
+    clip, cumsum = ufuncs.clip, reductions.cumsum
+    argmin, argmax = reductions.argmin, reductions.argmax
+    sum, prod, mean = reductions.sum, reductions.prod, reductions.mean
+    var, std = reductions.var, reductions.std
     min, max, any, all = reductions.min, reductions.max, reductions.any, reductions.all
 
     def __pow__(self, power: Any) -> Any:
-        if type(power) is int and power in (2, 3):  # far quicker, and as exact as need be
+        if type(power) is int and power in (2, 3):  # far faster than pow, and accurate enough
             return ufuncs.square(self) if power == 2 else ufuncs.square(self) * self
         return ufuncs.power(self, power)
 
     def astype(self, dtype: object) -> Any:
-        """`cast`, but as in NumPy an integer type drops the fraction."""
+        """Convert as `cast` does, except that an integer type drops the fraction, as in NumPy."""
         is_float = isinstance(resolve(self.recorder.name, dtype), Format)
         return cast(self, dtype, rounding="nearest" if is_float else "toward_zero")
 
@@ -142,23 +135,16 @@ class FusedValue(Traced):
 
 
 def _is_traced(x: object) -> bool:
-    """Flags, text, tuples and the like are constants."""
-    if isinstance(x, bool):
-        return False
-    return (
-        isinstance(x, Traced | int | float | list | np.generic | np.ndarray)
-        or library_of(x) != "numpy"
-    )
+    """Whether an argument becomes a stand-in. Booleans, text and tuples stay constants."""
+    is_numeric = isinstance(x, Traced | int | float | list | np.generic | np.ndarray)
+    return not isinstance(x, bool) and (is_numeric or library_of(x) != "numpy")
 
 
 def _is_constant(x: object) -> bool:
     if isinstance(x, tuple):
         return all(map(_is_constant, x))
-    return (
-        isinstance(x, Hashable)
-        and not isinstance(x, Quantized | Packed)
-        and library_of(x) == "numpy"
-    )
+    is_array = isinstance(x, Quantized | Packed) or library_of(x) != "numpy"
+    return isinstance(x, Hashable) and not is_array
 
 
 def _called(*arguments: Any) -> Any:
@@ -169,7 +155,7 @@ def _called(*arguments: Any) -> Any:
 
 
 def _weakly_referable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Plans refer to a function weakly, so that it goes, with all that it has captured."""
+    """`function`, wrapped if need be: plans hold it weakly, so as not to keep it alive."""
     try:
         weakref.ref(function)
     except TypeError:
@@ -214,7 +200,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
                 )
         if not traced:
             raise TypeError(f"{name}: got no array or number, but a fused function needs one.")
-        # 1 and 1.0 are equal, but give other graphs.
+        # The repr is part of the key, since 1 and 1.0 are equal but give different graphs.
         layout = tuple((key, () if _is_traced(x) else (x, repr(x))) for key, x in items)
         recipe = Traceable(name, _called, (weakref.ref(held), layout), FusedValue)
         # A constant could refer to the function, and would then keep its own plan for ever.
@@ -224,10 +210,9 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def activation_graph(operation: str, function: Callable[..., Any], work: Format) -> Graph:
-    """An elementwise function of one value, from and to `work`."""
-    recorder, values, several = trace(
-        Traceable(operation, function, stand_in=FusedValue), [Spec(work, (), ())]
-    )
+    """Trace a product's activation: an elementwise function of one value, from and to `work`."""
+    recipe = Traceable(operation, function, stand_in=FusedValue)
+    recorder, values, several = trace(recipe, [Spec(work, (), ())])
     if several or recorder.swept:
         raise ValueError(f"{operation}: the activation must be elementwise, and have one result.")
     return pruned(recorder.steps, [Output(values[0].held_in(work).number, work)])[0]

@@ -1,4 +1,4 @@
-"""Reductions, and the functions that are made of them. Each is a graph of a few primitives.
+"""Reductions, and the functions built on them. Each is traced into a few primitives.
 
 This module's own `sum`, `min`, `max`, `any` and `all` hide Python's.
 """
@@ -27,8 +27,8 @@ from fewbits.plan.graph import Primitive, Step, work_of
 
 Axes: TypeAlias = int | Sequence[int] | None
 
-# Between floats and integers of the same order, so that one reducer serves both. The least and the
-# greatest integer stand for NaNs.
+# A float's *key* is an integer that sorts as the float does, so one integer `max` serves for both.
+# The least and the greatest keys are NaNs.
 _TO_KEY = Primitive(
     "key",
     lambda x: reference.flip_negatives(x.view(f"i{x.itemsize}")),
@@ -43,8 +43,8 @@ _INVERT = Primitive("invert", np.invert, lambda _, x: ~x)
 _DECAY = Primitive("exp", np.exp, exponentials.decay, "single")
 
 
-def _floated(x: Traced, work: DType | None = None) -> Traced:
-    """As the type that a sum of such floats has."""
+def _as_float(x: Traced, work: DType | None = None) -> Traced:
+    """`x` as a float that is held in `work`, and typed as a sum of such floats is."""
     fmt = as_float(x.kind.dtype)
     return x.held_in(work or work_of(fmt)).typed(of_sum(fmt))
 
@@ -58,43 +58,44 @@ def _summand(x: Traced, asked: DType | None, wide: bool = False) -> Traced:
 
 
 def _total(x: Traced, axis: Axes) -> Traced:
-    """Floats are held in float64 from here on."""
+    """The sum along `axis`. That of floats is held in float64."""
     return x.recorder.reduce("sum", x, axis, FLOAT64 if isinstance(x.work, Format) else x.work)
 
 
-def _without_nan(x: Traced, skips: bool, instead: Any) -> Any:
-    return u.where(u.isnan(x), instead, x) if skips and isinstance(x.work, Format) else x
+def _without_nan(x: Traced, skip_nan: bool, instead: Any) -> Any:
+    return u.where(u.isnan(x), instead, x) if skip_nan and isinstance(x.work, Format) else x
 
 
-def _count(x: Traced, axis: Axes, skips: bool) -> Traced:
-    """As a weak number, so that it changes no type."""
+def _count(x: Traced, axis: Axes, skip_nan: bool) -> Traced:
+    """How many values are reduced, as a weak number, so that it changes no result's type."""
     count = x.recorder.leaf(Step("count", INT64), Kind(INT64, weak=True))
-    if skips:
+    if skip_nan:
         count = _total(u.logical_not(u.isnan(x)).held_in(INT64), axis)
         count.kind = Kind(INT64, weak=True)
     return count
 
 
-def _sum(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Traced:
-    return _total(_without_nan(_summand(x, asked), skips, 0), axis)
+def _sum(x: Traced, axis: Axes, skip_nan: bool, asked: DType | None) -> Traced:
+    return _total(_without_nan(_summand(x, asked), skip_nan, 0), axis)
 
 
-def _prod(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Traced:
+def _prod(x: Traced, axis: Axes, skip_nan: bool, asked: DType | None) -> Traced:
     x = _summand(x, asked, wide=True)
-    return x.recorder.reduce("prod", _without_nan(x, skips, 1), axis, x.work)
+    return x.recorder.reduce("prod", _without_nan(x, skip_nan, 1), axis, x.work)
 
 
-def _mean(x: Traced, axis: Axes, skips: bool, asked: DType | None) -> Any:
-    x = _floated(x, FLOAT64 if asked == FLOAT64 else None)
-    return u.divide(_total(_without_nan(x, skips, 0), axis), _count(x, axis, skips))
+def _mean(x: Traced, axis: Axes, skip_nan: bool, asked: DType | None) -> Any:
+    x = _as_float(x, FLOAT64 if asked == FLOAT64 else None)
+    return u.divide(_total(_without_nan(x, skip_nan, 0), axis), _count(x, axis, skip_nan))
 
 
-def _var(x: Traced, ddof: Traced, axis: Axes, skips: bool) -> Any:
-    """In two passes, and in float64, where no square overflows."""
-    x = _floated(x, FLOAT64)
-    squares = u.square(u.subtract(x, _mean(x, axis, skips, FLOAT64)))
-    squares = u.where(u.isnan(x), 0, squares) if skips else squares
-    return u.divide(_total(squares, axis), u.maximum(u.subtract(_count(x, axis, skips), ddof), 0))
+def _var(x: Traced, ddof: Traced, axis: Axes, skip_nan: bool) -> Any:
+    """The variance, in two passes and in float64, where no square overflows."""
+    x = _as_float(x, FLOAT64)
+    squares = u.square(u.subtract(x, _mean(x, axis, skip_nan, FLOAT64)))
+    squares = u.where(u.isnan(x), 0, squares) if skip_nan else squares
+    total = _total(squares, axis)
+    return u.divide(total, u.maximum(u.subtract(_count(x, axis, skip_nan), ddof), 0))
 
 
 def _std(*arguments: Any) -> Any:
@@ -102,42 +103,42 @@ def _std(*arguments: Any) -> Any:
 
 
 def _largest(x: Traced, axis: Axes, nan: str = "any", least: bool = False) -> Traced:
-    """NaN `wins`, `loses`, or may do either. It may be of nothing, and is then the lowest key."""
+    """The maximum along `axis`, or with `least` the minimum, found on integer keys.
+
+    `nan` says whether a NaN "wins", "loses", or may do either. An empty axis gives the lowest key.
+    """
     recorder, kind, work = x.recorder, x.kind, x.work
     integer = INT32 if work.bits < 32 or work == FLOAT32 else INT64 if work == FLOAT64 else work
     assert isinstance(integer, Integer)
-    key = (
-        recorder.apply(_TO_KEY, Kind(integer), [x], integer)
-        if isinstance(work, Format)
-        else x.held_in(integer).typed(integer)
-    )
+    if isinstance(work, Format):
+        key = recorder.apply(_TO_KEY, Kind(integer), [x], integer)
+    else:
+        key = x.held_in(integer).typed(integer)
     key = recorder.apply(_INVERT, key.kind, [key]) if least else key
     if isinstance(work, Format) and nan != "any":
         key = u.where(u.isnan(x), integer.max if nan == "wins" else integer.min, key)
     key = recorder.reduce("max", key, axis, integer)
     key = recorder.apply(_INVERT, key.kind, [key]) if least else key
-    return (
-        recorder.apply(_FROM_KEY, kind, [key], work)
-        if isinstance(work, Format)
-        else key.held_in(work).typed(kind.dtype)
-    )
+    if isinstance(work, Format):
+        return recorder.apply(_FROM_KEY, kind, [key], work)
+    return key.held_in(work).typed(kind.dtype)
 
 
-def _extreme(x: Traced, axis: Axes, skips: bool, least: bool) -> Traced:
+def _extreme(x: Traced, axis: Axes, skip_nan: bool, least: bool) -> Traced:
     if 0 in x.recorder.sweep(x, axis):
         raise ValueError(
             f"{x.recorder.name}: the array has shape {x.shape}, so there is nothing to choose from "
             f"along axis={axis}. Check for an empty array first."
         )
-    return _largest(x, axis, "loses" if skips else "wins", least)
+    return _largest(x, axis, "loses" if skip_nan else "wins", least)
 
 
-def _position(x: Traced, axis: Axes, skips: bool, least: bool) -> Any:
-    hits = u.equal(x, _extreme(x, axis, skips, least))
-    hits = hits if skips else u.logical_or(hits, u.isnan(x))
+def _arg_extreme(x: Traced, axis: Axes, skip_nan: bool, least: bool) -> Any:
+    hits = u.equal(x, _extreme(x, axis, skip_nan, least))
+    hits = hits if skip_nan else u.logical_or(hits, u.isnan(x))
     index = x.recorder.leaf(Step("index", INT64), Kind(INT64), x.extent)
     first = _largest(u.where(hits, index, INT64.max), axis, least=True)
-    return u.where(u.equal(first, INT64.max), -1, first) if skips else first
+    return u.where(u.equal(first, INT64.max), -1, first) if skip_nan else first
 
 
 def _any(x: Traced, axis: Axes, negated: bool) -> Any:
@@ -146,54 +147,51 @@ def _any(x: Traced, axis: Axes, negated: bool) -> Any:
 
 
 def _norm(x: Traced, axis: Axes, order: float) -> Any:
-    size = u.absolute(_floated(x, FLOAT64))
+    size = u.absolute(_as_float(x, FLOAT64))
     if order == math.inf:
-        return (
-            _largest(size, axis, "wins")
-            if 0 not in x.recorder.sweep(x, axis)
-            else _total(size, axis)
-        )
+        is_empty = 0 in x.recorder.sweep(x, axis)
+        return _total(size, axis) if is_empty else _largest(size, axis, "wins")
     if order == 2:
         return u.sqrt(_total(u.square(size), axis))
-    return _total(
-        size if order else u.not_equal(x, 0).held_in(FLOAT64).typed(size.kind.dtype), axis
-    )
+    terms = size if order else u.not_equal(x, 0).held_in(FLOAT64).typed(size.kind.dtype)
+    return _total(terms, axis)
 
 
-def _shifted(x: Traced, axis: Axes, nan: str = "any") -> tuple[Traced, Traced, Traced]:
-    """The largest value, the exponentials of the others less that, and their sum."""
-    peak = _largest(x, axis, nan)
-    powers = x.recorder.apply(_DECAY, x.kind, [u.subtract(x, peak)])
-    return peak, powers, _total(powers, axis).held_in(x.work)
+def _softmax_parts(x: Traced, axis: Axes, nan: str = "any") -> tuple[Traced, Traced, Traced]:
+    """The maximum along `axis`, `exp(x - maximum)`, and the sum of those exponentials."""
+    row_max = _largest(x, axis, nan)
+    powers = x.recorder.apply(_DECAY, x.kind, [u.subtract(x, row_max)])
+    return row_max, powers, _total(powers, axis).held_in(x.work)
 
 
 def _logsumexp(x: Traced, axis: Axes) -> Any:
-    x = _floated(x)
+    x = _as_float(x)
     if 0 in x.recorder.sweep(x, axis):
         return u.log(_total(x, axis).held_in(x.work))
-    peak, _, total = _shifted(x, axis, "wins")
-    return u.where(u.isinf(peak), peak, u.add(peak, u.log(total)))
+    row_max, _, total = _softmax_parts(x, axis, "wins")
+    return u.where(u.isinf(row_max), row_max, u.add(row_max, u.log(total)))
 
 
 def _softmax(x: Traced, axis: Axes) -> Any:
-    _, powers, total = _shifted(_floated(x), axis)
+    _, powers, total = _softmax_parts(_as_float(x), axis)
     return u.multiply(powers, u.reciprocal(total))
 
 
 def _log_softmax(x: Traced, axis: Axes) -> Any:
-    peak, _, total = _shifted(x := _floated(x), axis)
-    return u.subtract(u.subtract(x, peak), u.log(total))
+    x = _as_float(x)
+    row_max, _, total = _softmax_parts(x, axis)
+    return u.subtract(u.subtract(x, row_max), u.log(total))
 
 
 def _normalized(x: Traced, eps: Traced, *rest: Any) -> Any:
     *given, has_weight, has_bias, centred, axis = rest
-    dtype = of_sum(
-        promote(*(as_float(each.kind.dtype) for each in (x, *given) if not each.kind.weak))
-    )
-    x = _floated(x, work_of(dtype))
+    floats = [as_float(each.kind.dtype) for each in (x, *given) if not each.kind.weak]
+    dtype = of_sum(promote(*floats))
+    x = _as_float(x, work_of(dtype))
     if centred:
         mean = _mean(x, axis, False, FLOAT64)
-        near = mean.held_in(x.work)  # the rest of the mean matters where the spread is far smaller
+        # The mean is subtracted in two parts, since its low bits matter where the spread is tiny.
+        near = mean.held_in(x.work)
         x = u.subtract(u.subtract(x, near), u.subtract(mean, near).held_in(x.work))
     spread = u.add(_mean(u.square(x), axis, False, None), eps)
     x = u.multiply(x, u.reciprocal(u.sqrt(spread)).held_in(x.work))
@@ -216,7 +214,7 @@ def _reduced(*arguments: Any) -> Traced:
 
 
 def _hashable(axis: Axes) -> Any:
-    """Plans are cached by equality, and 1.0 == 1, so what is no integer must not get that far."""
+    """`axis` as part of a cache key. A float must not match a cached integer, though 1.0 == 1."""
     if isinstance(axis, tuple | list):
         return tuple(map(_hashable, axis))
     if axis is None:
@@ -271,16 +269,14 @@ def _reduction(
         out: Array | None = None,
         keepdims: bool = False,
     ) -> Array:
-        asked = [asked_type(name, dtype, out)] * adds
-        recipe = Traceable(
-            name, _reduced, (_hashable(axis), *options, *asked, trace, bool(keepdims))
-        )
-        return evaluate(recipe, (x,), out, dtype)
+        asked = [asked_type(name, dtype, out)] if adds else []
+        fixed = (_hashable(axis), *options, *asked, trace, bool(keepdims))
+        return evaluate(Traceable(name, _reduced, fixed), (x,), out, dtype)
 
     return _published(function, name, doc)
 
 
-def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> _Spread:
+def _spread(name: str, doc: str, trace: Callable[..., Any], skip_nan: bool) -> _Spread:
     def function(
         x: Array,
         axis: Axes = None,
@@ -290,7 +286,7 @@ def _spread(name: str, doc: str, trace: Callable[..., Any], skips: bool) -> _Spr
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Array:
-        recipe = Traceable(name, _reduced, (_hashable(axis), skips, trace, bool(keepdims)))
+        recipe = Traceable(name, _reduced, (_hashable(axis), skip_nan, trace, bool(keepdims)))
         return evaluate(recipe, (x, ddof), out, dtype)
 
     return _published(function, name, f"{doc} It divides by the count less `ddof`.")
@@ -303,26 +299,26 @@ narrows no accumulator. Floats of 8 bits or fewer add up to bfloat16, and intege
 sum = _reduction(
     "sum", "The sum, in float32 over short runs and float64 beyond.", _sum, False, adds=True
 )
-nansum = _reduction("nansum", "The sum of all but NaN.", _sum, True, adds=True)
+nansum = _reduction("nansum", "The sum, ignoring NaN.", _sum, True, adds=True)
 prod = _reduction("prod", "The product, in float64.", _prod, False, adds=True)
-nanprod = _reduction("nanprod", "The product of all but NaN.", _prod, True, adds=True)
-mean = _reduction("mean", "The mean. That of nothing is NaN.", _mean, False, adds=True)
-nanmean = _reduction("nanmean", "The mean of all but NaN.", _mean, True, adds=True)
+nanprod = _reduction("nanprod", "The product, ignoring NaN.", _prod, True, adds=True)
+mean = _reduction("mean", "The mean, which is NaN for no values.", _mean, False, adds=True)
+nanmean = _reduction("nanmean", "The mean, ignoring NaN.", _mean, True, adds=True)
 var = _spread("var", "The variance, in two passes.", _var, False)
-nanvar = _spread("nanvar", "The variance of all but NaN.", _var, True)
+nanvar = _spread("nanvar", "The variance, ignoring NaN.", _var, True)
 std = _spread("std", "The standard deviation.", _std, False)
-nanstd = _spread("nanstd", "The standard deviation of all but NaN.", _std, True)
+nanstd = _spread("nanstd", "The standard deviation, ignoring NaN.", _std, True)
 max = _reduction("max", "The greatest value, or NaN if there is one.", _extreme, False, False)
 min = _reduction("min", "The least value, or NaN if there is one.", _extreme, False, True)
-nanmax = _reduction("nanmax", "The greatest value but NaN, if there is any.", _extreme, True, False)
-nanmin = _reduction("nanmin", "The least value but NaN, if there is any.", _extreme, True, True)
-argmax = _reduction("argmax", "The row-major index of the first `max`.", _position, False, False)
-argmin = _reduction("argmin", "The row-major index of the first `min`.", _position, False, True)
+nanmax = _reduction("nanmax", "The greatest value, ignoring NaN.", _extreme, True, False)
+nanmin = _reduction("nanmin", "The least value, ignoring NaN.", _extreme, True, True)
+argmax = _reduction("argmax", "Row-major index of the first `max`.", _arg_extreme, False, False)
+argmin = _reduction("argmin", "Row-major index of the first `min`.", _arg_extreme, False, True)
 nanargmax = _reduction(
-    "nanargmax", "That of the first `nanmax`; -1 if all is NaN.", _position, True, False
+    "nanargmax", "`argmax`, ignoring NaN; -1 if all are NaN.", _arg_extreme, True, False
 )
 nanargmin = _reduction(
-    "nanargmin", "That of the first `nanmin`; -1 if all is NaN.", _position, True, True
+    "nanargmin", "`argmin`, ignoring NaN; -1 if all are NaN.", _arg_extreme, True, True
 )
 any = _reduction("any", "Whether any value is not zero.", _any, False)
 all = _reduction("all", "Whether no value is zero.", _any, True)
@@ -345,10 +341,8 @@ def norm(
     """
     if not (ord is None or (isinstance(ord, Real) and ord in (0, 1, 2, math.inf))):
         raise ValueError(f"norm: ord is {ord!r}, but must be 2, 1, 0, inf or None.")
-    recipe = Traceable(
-        "norm", _reduced, (_hashable(axis), 2 if ord is None else float(ord), _norm, bool(keepdims))
-    )
-    return evaluate(recipe, (x,), out, dtype)
+    options = (_hashable(axis), 2 if ord is None else float(ord), _norm, bool(keepdims))
+    return evaluate(Traceable("norm", _reduced, options), (x,), out, dtype)
 
 
 def cumsum(
@@ -359,21 +353,12 @@ def cumsum(
     >>> cumsum(fb.ones(1000, "bf16"))[-1].tolist()
     1000.0
     """
-    return evaluate(
-        Traceable(
-            "cumsum",
-            _cumsum,
-            (_hashable(axis), asked_type("cumsum", dtype, out)),
-            flattens=axis is None,
-        ),
-        (x,),
-        out,
-        dtype,
-    )
+    options = (_hashable(axis), asked_type("cumsum", dtype, out))
+    return evaluate(Traceable("cumsum", _cumsum, options, flattens=axis is None), (x,), out, dtype)
 
 
 def softmax(x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | None = None) -> Array:
-    """`exp(x) / sum(exp(x))`, in float32. NaN, infinity or only minus infinity give NaN.
+    """`exp(x) / sum(exp(x))`, in float32. A row with NaN, +inf or nothing but -inf gives NaN.
 
     >>> softmax(fb.cast([1, 1, 1, 1], "e2m1")).tolist()
     [0.25, 0.25, 0.25, 0.25]
@@ -389,15 +374,9 @@ def log_softmax(
 
 
 def _layer(
-    name: str,
-    x: Array,
-    weight: Array,
-    bias: Array,
-    eps: float,
-    axis: Axes,
-    out: Array,
-    dtype: object,
+    name: str, x: Array, weight: Array, bias: Array, eps: float, axis: Axes, out: Array, dtype: Any
 ) -> Array:
+    """Evaluate the normalization layer `name`: "rms_norm" or "layer_norm"."""
     options = (weight is not None, bias is not None, name == "layer_norm", _hashable(axis))
     given = (each for each in (weight, bias) if each is not None)
     return evaluate(Traceable(name, _normalized, options), (x, eps, *given), out, dtype)

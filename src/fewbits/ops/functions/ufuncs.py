@@ -1,11 +1,12 @@
-"""The elementwise functions. Each is one entry: its name, in NumPy, and in lanes."""
+"""The elementwise functions. Each entry gives a name, a NumPy reference and a form in lanes."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from fewbits.ops.tracing.graphs import Traceable
 from fewbits.ops.tracing.recorder import Kind, Recorder, Traced
 from fewbits.plan.graph import Precision, Primitive, work_of
 
+_Function: TypeAlias = Callable[..., Any]
 _DOC = """`{name}({parameters}, *, out=None, dtype=None)`: {meaning}, elementwise.
 
 Arrays of any type and numbers broadcast and promote. The arithmetic is float32, or float64 if the
@@ -31,23 +33,17 @@ promoted type is, and is narrowed once: to `dtype`, else that of `out`, else the
 class Ufunc:
     """An elementwise function. `trace` records it, given stand-ins for its arguments.
 
-    If it `widens`, it is then given the result type that the caller asked for, or None.
+    With `widens`, `trace` also gets the result type that the caller asked for, or None.
     """
 
     def __init__(
-        self,
-        name: str,
-        arity: int,
-        trace: Callable[..., Any],
-        meaning: str = "",
-        widens: bool = False,
+        self, name: str, arity: int, trace: _Function, meaning: str = "", widens: bool = False
     ) -> None:
-        self._widens = widens
-        self.__name__, self.__module__, self._arity = name, "fewbits", arity
-        self._recipe, parameters = Traceable(name, trace), ", ".join("xyz"[:arity])
-        self.__doc__ = _DOC.format(
-            name=name, parameters=parameters, meaning=meaning or f"NumPy's {name}"
-        )
+        self.__name__, self.__module__ = name, "fewbits"
+        self._arity, self._widens = arity, widens
+        self._recipe = Traceable(name, trace)
+        meaning = meaning or f"NumPy's {name}"
+        self.__doc__ = _DOC.format(name=name, parameters=", ".join("xyz"[:arity]), meaning=meaning)
 
     def __call__(self, *arguments: Array, out: Any = None, dtype: object = None) -> Any:
         if len(arguments) != self._arity:
@@ -55,7 +51,7 @@ class Ufunc:
                 f"{self.__name__}: got {len(arguments)} arguments, but takes {self._arity}. "
                 "Pass out= and dtype= by name."
             )
-        options = (asked_type(self.__name__, dtype, out),) * self._widens
+        options = (asked_type(self.__name__, dtype, out),) if self._widens else ()
         return evaluate(self._recipe._replace(options=options), arguments, out, dtype)
 
     def __repr__(self) -> str:
@@ -66,16 +62,16 @@ class Ufunc:
 
 
 def _plain(
-    name: str, reference: Any, lower: Callable[..., Any], precision: Precision = "exact"
+    name: str, reference: Any, lower: _Function, precision: Precision = "exact"
 ) -> Primitive:
-    """For a function that uses no special instruction."""
+    """A `Primitive` whose form in lanes needs no `Isa`."""
     return Primitive(name, reference, lambda _, *operands: lower(*operands), precision)
 
 
 def _entry(
     name: str, arity: int, floats: Primitive, integers: Primitive | None = None, meaning: str = ""
 ) -> Ufunc:
-    """Without a function for them, integers are taken as floats."""
+    """A `Ufunc` with a primitive for `floats`. Integers have their own, or become floats."""
 
     def trace(*given: Any) -> Traced:
         *arguments, asked = given
@@ -95,7 +91,7 @@ def _entry(
 
 
 def _widened(x: Traced, asked: DType | None) -> Traced:
-    """Integers must not wrap on their way to a type that has room for the result."""
+    """Widen integers to the type `asked` for, so that they do not wrap where it has room."""
     if asked is None or x.kind.weak or isinstance(x.kind.dtype, Format):
         return x
     dtype = promote(x.kind.dtype, asked)
@@ -105,7 +101,7 @@ def _widened(x: Traced, asked: DType | None) -> Traced:
 def _exact(
     name: str,
     arity: int,
-    lower: Callable[..., Any],
+    lower: _Function,
     reference: Any = None,
     integers: bool = True,
     meaning: str = "",
@@ -116,28 +112,23 @@ def _exact(
 
 def _approximate(
     name: str,
-    lower: Callable[..., Any],
+    lower: _Function,
     precision: Precision,
     reference: Any = None,
     arity: int = 1,
     meaning: str = "",
 ) -> Ufunc:
-    return _entry(
-        name,
-        arity,
-        Primitive(name, reference or getattr(np, name), lower, precision),
-        None,
-        meaning,
-    )
+    function = Primitive(name, reference or getattr(np, name), lower, precision)
+    return _entry(name, arity, function, meaning=meaning)
 
 
-def _division(name: str, lower: Callable[..., Any]) -> Ufunc:
-    """Exact, but for floats by way of float64."""
+def _division(name: str, lower: _Function) -> Ufunc:
+    """A `Ufunc` for an exact quotient or remainder. Floats are divided in float64."""
     reference = getattr(np, name)
     return _entry(name, 2, _plain(name, reference, lower, "double"), _plain(name, reference, lower))
 
 
-def _predicate(name: str, arity: int, lower: Callable[..., Any]) -> Ufunc:
+def _predicate(name: str, arity: int, lower: _Function) -> Ufunc:
     function = _plain(name, getattr(np, name), lower)
 
     def trace(*arguments: Traced) -> Traced:
@@ -147,13 +138,14 @@ def _predicate(name: str, arity: int, lower: Callable[..., Any]) -> Ufunc:
     return Ufunc(name, arity, trace)
 
 
-def _logical(name: str, arity: int, lower: Callable[..., Any]) -> Ufunc:
+def _logical(name: str, arity: int, lower: _Function) -> Ufunc:
     function = _plain(name, getattr(np, name), lower)
-    return Ufunc(
-        name,
-        arity,
-        lambda *xs: xs[0].recorder.apply(function, Kind(BOOL), [x.held_in(BOOL) for x in xs]),
-    )
+
+    def trace(*arguments: Traced) -> Traced:
+        flags = [x.held_in(BOOL) for x in arguments]
+        return arguments[0].recorder.apply(function, Kind(BOOL), flags)
+
+    return Ufunc(name, arity, trace)
 
 
 add = _exact("add", 2, operator.add)
@@ -210,10 +202,7 @@ log10 = _approximate("log10", lambda isa, x: exponentials.log(isa, x) / math.log
 log1p = _approximate("log1p", exponentials.log1p, "single")
 logaddexp = _approximate("logaddexp", exponentials.log_add_exp, "double", arity=2)
 logaddexp2 = _approximate(
-    "logaddexp2",
-    lambda *a: exponentials.log_add_exp(a[0], a[1], a[2], math.log(2)),
-    "double",
-    arity=2,
+    "logaddexp2", partial(exponentials.log_add_exp, unit=math.log(2)), "double", arity=2
 )
 cbrt = _approximate("cbrt", exponentials.cbrt, "double")
 hypot = _approximate("hypot", exponentials.hypot, "double", arity=2)
@@ -249,11 +238,7 @@ gelu = _approximate(
     "gelu", activations.gelu, "single", own.gelu, meaning="x * (1 + erf(x / sqrt(2))) / 2"
 )
 gelu_tanh = _approximate(
-    "gelu_tanh",
-    activations.gelu_tanh,
-    "single",
-    own.gelu_tanh,
-    meaning="gelu's approximation by tanh",
+    "gelu_tanh", activations.gelu_tanh, "single", own.gelu_tanh, meaning="gelu's tanh approximation"
 )
 power = pow = _entry(
     "power",
@@ -262,7 +247,7 @@ power = pow = _entry(
     _plain("power", own.integer_power, exact.integer_power),
 )
 
-# The rest have types of their own, or are made of others.
+# The functions below have their own rules for types, or are built from other functions.
 
 _WHERE = _plain("where", np.where, lanes.select)
 _FRACTION = _plain("modf", lambda x: np.modf(x)[0], exact.fraction)
@@ -300,7 +285,7 @@ def _modf(x: Traced) -> tuple[Traced, Traced]:
 
 
 def _nextafter(x: Traced, toward: Traced) -> Traced:
-    """The neighbour in float32 or float64, rounded on in the same direction."""
+    """nextafter in a narrow format: step in float32 or float64, then round on the same way."""
     x, toward = _floated(x, toward)
     recorder, fmt = x.recorder, x.kind.dtype
     near = recorder.apply(_NEXT, x.kind, [x, toward])
@@ -353,7 +338,7 @@ def _nan_to_num(x: Traced, nan: Traced, *given: Any) -> Traced:
     if not isinstance(fmt := x.kind.dtype, Format):
         return x
     high = numbers.pop(0) if has_high else fmt.max
-    low = numbers.pop(0) if has_low else -fmt.max * fmt.signed
+    low = numbers.pop(0) if has_low else (-fmt.max if fmt.signed else -0.0)
     result: Traced = where(isnan(x), nan, where(isinf(x), where(less(x, 0), low, high), x))
     return result.typed(fmt)
 

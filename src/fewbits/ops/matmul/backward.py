@@ -1,4 +1,4 @@
-"""The gradients of a product, which are more products."""
+"""The backward pass of `matmul` and `linear`, whose gradients are products themselves."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from fewbits.ops.functions.fuse import fuse
 from fewbits.plan import dispatch
 
 
-def _silu(z: Any) -> Any:
+def _silu_slope(z: Any) -> Any:
     return ufuncs.sigmoid(z) + ufuncs.silu(z) * ufuncs.sigmoid(-z)
 
 
-def _gelu(z: Any) -> Any:
+def _gelu_slope(z: Any) -> Any:
     density = ufuncs.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
     return 0.5 + 0.5 * ufuncs.erf(z * math.sqrt(0.5)) + z * density
 
 
-def _gelu_tanh(z: Any) -> Any:
+def _gelu_tanh_slope(z: Any) -> Any:
     near, gain = ufuncs.clip(z, -30, 30), math.sqrt(8 / math.pi)
     u = gain * near * (1 + 0.044715 * near * near)
     return ufuncs.sigmoid(u) * (1 + ufuncs.sigmoid(-u) * gain * near * (1 + 0.134145 * near * near))
@@ -33,26 +33,26 @@ def _gelu_tanh(z: Any) -> Any:
 
 SLOPES: dict[Any, Callable[[Any], Any]] = {
     ufuncs.relu: lambda z: z > 0,
-    ufuncs.silu: _silu,
-    ufuncs.gelu: _gelu,
-    ufuncs.gelu_tanh: _gelu_tanh,
+    ufuncs.silu: _silu_slope,
+    ufuncs.gelu: _gelu_slope,
+    ufuncs.gelu_tanh: _gelu_tanh_slope,
 }
 
 
 @fuse
 def _through(upstream: Any, z: Any, slope: Callable[[Any], Any]) -> Any:
-    gain = slope(z)  # relu's passes nothing, not even an infinity, where it is shut
+    gain = slope(z)  # relu's is boolean: where it is false, not even an infinity passes
     passed = ufuncs.where(gain, upstream, 0) if gain.dtype == bool else upstream * gain
     return passed.astype(upstream.dtype if upstream.dtype.itemsize > 1 else "bf16")
 
 
-class _Outline(NamedTuple):
+class _ShapeAndDtype(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
 
 
 def _tensors_within(x: object) -> list[Array]:
-    """Once they are saved, torch refuses a gradient if they have changed since."""
+    """The tensors inside `x`. Saving them lets torch refuse a gradient if they have changed."""
     parts = [x.storage] if isinstance(x, Blocked) else []
     if isinstance(x, Quantized):
         parts = [x.data, x.scale, x.global_scale, x.global_divisor]
@@ -60,7 +60,7 @@ def _tensors_within(x: object) -> list[Array]:
 
 
 class DifferentiableProduct(NamedTuple):
-    """`multiply` is `matmul`, and the rest are its options."""
+    """A product that torch can differentiate. `multiply` is `matmul`; the rest are its options."""
 
     multiply: Callable[..., Array]
     flips: tuple[bool, bool]
@@ -71,13 +71,11 @@ class DifferentiableProduct(NamedTuple):
         self, forward: Callable[..., Array], a: Array, b: Array, bias: Array | None
     ) -> Array:
         def keeping(a: Array, b: Array, bias: Array | None) -> tuple[Array, Sequence[Any]]:
-            # Beside a frozen weight, the input is not needed again.
-            kept = [
-                x
-                if self.slope or is_wanted
-                else _Outline(tuple(x.shape), getattr(x, "dtype", None))
-                for x, is_wanted in ((a, wants[1]), (b, wants[0]))
-            ]
+            # An operand is saved only for the other's gradient, or to recompute the activation.
+            kept = [a, b]
+            for i, x in enumerate((a, b)):
+                if not (self.slope or wants[1 - i]):
+                    kept[i] = _ShapeAndDtype(tuple(x.shape), getattr(x, "dtype", None))
             held = [part for x in kept for part in _tensors_within(x)]
             return forward(a, b, bias), (*kept, bias if self.slope else None, *held)
 
@@ -100,21 +98,24 @@ class DifferentiableProduct(NamedTuple):
             flip_a, flip_b = flip_a and len(a.shape) > 1, flip_b or len(b.shape) == 1
             upstream = upstream if len(b.shape) > 1 else upstream[..., None]
             upstream = upstream if len(a.shape) > 1 else upstream[..., None, :]
-            d_a = self._side(upstream, a, flip_a, b, not flip_b, wide) if needed[0] else None
-            d_b = self._side(upstream.mT, b, not flip_b, a, flip_a, wide) if needed[1] else None
+            d_a = self._gradient(upstream, a, flip_a, b, not flip_b, wide) if needed[0] else None
+            d_b = self._gradient(upstream.mT, b, not flip_b, a, flip_a, wide) if needed[1] else None
         return [d_a, d_b, d_bias]
 
-    def _side(
+    def _gradient(
         self, upstream: Array, own: Any, is_flipped: bool, other: Array, flip: bool, wide: Any
     ) -> Array:
-        """The gradient of `own`, given upstream as (..., its rows, the other's rows).
+        """The gradient of the operand `own`, given `upstream` as (..., own's rows, other's rows).
 
-        `other` is (..., its rows, K) unless `flip` is set, and `own` likewise.
+        Each operand is (..., rows, K), or the transpose if flagged: `own` by `is_flipped`, and
+        `other` by `flip`.
         """
         is_plain = library_of(other) == "torch"
         if len(other.shape) == 1:
             other = other[None]
-        if is_plain and len(own.shape) <= 2 < upstream.ndim:  # the batch joins the sum
+        if (
+            is_plain and len(own.shape) <= 2 < upstream.ndim
+        ):  # fold the batch axes into the summed axis
             other = (other.mT if flip else other).flatten(0, -2)
             upstream, flip = upstream.mT.flatten(0, -2).mT, False
         is_summed = math.prod(upstream.shape[:-2]) != math.prod(own.shape[:-2])

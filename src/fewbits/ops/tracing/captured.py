@@ -17,7 +17,7 @@ _INTEGER_FUNCTIONS = ("floor_divide", "remainder", "fmod", "power")
 
 
 def as_scalars(recorder: Recorder, first: int) -> tuple[list[Step], tuple[float, ...]]:
-    """The steps with scalars, numbered from `first`, for captured numbers; and their values."""
+    """Make captured numbers scalars, numbered from `first`. Returns the steps and the numbers."""
     steps, values = list(recorder.steps), list[float]()
     kept = recorder.built_in | set(_worth_compiling_in(steps))
     for i, step in enumerate(recorder.steps):

@@ -23,31 +23,32 @@ from fewbits.plan.graph import Graph, Output, Step
 
 
 class Traceable(NamedTuple):
-    """What is traced: `function(*stand-ins, *options)`. It must be hashable."""
+    """A function to trace, as `function(*stand-ins, *options)`. It is a cache key, so hashable."""
 
     name: str
     function: Callable[..., Any]
     options: tuple[Hashable, ...] = ()
     stand_in: type[Traced] = Traced
     flattens: bool = False  # whether the result is given as a vector
-    place: tuple[Library, str] | None = None  # of the result, where no array says
+    place: tuple[Library, str] | None = None  # the result's library and device, if no array decides
 
 
 @dataclass(frozen=True)
 class TracedCall(Evaluate):
-    """With what only the caller needs."""
+    """An `Evaluate`, with what its caller needs to pass the arguments and return the results."""
 
-    arrays: tuple[int, ...]  # which of the given ones are used
+    arrays: tuple[int, ...]  # the positions of the arguments that the graph uses
     scalars: tuple[int, ...]
-    captured: tuple[float, ...]  # numbers that follow the given ones
-    limits: tuple[tuple[int, Integer], ...]
-    several: bool
+    captured: tuple[float, ...]  # further scalars, numbered after the arguments
+    limits: tuple[tuple[int, Integer], ...]  # a scalar's position, and the type that it must fit
+    several: bool  # whether the function returns a tuple
 
 
 def pruned(steps: Sequence[Step], results: Sequence[Output]) -> tuple[Graph, list[int], list[int]]:
-    """Only what the results need, renumbered. Also the inputs and the scalars that remain."""
+    """The graph of the steps that `results` need, and the inputs and scalars that it uses."""
     live = live_steps(steps, (result.step for result in results))
-    new, kept = {old: i for i, old in enumerate(live)}, []
+    new = {old: i for i, old in enumerate(live)}
+    kept = []
     used: dict[str, list[int]] = {"input": [], "scalar": []}
     for kind, work, operands, detail in (steps[i] for i in new):
         if kind == "input":
@@ -85,7 +86,7 @@ def trace(
 
 
 def stored_types(values: Sequence[Traced], dtype: DType | None) -> list[DType | None]:
-    """`dtype=` passes over an integer result beside a float one, such as frexp's exponent."""
+    """Each result's requested type. `dtype` skips an integer beside a float, as in frexp."""
     floats = [isinstance(value.kind.dtype, Format) for value in values]
     return [dtype if is_float or not any(floats) else None for is_float in floats]
 
@@ -95,23 +96,24 @@ def _padded(spec: Spec, rank: int) -> Spec:
 
 
 def _view(result: Spec, value: Traced, flattens: bool) -> Spec:
-    """The result with the axes of the value's extent."""
+    """The spec of a result, viewed with the axes of the value's `extent`."""
     if flattens:
-        strides = contiguous(BOOL, value.extent).strides
-        return replace(
-            result, shape=value.extent, strides=tuple(s * result.strides[0] for s in strides)
-        )
-    steps, gone = iter(result.strides), (value.recorder.axes or ()) if value.dropped else ()
+        strides = tuple(s * result.strides[0] for s in contiguous(BOOL, value.extent).strides)
+        return replace(result, shape=value.extent, strides=strides)
+    steps = iter(result.strides)
+    gone = (value.recorder.axes or ()) if value.dropped else ()
     strides = tuple(0 if i in gone else next(steps) for i in range(-len(value.extent), 0))
     return replace(result, shape=value.extent, strides=strides)
 
 
-def _space(recorder: Recorder, values: Sequence[Traced]) -> tuple[Shape, Shape, list[bool]]:
-    """The positions to evaluate at, the axes that are reduced, and which results are closing."""
-    axes, live = recorder.axes or (), live_steps(recorder.steps, (v.number for v in values))
-    swept = (
-        recorder.swept if any(recorder.steps[i].kind in ("reduce", "scan") for i in live) else []
-    )
+def _iteration_space(
+    recorder: Recorder, values: Sequence[Traced]
+) -> tuple[Shape, Shape, list[bool]]:
+    """The shape to loop over, its reduced axes, and whether each result has the reduced shape."""
+    axes = recorder.axes or ()
+    live = live_steps(recorder.steps, (v.number for v in values))
+    reduces = any(recorder.steps[i].kind in ("reduce", "scan") for i in live)
+    swept = recorder.swept if reduces else []
     extents = list(dict.fromkeys([*(value.extent for value in values), *swept]))
     uncovered = ValueError(
         f"{recorder.name}: its results and reductions have the shapes "
@@ -137,7 +139,7 @@ def _space(recorder: Recorder, values: Sequence[Traced]) -> tuple[Shape, Shape, 
     return shape, axes, closing
 
 
-def _home(recipe: Traceable, specs: Sequence[Spec]) -> tuple[Library, str]:
+def _result_place(recipe: Traceable, specs: Sequence[Spec]) -> tuple[Library, str]:
     if recipe.place or not specs:
         return recipe.place or ("numpy", "cpu")
     first = min(specs, key=lambda spec: spec.library == "numpy")
@@ -151,26 +153,25 @@ def describe(
     dtype: DType | None,
     outs: tuple[Spec | None, ...],
 ) -> TracedCall:
-    name, specs = recipe.name, {i: p for i, p in enumerate(parameters) if isinstance(p, Spec)}
-    home = _home(recipe, [*specs.values(), *filter(None, outs)])
+    name = recipe.name
+    specs = {i: p for i, p in enumerate(parameters) if isinstance(p, Spec)}
+    home = _result_place(recipe, [*specs.values(), *filter(None, outs)])
     recorder, values, several = trace(recipe, parameters)
     if outs and len(outs) != len(values):
         raise ValueError(
             f"{name}: out has {len(outs)} arrays, but there are {len(values)} results."
         )
-    shape, axes, closing = _space(recorder, values)
+    shape, axes, closing = _iteration_space(recorder, values)
     results, views, described = [], [], []
-    for value, out, asked, closes in zip_longest(
-        values, outs, stored_types(values, dtype), closing
-    ):
+    asked_types = stored_types(values, dtype)
+    for value, out, asked, closes in zip_longest(values, outs, asked_types, closing):
         own = value.kind.dtype
         own = FLOAT32 if value.kind.weak and own == FLOAT64 and not recorder.keeps_doubles else own
         stored = asked or (out.dtype if out else own)
         seen = (math.prod(value.shape),) if recipe.flattens else value.shape
-        results.append(
-            outputs.result_spec(name, stored, seen, *home, out, value.kind.dtype == BOOL)
-        )
-        views.append(_padded(_view(results[-1], value, recipe.flattens), len(shape)))
+        result = outputs.result_spec(name, stored, seen, *home, out, value.kind.dtype == BOOL)
+        results.append(result)
+        views.append(_padded(_view(result, value, recipe.flattens), len(shape)))
         described.append(Output(value.number, stored, closes))
     steps, numbers = captured.as_scalars(recorder, len(parameters))
     graph, used, scalars = pruned(steps, described)

@@ -30,7 +30,7 @@ from fewbits.plan.graph import Primitive, Reducer, Step, work_of
 
 
 class Kind(NamedTuple):
-    """A value's type. That of a Python number is weak: it gives way to any other of its sort."""
+    """A traced value's type. A Python number's is *weak*: an array's type takes precedence."""
 
     dtype: DType
     weak: bool = False
@@ -65,7 +65,7 @@ def as_scalar(operation: str, x: object) -> tuple[Kind, float] | None:
 class Traced:
     """What a traced function sees in place of an array or a number.
 
-    `extent` is its shape with any reduced axes kept, and `dropped` says that they were not.
+    `extent` is its shape with reduced axes kept at length 1. If `dropped`, `shape` omits them.
     """
 
     def __init__(
@@ -88,20 +88,24 @@ class Traced:
         return type(self)(self.recorder, self.number, Kind(dtype), self.extent, self.dropped)
 
     def held_in(self, work: DType) -> Traced:
-        """The same value and type, held in another."""
-        return (
-            self if work == self.work else self.recorder.record("convert", work, self.kind, [self])
-        )
+        """The value converted to the working type `work`. Its `kind` stays as it is."""
+        if work == self.work:
+            return self
+        return self.recorder.record("convert", work, self.kind, [self])
 
 
 class Recorder:
+    """Collects the steps of one trace, and checks their shapes and types as they arrive."""
+
     def __init__(self, name: str, stand_in: type[Traced] = Traced) -> None:
         self.name, self._stand_in = name, stand_in
         self.is_fused = stand_in is not Traced
-        self.keeps_doubles = True  # in functions of Python numbers, at the price of the reference
+        self.keeps_doubles = (
+            True  # compute functions of Python numbers in float64, on the reference
+        )
         self.steps: list[Step] = []
         self.axes: Shape | None = None  # counted from the end
-        self.swept: list[Shape] = []  # the extents of what is reduced
+        self.swept: list[Shape] = []  # the extent of each value that is reduced
         self.limits: list[tuple[int, Integer]] = []  # the types that scalars must fit in
         self.built_in: set[int] = set()  # the steps that fewbits' own functions added
         self._numbers: dict[Step, int] = {}
@@ -132,15 +136,12 @@ class Recorder:
                 f"{self.name}: to combine a reduction with an array, pass keepdims=True."
             )
         extent = np.broadcast_shapes(*(x.extent for x in operands)) if dropped else shape
-        return self.leaf(
-            Step(what, work, tuple(x.number for x in operands), detail), kind, extent, dropped
-        )
+        step = Step(what, work, tuple(x.number for x in operands), detail)
+        return self.leaf(step, kind, extent, dropped)
 
     def _number(self, what: Any, kind: Kind, detail: int) -> Traced:
-        held = self.leaf(
-            Step(what, FLOAT64 if isinstance(kind.dtype, Format) else INT64, (), detail), kind
-        )
-        return held.held_in(work_of(kind.dtype))
+        work = FLOAT64 if isinstance(kind.dtype, Format) else INT64
+        return self.leaf(Step(what, work, (), detail), kind).held_in(work_of(kind.dtype))
 
     def array(self, position: int, spec: Spec) -> Traced:
         step = Step("input", work_of(spec.dtype), (), (position, spec.dtype))
@@ -150,7 +151,7 @@ class Recorder:
         return self._number("scalar", kind, position)
 
     def lift(self, x: object) -> Traced:
-        """A stand-in as it is, and a number as a constant."""
+        """`x` as a traced value: a stand-in passes through, and a number becomes a constant."""
         if isinstance(x, Traced):
             if x.recorder is not self:
                 raise ValueError(f"{self.name}: got a value that was kept from another trace.")
@@ -160,10 +161,9 @@ class Recorder:
                 f"{self.name}: met a {type(x).__name__} while tracing, but needs a number or a "
                 "value computed from the arguments. Pass any array as an argument."
             )
-        code = "d" if isinstance(scalar[0].dtype, Format) else "q"
-        return self._number(
-            "constant", scalar[0], int.from_bytes(struct.pack(f">{code}", scalar[1]))
-        )
+        kind, value = scalar
+        bits = struct.pack(">d" if isinstance(kind.dtype, Format) else ">q", value)
+        return self._number("constant", kind, int.from_bytes(bits))
 
     def _require_fit(self, x: Traced, dtype: Integer) -> None:
         step = self.steps[x.number]
@@ -188,7 +188,7 @@ class Recorder:
         elif floats or FLOAT64 in weak:
             kind = Kind(as_float(kind.dtype))
         elif any(x.kind.weak and self.steps[x.number].operands for x in operands):
-            # A computed integer cannot be checked beforehand, so it is given room.
+            # A computed integer's range cannot be checked beforehand, so it gets 64 bits.
             kind = Kind(promote(kind.dtype, INT64)) if isinstance(kind.dtype, Integer) else kind
         work = UINT8 if kind.dtype == BOOL else work_of(kind.dtype)
         if isinstance(work, Format):  # an accumulator stays wide
@@ -204,7 +204,7 @@ class Recorder:
     def apply(
         self, function: Primitive, kind: Kind, operands: Sequence[Traced], work: DType | None = None
     ) -> Traced:
-        """By default the result is held as the last operand is."""
+        """Record a primitive. The result is held in `work`, by default the last operand's."""
         work = work or operands[-1].work
         if function.precision != "exact" and kind.weak and not self.keeps_doubles:
             operands = [x.held_in(FLOAT32) if x.work == FLOAT64 else x for x in operands]
@@ -237,19 +237,19 @@ class Recorder:
         return tuple(x.extent[axis] for axis in axes)
 
     def reduce(self, reducer: Reducer, x: Traced, axis: Any, work: DType) -> Traced:
-        """With the axes kept."""
+        """Record a reduction of `x`. The result keeps the reduced axes, at length 1."""
         self.sweep(x, axis)
-        extent = tuple(
-            1 if i in (self.axes or ()) else n for i, n in enumerate(x.extent, -len(x.extent))
-        )
+        axes = self.axes or ()
+        extent = tuple(1 if i in axes else n for i, n in enumerate(x.extent, -len(x.extent)))
         return self.leaf(Step("reduce", work, (x.number,), reducer), x.kind, extent)
 
 
 def live_steps(steps: Sequence[Step], roots: Iterable[int]) -> list[int]:
-    """In order, these and all that they follow from."""
+    """The numbers of the `roots` and of every step that they depend on, in order."""
     live = set(roots)
     for i in reversed(range(len(steps))):
-        live.update(steps[i].operands if i in live else ())
+        if i in live:
+            live.update(steps[i].operands)
     return sorted(live)
 
 
