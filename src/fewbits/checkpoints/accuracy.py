@@ -1,4 +1,4 @@
-"""The error of a narrow tensor, found without expanding it whole."""
+"""Measuring a quantized tensor's error a strip at a time, so that it is never expanded whole."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def _squares(approximate: Any, exact: Any) -> Any:
 
 def squares(approximate: Array, exact: Array) -> NDArray[np.float64]:
     """The sums of squares of the error and of the exact values."""
-    sums, step = np.zeros(2), max(1, _STRIP // max(1, exact.shape[-1]))
+    sums = np.zeros(2)
+    step = max(1, _STRIP // max(1, exact.shape[-1]))
     for index in np.ndindex(tuple(exact.shape[:-2])):
         for start in range(0, exact.shape[-2], step):
             a, b = (x[(*index, slice(start, start + step))] for x in (approximate, exact))
-            sums += [
-                x.item() for x in _squares(dequantize(a) if isinstance(a, Quantized) else a, b)
-            ]
+            a = dequantize(a) if isinstance(a, Quantized) else a
+            sums += [x.item() for x in _squares(a, b)]
     return sums
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 
 class Staging(NamedTuple):
-    """A folder to fill, and the destination's files that are to go even if none replaces them."""
+    """A folder to fill, and the destination's files to remove even if nothing replaces them."""
 
     folder: Path
     stale: set[Path]
@@ -20,14 +20,14 @@ class Staging(NamedTuple):
 
 @contextmanager
 def _workspace(destination: Path) -> Iterator[Path]:
-    """A hidden folder on the destination's file system, and outside it wherever that can be."""
+    """A hidden temporary folder on the destination's file system, outside it if possible."""
     parent = next(folder for folder in (*destination.parents, destination) if folder.exists())
     if not parent.is_dir():
         raise NotADirectoryError(f"cannot write {destination}, because {parent} is not a folder.")
-    if destination.is_dir() and (
-        destination.stat().st_dev != parent.stat().st_dev or not os.access(parent, os.W_OK)
-    ):
-        parent = destination
+    if destination.is_dir():
+        is_mount = destination.stat().st_dev != parent.stat().st_dev
+        if is_mount or not os.access(parent, os.W_OK):
+            parent = destination
     try:
         workspace = Path(tempfile.mkdtemp(prefix=".fewbits-", dir=parent))
     except OSError as error:
@@ -48,14 +48,15 @@ def _flush(file: Path) -> None:
 
 @contextmanager
 def new_file(destination: Path) -> Iterator[Path]:
-    """A path to write, which then replaces the destination, or what it links to, in one rename."""
+    """Yield a path to write, which then replaces the destination (or its link's target)."""
     destination = Path(os.path.realpath(destination))
     if destination.is_dir():
         raise IsADirectoryError(f"cannot write the file {destination}, because it is a folder.")
     if destination.is_symlink():
         raise OSError(f"cannot write the file {destination}, because it is a link to itself.")
     with _workspace(destination) as workspace:
-        yield (staged := workspace / "new")
+        staged = workspace / "new"
+        yield staged
         _flush(staged)
         if destination.exists():
             shutil.copymode(destination, staged)
@@ -65,11 +66,11 @@ def new_file(destination: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(destination: Path) -> Iterator[Staging]:
-    """A folder to fill. A new destination appears in one rename.
+    """Yield a folder to fill, which then becomes the destination: if that is new, by one rename.
 
-    In an existing one, the files that are rewritten or stale give way, and all others stay. That
-    takes several renames, which are undone if one fails. The weights leave first and arrive last,
-    so that a process which is killed in between leaves nothing that loads.
+    In an existing folder, the files that are rewritten or stale are removed, and all others stay.
+    That takes several renames, which are undone if one fails. The weights leave first and arrive
+    last, so that a process which is killed in between leaves nothing that loads.
     """
     real = Path(os.path.realpath(destination))
     if os.path.lexists(real) and not real.is_dir():
@@ -90,9 +91,8 @@ def new_folder(destination: Path) -> Iterator[Staging]:
         if folders := [path for path in leaving if path.is_dir()]:
             raise IsADirectoryError(f"cannot replace {folders[0]}, because it is a folder.")
         in_order = sorted(leaving, key=lambda path: (not _is_weights(path), path))
-        _rename_all(
-            [(path, old / f"{i}-{path.name}") for i, path in enumerate(in_order)] + arriving
-        )
+        departures = [(path, old / f"{i}-{path.name}") for i, path in enumerate(in_order)]
+        _rename_all(departures + arriving)
 
 
 def _is_weights(path: Path) -> bool:

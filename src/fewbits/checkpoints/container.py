@@ -26,11 +26,8 @@ from fewbits.formats.packing import Bits
 FP4 = E2M1.name
 DTYPES = {
     "BOOL": "bool",
-    **{
-        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -149,7 +146,7 @@ def write(
     metadata: Mapping[str, str],
     tensors: Iterable[tuple[str, NDArray[Any]]],
 ) -> None:
-    """`outlines` has each tensor's dtype and shape, so that `tensors` can come one at a time."""
+    """Write a file. `outlines` gives each dtype and shape, so `tensors` can come one at a time."""
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     # The widest come first, so that every tensor is aligned.

@@ -1,4 +1,4 @@
-"""All that will be written for a set of values, decided before any of them is read."""
+"""The plan of a checkpoint: all that will be written, decided before any value is read."""
 
 from __future__ import annotations
 
@@ -59,13 +59,10 @@ class Contents:
                 "libraries can read."
             )
         if conventions <= {None} and any(is_part_name(item.name) for item in self.placed):
-            return dict(self._model or {})  # the caller has laid out a convention, and described it
+            return dict(self._model or {})  # the caller's tensors follow a convention of their own
         config = models.unquantized(self._model or {})
-        matrices = {
-            item.name.removesuffix(".weight"): item
-            for item in self.placed
-            if len(item.shape) == 2 and item.name.endswith(".weight")
-        }
+        weights = (x for x in self.placed if len(x.shape) == 2 and x.name.endswith(".weight"))
+        matrices = {item.name.removesuffix(".weight"): item for item in weights}
         if compressed_tensors.NAME in conventions:
             schemes = {
                 module: item.scheme
@@ -73,10 +70,9 @@ class Contents:
                 if item.scheme and item.convention == compressed_tensors.NAME
             }
             ignored = models.other_layers(matrices, schemes)
-            config["quantization_config"] = {
-                **compressed_tensors.configuration(schemes, ignored, has_activations),
-                "dequantize": readers.expands_on_loading(config, self.placed),
-            }
+            described = compressed_tensors.configuration(schemes, ignored, has_activations)
+            described["dequantize"] = readers.expands_on_loading(config, self.placed)
+            config["quantization_config"] = described
             if "lm_head" in schemes:
                 config["tie_word_embeddings"] = False
         elif gpt_oss.NAME in conventions:

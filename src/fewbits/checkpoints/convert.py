@@ -22,11 +22,11 @@ from fewbits.formats.schemes import ScaleRule, Scheme, has_global_scale, turned
 from fewbits.ops.convert.cast import cast
 from fewbits.ops.convert.quantize import dequantize, quantize
 
-Progress: TypeAlias = Callable[[int], None]  # is told of the source's bytes as they are done
+Progress: TypeAlias = Callable[[int], None]  # is given each source tensor's bytes when it is done
 
 
 class Layer(NamedTuple):
-    """What became of one tensor."""
+    """The report on one tensor of a conversion."""
 
     name: str
     shape: Shape
@@ -57,7 +57,7 @@ def _refuse_overlap(source: str, found: files.Files, destination: Path) -> None:
 
 
 def _as_layers(stack: Weight) -> Iterator[Weight]:
-    """Llama 4's dense experts, as the weights of linear layers."""
+    """Split a dense stack of Llama 4's experts into the weights of linear layers."""
 
     def read(part: llama4.Part) -> Any:
         dense: Any = stack.read()
@@ -70,7 +70,7 @@ def _as_layers(stack: Weight) -> Iterator[Weight]:
 
 
 def _as_stack(name: str, experts: Sequence[Sequence[Weight]], dtype: str) -> Weight:
-    """The layers of Llama 4's experts, as a dense stack in `dtype`."""
+    """Join the layers of Llama 4's experts into a dense stack in `dtype`."""
 
     def values(layer: Weight) -> Any:
         value = layer.read_plain()
@@ -79,16 +79,18 @@ def _as_stack(name: str, experts: Sequence[Sequence[Weight]], dtype: str) -> Wei
     def read() -> Any:
         return np.stack([np.concatenate(list(map(values, expert))).T for expert in experts])
 
-    first, parts = experts[0], tuple(p for expert in experts for w in expert for p in w.parts)
+    first = experts[0]
+    parts = tuple(p for expert in experts for w in expert for p in w.parts)
     shape = len(experts), first[0].shape[1], sum(layer.shape[0] for layer in first)
     return Weight(name, shape, dtype, parts, read)
 
 
 class CheckpointConversion:
-    """Call `quantize` or `dequantize`, and then read `warnings`."""
+    """Converts one checkpoint. Call `quantize` or `dequantize`, and then read `warnings`."""
 
     def __init__(self, source: str, destination: Path, activations: str | None = None) -> None:
-        self._destination, self._activations = Path(os.path.expanduser(destination)), activations
+        self._destination = Path(os.path.expanduser(destination))
+        self._activations = activations
         is_file = files.has_suffix(destination)
         self._files = files.locate(source, () if is_file else files.COMPANIONS)
         _refuse_overlap(source, self._files, self._destination)
@@ -101,21 +103,25 @@ class CheckpointConversion:
 
     def split_experts(self) -> None:
         """Before quantizing, give each of Llama 4's experts its own tensors."""
-        for name, weight in list(self.weights.items()) if llama4.applies(self._config) else ():
+        if not llama4.applies(self._config):
+            return
+        for name, weight in list(self.weights.items()):
             if llama4.is_stack(name) and isinstance(weight.kind, str) and len(weight.shape) == 3:
                 self.weights |= {layer.name: layer for layer in _as_layers(self.weights.pop(name))}
 
-    def _turned(self, weight: Weight, dense: Any) -> Any:
-        """From transformers' orientation to the one with inputs along the last axis, or back."""
+    def _reoriented(self, weight: Weight, dense: Any) -> Any:
+        """Transpose gpt-oss's experts, whose inputs transformers does not keep on the last axis."""
         turns = models.is_gpt_oss_experts(weight.name, weight.shape, self._config)
         return dense.swapaxes(-1, -2) if turns else dense
 
     def _dense(self, weight: Weight) -> Any:
         value = weight.read_plain()
-        return dequantize(value) if isinstance(value, Quantized) else self._turned(weight, value)
+        if isinstance(value, Quantized):
+            return dequantize(value)
+        return self._reoriented(weight, value)
 
     def _global_scales(self, chosen: Sequence[str], scheme: Scheme) -> dict[str, float]:
-        """Joined layers share one. So do a block's experts, as they do in a model's stack."""
+        """Each weight's global scale. Layers that vLLM joins share one, as do a block's experts."""
 
         def each_dense(names: Sequence[str]) -> Iterator[Any]:
             for weight in map(self.weights.__getitem__, names):
@@ -143,11 +149,11 @@ class CheckpointConversion:
         def outline(weight: Weight) -> StoredValue:
             shape, is_conv1d = weight.shape, models.is_conv1d(weight.name, self._config)
             if not isinstance(weight.kind, Scheme):
-                shape = self._turned(weight, _zeros(shape, np.uint8)).shape
+                shape = self._reoriented(weight, _zeros(shape, np.uint8)).shape
             return blank(shape, turned(scheme) if is_conv1d else scheme, factors.get(weight.name))
 
         def convert(weight: Weight) -> StoredValue:
-            """Blocks run along the inputs, which a Conv1D has first."""
+            """Quantize in blocks along the inputs, which a Conv1D has on its first axis."""
             dense, is_conv1d = self._dense(weight), models.is_conv1d(weight.name, self._config)
             dense = dense.T if is_conv1d else dense
             q = quantize(dense, scheme, scale_rule=rule, global_scale=factors.get(weight.name))
@@ -166,21 +172,18 @@ class CheckpointConversion:
             config[key] = wide
 
         def outline(weight: Weight) -> Any:
-            return self._turned(weight, _zeros(weight.shape, wide))
+            return self._reoriented(weight, _zeros(weight.shape, wide))
 
         def convert(weight: Weight) -> Any:
             q = weight.read()
-            return self._turned(weight, dequantize(q, wide)) if isinstance(q, Quantized) else q
+            return self._reoriented(weight, dequantize(q, wide)) if isinstance(q, Quantized) else q
 
         stacks = llama4.stacks(self.weights) if llama4.applies(config) else {}
         for name, experts in stacks.items():
             layers = [list(map(self.weights.pop, names)) for names in experts]
             self.weights[name] = _as_stack(name, layers, wide)
-        plain = (
-            name
-            for name, weight in self.weights.items()
-            if not isinstance(weight.kind, Scheme) and name not in stacks
-        )
+        quantized = {name for name, w in self.weights.items() if isinstance(w.kind, Scheme)}
+        plain = (name for name in self.weights if name not in quantized and name not in stacks)
         return self._run(dict.fromkeys(plain, "not quantized"), outline, convert, config, progress)
 
     def _run(
@@ -212,8 +215,6 @@ class CheckpointConversion:
         save.write(self._destination, contents, produce, companions)
         self.warnings = contents.warnings
         return [
-            Layer(
-                item.name, item.shape, weights[item.name].nbytes, item.nbytes, kept.get(item.name)
-            )
-            for item in contents.placed
+            Layer(x.name, x.shape, weights[x.name].nbytes, x.nbytes, kept.get(x.name))
+            for x in contents.placed
         ]

@@ -18,7 +18,7 @@ CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG = "config.json", "hf_quant_config.json",
 GENERATION_CONFIG, ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
 WEIGHTS_KEY = "transformers_weights"  # of a configuration: the file that transformers is to load
 
-# What a tokenizer may be made of, and all that a converted model needs beside its weights.
+# Patterns for a tokenizer's files, and for all that a converted model needs beside its weights.
 TOKENIZER = (
     *("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "tokenizer*"),
     "additional_chat_templates/*",
@@ -43,7 +43,7 @@ def has_suffix(path: Path) -> bool:
 
 
 def companions(folder: Path, patterns: Sequence[str] = COMPANIONS) -> dict[Path, Path]:
-    """The files that go with a model's weights wherever those go, by their place in its folder."""
+    """The files to copy along with a model's weights, keyed by their paths within its folder."""
     if not (folder / CONFIG).is_file():
         return {}
     found = sorted({path for pattern in patterns for path in folder.glob(pattern)})
@@ -53,7 +53,7 @@ def companions(folder: Path, patterns: Sequence[str] = COMPANIONS) -> dict[Path,
 
 
 def locate(source: str | os.PathLike[str], extras: Sequence[str] = ()) -> Files:
-    """A file, an index, a folder or a model on the hub. A local path wins over a hub name.
+    """Find the files of a safetensors file, index, folder or hub model. A local path wins.
 
     Args:
         extras: patterns of other files to download along with the weights and configuration.
@@ -79,7 +79,7 @@ def locate(source: str | os.PathLike[str], extras: Sequence[str] = ()) -> Files:
 
 
 def would_be_read(file: Path, folder: Path) -> bool:
-    """Whether a new file in this folder would become its weights, or some of them."""
+    """Whether a loader would take a new `file` in `folder` for the model's weights."""
     has_own = (folder / SINGLE).is_file() or _index_in(folder)
     return file.name.lower() == SINGLE or not has_own
 

@@ -1,7 +1,7 @@
 """Writing a model into a folder that already has files.
 
-Afterwards the folder holds the new model and nothing of the old one, and all that was the user's
-own is still there. Where a file could be either's, nothing is written.
+Afterwards the folder holds the new model and nothing of the old one, and the user's own files are
+still there. If a file could be either the old model's or the user's, nothing is written.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ _COPIED = "fewbits_files"  # the header's key for the digests of the files copie
 
 
 def record(folder: Path, companions: Mapping[Path, Path] | None) -> dict[str, str]:
-    """Metadata by which a later write can tell the files that we copied from the user's own.
+    """Header metadata by which a later write tells the files that we copied from the user's.
 
     With no `companions`, those in the folder stay, and so does their record.
     """
@@ -66,7 +66,7 @@ def weights_in(folder: Path) -> set[Path]:
 
 
 def outgoing(folder: Path, staged: Path, is_whole: bool) -> set[Path]:
-    """The files of `folder` that must give way to a model whose small files are in `staged`.
+    """The files to remove from `folder`, for a new model whose small files are in `staged`.
 
     Args:
         is_whole: whether the new model brings its own tokenizer and the like. If not, those in the
@@ -87,7 +87,7 @@ def outgoing(folder: Path, staged: Path, is_whole: bool) -> set[Path]:
     is_model = weights and (own.NAME in notes or models.is_model(_configuration(folder) or {}))
     stale = weights | _matching(folder, [files.MODELOPT_CONFIG] if is_model else [])
     replaceable = {folder / files.CONFIG} if is_model or is_same else set()
-    unwanted = set[Path]()  # they must not stay as they are, but may be the user's own
+    unwanted = set[Path]()  # these must not stay as they are, but may be the user's own
     if is_model and is_whole:
         if _matching(staged, _PREPROCESSING) or not is_same:
             unwanted = preprocessing
@@ -105,10 +105,8 @@ def outgoing(folder: Path, staged: Path, is_whole: bool) -> set[Path]:
             )
     if is_model and preprocessing and not (is_whole or is_same):
         kept = ", ".join(sorted(path.name for path in preprocessing))
-        warn(
-            f"{folder} held another model. Its {kept} stay: see that they suit this one.",
-            UserWarning,
-        )
+        message = f"{folder} held another model. Its {kept} stay: see that they suit this one."
+        warn(message, UserWarning)
     return stale
 
 
@@ -117,14 +115,14 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
 
 
 def _configuration(folder: Path) -> dict[str, Any] | None:
-    """Without its quantization, or None if it is damaged."""
+    """The folder's config.json without its quantization entries, or None if it is damaged."""
     with suppress(ValueError):
         return models.unquantized(Settings.read(folder / files.CONFIG).raw)
     return None
 
 
 def _is_same_model(folder: Path, staged: Path) -> bool:
-    """Whether the new configuration says all that the old one did."""
+    """Whether the new configuration has every setting of the old one, incidental ones aside."""
     return _is_within(_configuration(folder), _configuration(staged))
 
 
@@ -135,7 +133,7 @@ def _is_within(old: Any, new: Any) -> bool:
 
 
 def _notes(weights: Iterable[Path]) -> dict[str, str]:
-    """The metadata of the first file, if there is one that is whole."""
+    """The header metadata of the first safetensors file, or nothing if that cannot be read."""
     with suppress(ValueError, OSError):
         return container.read(min(filter(files.has_suffix, weights)))[1]
     return {}
@@ -144,11 +142,8 @@ def _notes(weights: Iterable[Path]) -> dict[str, str]:
 def _copied(folder: Path, record: str) -> set[Path]:
     """The files that were copied along with the weights, and have not changed since."""
     digests = Settings.parse(record, _COPIED).raw
-    return {
-        file
-        for place, file in files.companions(folder).items()
-        if place.as_posix() in digests and digests[place.as_posix()] == _digest(file)
-    }
+    found = ((x.as_posix(), file) for x, file in files.companions(folder).items())
+    return {file for name, file in found if name in digests and digests[name] == _digest(file)}
 
 
 def _digest(file: Path) -> str:

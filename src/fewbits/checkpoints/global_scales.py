@@ -1,4 +1,4 @@
-"""One global scale for several weights, which vLLM needs of the layers that it joins."""
+"""One global scale for several weights, as vLLM needs for the layers that it concatenates."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class Snapshot:
             warn(message, UserWarning)
 
     def _download(self, patterns: Sequence[str], commit: str | None) -> Path:
-        """A pattern matches within subfolders only if one of the patterns names a subfolder."""
+        """Fetch the files that match. Subfolders are searched only if some pattern names one."""
         from huggingface_hub import snapshot_download
 
         skipped = None if any("/" in pattern for pattern in patterns) else "*/*"

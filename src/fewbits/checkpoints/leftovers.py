@@ -1,4 +1,4 @@
-"""Codes without their scales, or scales without their codes, would be wrong in silence."""
+"""Refusing the codes and scales that no convention took, which would load as wrong values."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def is_part_name(name: str) -> bool:
 
 
 def drop_activation_scales(source: Source, weights: Sequence[Weight]) -> None:
-    """They play no part in a weight's value. A vector elsewhere may be a parameter, and stays."""
+    """Drop the scales of activations. A vector in an unquantized module may be a parameter."""
     modules = {weight.name.removesuffix(".weight") for weight in weights}
     for name, tensor in list(source.tensors.items()):
         found = _ACTIVATION_SCALE.search(name)
@@ -37,13 +37,13 @@ def drop_activation_scales(source: Source, weights: Sequence[Weight]) -> None:
 
 
 def _is_scale(tensor: Stored, in_quantized_file: bool) -> bool:
-    """Some models have a vector named "scale" as a parameter of their own."""
+    """Whether a tensor looks like a scale. A vector named "scale" may be a model's parameter."""
     grid = tensor.dtype == E8M0.name or (tensor.name.endswith(".scale") and len(tensor.shape) == 2)
     return bool(_WEIGHT_SCALE.search(tensor.name)) or (grid and in_quantized_file)
 
 
 def _is_codes(tensor: Stored, suspect: bool) -> bool:
-    """Narrow matrices are plain values only where nothing hints at a scale."""
+    """Whether a tensor looks like codes. `suspect` says that something hints at a scale."""
     if len(tensor.shape) < 2 or _is_scale(tensor, suspect):
         return False
     packed = tensor.dtype in (FP4, "uint8", "int8", "int32")
@@ -53,13 +53,17 @@ def _is_codes(tensor: Stored, suspect: bool) -> bool:
 
 
 def _scaled_stems(source: Source) -> set[str]:
-    """What each name with "scale" in it could be the scale of."""
+    """The names of the tensors that those with "scale" in their names could belong to."""
     names = [name for name in source.tensors if "scale" in name]
     return {name.rpartition(joint)[0].removesuffix(".weight") for name in names for joint in "._"}
 
 
 def refuse(source: Source, convention: str | None, known: Sequence[str], trusted: bool) -> None:
-    """A `trusted` file is taken as plain if it looks so, whatever configuration lies beside it."""
+    """Raise if any tensor that is left in `source` looks like codes or a scale.
+
+    A `trusted` file, one that we wrote, may be plain although a quantized configuration is beside
+    it.
+    """
     tensors, quantized = source.tensors.values(), bool(convention or source.quantization)
     suspect, stems = quantized or source.is_partial, _scaled_stems(source)
     scales = [tensor for tensor in tensors if _is_scale(tensor, quantized)]

@@ -1,4 +1,4 @@
-"""Llama 4's experts, which lie in two ways.
+"""Llama 4's experts, which checkpoints store in two ways.
 
 A dense checkpoint stacks them: `experts.gate_up_proj` is (experts, inputs, 2 * outputs), with the
 gate first, and `experts.down_proj` is (experts, inputs, outputs). In a compressed-tensors
@@ -41,12 +41,12 @@ def is_part(name: str) -> bool:
 
 def parts(stack: str, shape: Shape) -> Iterator[Part]:
     module, _, parameter = stack.rpartition(".")
-    width = shape[2] // len(layers := _LAYERS[parameter])
+    layers = _LAYERS[parameter]
+    width = shape[2] // len(layers)
     for expert in range(shape[0]):
         for i, layer in enumerate(layers):
-            yield Part(
-                f"{module}.{expert}.{layer}.weight", expert, slice(i * width, (i + 1) * width)
-            )
+            outputs = slice(i * width, (i + 1) * width)
+            yield Part(f"{module}.{expert}.{layer}.weight", expert, outputs)
 
 
 def stacks(names: Collection[str]) -> dict[str, list[list[str]]]:

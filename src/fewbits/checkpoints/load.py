@@ -1,4 +1,4 @@
-"""`load`: every tensor is accounted for before any is read."""
+"""`load`, which accounts for every tensor of a checkpoint before it reads any."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _natural_order(name: str) -> str:
 
 
 def _read(source: Source) -> tuple[str | None, list[Weight]]:
-    """Our own entries come first, but another tool may have quantized the file since."""
+    """The convention and the weights. Ours come first; another tool may have quantized the rest."""
     ours, trusted = list(own.weights(source)), own.applies(source)
     convention = next((each for each in CONVENTIONS if each.applies(source)), None)
     theirs = list(convention.weights(source)) if convention else []

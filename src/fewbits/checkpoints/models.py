@@ -1,4 +1,4 @@
-"""What names and a configuration tell of a model's layers, since a file records no classes."""
+"""Inferring a model's layers from tensor names and its configuration: files hold no classes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _HEADS = (
 )
 _TASK_HEADS = ("score", "classifier", "classifier.dense", "classifier.out_proj", "qa_outputs")
 _ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight$")
-EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")  # its number
+EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")  # matches an expert's number
 # Sibling layers that vLLM 0.36 joins into one matrix, in the order of their rows there.
 _JOINED = [
     layers.split()
@@ -66,7 +66,7 @@ def _is_head(name: str) -> bool:
 
 
 def delicate_part(name: str, shape: tuple[int, ...], config: ModelConfig) -> str | None:
-    """What a matrix is, if it is one that is usually left wide."""
+    """ "output head", "embedding" or "router" for a matrix that is usually left unquantized."""
     if _is_head(name):
         return "output head"
     by_size = shape[0] == (config or {}).get("vocab_size") and not re.search(r"\.\d+\.", name)
@@ -91,7 +91,7 @@ def is_conv1d(name: str, config: ModelConfig) -> bool:
 
 
 def other_layers(modules: Collection[str], quantized: Collection[str]) -> set[str]:
-    """Names for all of a model's linear layers but the quantized ones, as any loader knows them.
+    """The names of the unquantized linear layers, in every form that a loader may know them by.
 
     A tied head, or a new one for another task, is a layer although the file has no tensor for it.
     And transformers gives routers other names than the file does.
@@ -120,13 +120,13 @@ def joined(names: Iterable[str]) -> list[list[str]]:
 
 
 def is_gpt_oss_experts(name: str, shape: tuple[int, ...], config: ModelConfig) -> bool:
-    """Their dense tensor is (experts, inputs, outputs), unlike their quantized one."""
+    """Whether a tensor is gpt-oss's experts: (experts, inputs, outputs) only when dense."""
     experts = len(shape) == 3 and name.endswith(("experts.gate_up_proj", "experts.down_proj"))
     return experts and (config or {}).get("model_type") == "gpt_oss"
 
 
 def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that says nothing of quantization."""
+    """A copy of a configuration without its quantization entries."""
     copy = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
     if isinstance(copy.get("text_config"), dict):
         copy["text_config"] = unquantized(copy["text_config"])

@@ -38,26 +38,24 @@ class Placed(NamedTuple):
 def parts_of(
     name: str, value: StoredValue, config: ModelConfig, is_public: bool = True
 ) -> tuple[str | None, Parts]:
-    """The convention that a value takes, and its parts in that one."""
+    """The convention that `value` is written in, and the tensors that it has in that convention."""
     if not isinstance(value, Quantized):
         if not isinstance(value, Blocked) and value.dtype.name in container.WRITABLE:
             return None, {"data": (name, value)}
     elif is_public and models.is_linear(name, value.shape, config):
         if parts := compressed_tensors.parts_of(name, value):
             return compressed_tensors.NAME, parts
-    elif (
-        is_public
-        and models.is_gpt_oss_experts(name, value.shape, config)
-        and (parts := gpt_oss.parts_of(name, value))
-    ):
-        return gpt_oss.NAME, parts
+    elif is_public and models.is_gpt_oss_experts(name, value.shape, config):
+        parts = gpt_oss.parts_of(name, value)
+        if parts:
+            return gpt_oss.NAME, parts
     return own.NAME, own.parts_of(name, value)
 
 
 def place(
     outlines: Iterable[tuple[str, StoredValue]], config: ModelConfig, is_public: bool
 ) -> list[Placed]:
-    """An outline has a value's types, shapes and global factors. Its contents are not read."""
+    """Plan how each value is stored. Only its dtypes, shapes and global factors are read."""
     placed, taken = [], {"__metadata__"}
     for name, value in outlines:
         convention, parts = parts_of(name, value, config, is_public)

@@ -1,8 +1,8 @@
 """What transformers and vLLM would make of a model that we write.
 
-Every loader must give the model that was saved, or an error. So where one of them would misread
-the files in silence, the files are made to stop it. Its behaviour is that of transformers 5.27 and
-vLLM 0.36.
+Every loader must give the model that was saved, or an error. So where one would silently misread
+the files, they are written so as to stop it. The behaviour described is that of transformers 5.27
+and vLLM 0.36.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ _PLAIN_DECODER = re.compile(
 _REARRANGED = """dinov2 dinov2_with_registers gte hrm_text jina_embeddings_v3 kimi_k25 lara_mini
     minimax_m3_vl mistral_large4 nomic_bert param2moe qianfan_ocr radio sapiens2
     sarvam_moe""".split()  # noqa: SIM905
-# These it gets wrong however it expands them.
+# transformers misreads these models, however it expands them.
 _MISREAD = """ernie4_5_vl_moe inkling_mm_model molmo2_text molmo3_text nemo_speechlm
     unlimited_ocr""".split()  # noqa: SIM905
-# And on these it fails if their codes are packed several to a byte.
+# transformers fails on these models if their codes are packed several to a byte.
 _ONLY_BYTES = ("inkling2_text", "inkling2_loop_text", "olmo_hybrid", "ovis2_5", "step3p7")
 
 
@@ -40,8 +40,8 @@ def expands_on_loading(config: Mapping[str, Any], placed: Sequence[Placed]) -> b
     """Whether transformers should expand each tensor that has a scale as it loads it.
 
     Otherwise it finds the quantized layers by name, after renaming them, and expands them on the
-    first call of the outermost module. Either step can go wrong. But on loading it takes all the
-    layers for one scheme.
+    first call of the outermost module. Either step can go wrong. But expanding on loading assumes
+    that all layers have one scheme.
     """
     compressed = _compressed(placed)
     return (
@@ -58,7 +58,7 @@ def only_ours(placed: Sequence[Placed]) -> list[Placed]:
 
 
 def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) -> str | None:
-    """Why transformers would give another model than this one, and what to do about it."""
+    """Why transformers would not load the model that was saved, or None if it would."""
     if private := only_ours(placed):
         first = brief(private[0].name)
         return f"only fewbits can read {len(private)} of the tensors, such as {first}"
@@ -71,7 +71,8 @@ def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) ->
         assert item.scheme is not None
         is_by_row = item.global_scale is None and _block_height(item) == 1
         troubled = [*_MISREAD, *([] if is_by_row else _REARRANGED)]
-        troubled += _ONLY_BYTES if item.scheme.element.bits < 8 else ()
+        if item.scheme.element.bits < 8:
+            troubled += _ONLY_BYTES
         if found := kinds.intersection(troubled):
             return f"transformers 5.27 cannot read {min(found)} in {in_words(item.scheme)}"
         is_merged = _is_expert(item) and not is_llama4
@@ -97,7 +98,7 @@ def _needs_names(config: Mapping[str, Any], placed: Sequence[Placed]) -> bool:
 
 
 def unequal_global_scales(placed: Sequence[Placed]) -> Placed | None:
-    """A weight that vLLM would join to others, and then give one of their global scales."""
+    """A weight that vLLM would join to others of different global scales, keeping only one."""
     for parts in _joined(placed):
         if len({item.global_scale for item in parts if item.scheme == SCHEMES["nvfp4"]}) > 1:
             return parts[0]

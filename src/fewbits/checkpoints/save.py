@@ -1,4 +1,4 @@
-"""`save`: a plan made from outlines, and then one tensor at a time."""
+"""`save`, which plans a checkpoint from dtypes and shapes, then writes a tensor at a time."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _shards(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
 
 
 def existing_config(path: Path) -> ModelConfig:
-    """That of the folder which is about to be written."""
+    """The configuration that is already in the destination folder, if there is one."""
     return None if files.has_suffix(path) else Settings.read(path / files.CONFIG).raw or None
 
 
@@ -54,11 +54,11 @@ def contents_for(
     activations: str | None,
     is_final: bool = False,
 ) -> Contents:
-    """What to write there.
+    """Plan the checkpoint to write at `path`, a file or a folder.
 
-    A file holds no configuration. Read with that of the dense model, codes in a public convention
-    would pass for values, so a file takes our own convention if that is the one at hand. It
-    does so too if it `is_final`: nobody is going to describe it afterwards.
+    A lone file has no configuration. Read with a dense model's, codes in a public convention would
+    pass for values. So a file takes our own convention if a dense model's configuration is given
+    or lies beside it, or if it `is_final`: nobody will write a configuration for it afterwards.
     """
     if not files.has_suffix(path):
         return Contents(outlines, config, activations=activations)
@@ -114,12 +114,9 @@ def write(
         for name, items in shards.items():
             write_file(folder / name, items, notes)
         if len(shards) > 1:
-            where = {
-                tensor: name
-                for name, items in shards.items()
-                for item in items
-                for tensor in contents.outlines(item)
-            }
+            where: dict[str, str] = {}
+            for name, items in shards.items():
+                where |= {tensor: name for item in items for tensor in contents.outlines(item)}
             total = {"total_size": sum(item.nbytes for item in contents.placed)}
             write_json(folder / files.INDEX, {"metadata": total, "weight_map": where})
 

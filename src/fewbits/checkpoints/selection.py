@@ -30,7 +30,7 @@ class Selection(NamedTuple):
     def reasons_to_keep(
         self, weights: Collection[Weight], config: models.ModelConfig
     ) -> dict[str, str]:
-        """For each tensor that is to stay as it is."""
+        """Why each tensor that is not to be quantized stays as it is, by its name."""
         has_layers = any(weight.name.endswith(".weight") for weight in weights)
         reasons = {weight.name: self._reason(weight, config, has_layers) for weight in weights}
         if all(reasons.values()) and f"already {self.scheme}" not in reasons.values():

@@ -1,4 +1,4 @@
-"""JSON from outside, read so that any surprise is a one-line ValueError."""
+"""Reading untrusted JSON, so that any surprise is a one-line ValueError."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> Settings:
-        """Empty if there is no such file."""
+        """Parse a JSON file. One that does not exist gives empty settings."""
         if not path.is_file():
             return cls(None, str(path))
         if path.stat().st_size > MAX_JSON_BYTES:
@@ -53,7 +53,7 @@ class Settings:
         )
 
     def get(self, key: str, default: _T) -> _T:
-        """A value of the same type as `default`."""
+        """The value of `key`, which must have the type of `default`, or `default` if absent."""
         value = self.raw.get(key)
         if value is None:
             return default

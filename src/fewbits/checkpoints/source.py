@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, as a convention takes them and assembles them into weights."""
+"""A checkpoint's raw tensors, and the helpers with which conventions make weights of them."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
         return isinstance(self.kind, Scheme) or self.kind in FLOATS
 
     def read_plain(self) -> NDArray[Any] | Quantized:
-        """In row-major order, whatever layout it was saved in."""
+        """The value, with a `Blocked` converted to row-major order."""
         value = self.read()
         return from_layout(value) if isinstance(value, Blocked) else value
 
@@ -57,7 +57,7 @@ class Weight(NamedTuple):
 
 
 class Source:
-    """`tensors` holds those that nothing has taken yet."""
+    """An opened checkpoint. `tensors` holds those that no convention has taken yet."""
 
     def __init__(self, found: files.Files) -> None:
         self.folder, self.is_partial = found.folder, found.is_partial
@@ -116,7 +116,7 @@ def require_shape(tensor: Stored, shapes: list[Shape], reason: str) -> None:
         raise ValueError(f"{tensor} does not fit: {reason} needs a grid of {list(shapes[0])}.")
 
 
-def _spellings(grid: Shape) -> list[Shape]:
+def _accepted_shapes(grid: Shape) -> list[Shape]:
     if math.prod(grid) == 1:
         return [grid, (), (1,)]
     return [grid, grid[:-1]] if grid[-1] == 1 else [grid]
@@ -133,7 +133,7 @@ def scaled(
     adapt_scale: Adapter | None = None,
     **factors: Stored,
 ) -> Weight:
-    """A quantized weight. `factors` are its `global_scale` and `global_divisor`.
+    """Check codes against scales, and make a weight. `factors` may give either global factor.
 
     With `adapt_scale`, the caller has checked the scale's shape, and the function gives the grid.
     """
@@ -147,7 +147,7 @@ def scaled(
     if math.prod(stored) != codes.nbytes:
         raise ValueError(f"{codes} does not hold {list(shape)} codes of {scheme.element}.")
     if adapt_scale is None:
-        require_shape(scale, _spellings(grid), f"{scheme} on {list(shape)}")
+        require_shape(scale, _accepted_shapes(grid), f"{scheme} on {list(shape)}")
     exponents = scale.dtype == "uint8" and scheme.scale == FLOAT32
     if scale.dtype not in _scale_dtypes(scheme.scale):
         raise ValueError(f"{scale} cannot hold the {scheme.scale} scales of {scheme}.")
@@ -166,7 +166,7 @@ def scaled(
 
 
 def _scale_dtypes(fmt: Format) -> tuple[str, ...]:
-    """Bytes are the format's own codes, or else exponents."""
+    """The dtypes that may store scales of `fmt`. uint8 holds its codes, or for float32 e8m0."""
     if fmt == FLOAT32:
         return (*_WIDE, E8M0.name, "uint8")
     return (fmt.name, "uint8") if fmt.bits == 8 else (fmt.name,)

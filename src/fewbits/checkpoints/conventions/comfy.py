@@ -42,7 +42,7 @@ def _layers(source: Source) -> dict[str, Settings]:
 
 
 def _tiled(name: str, scheme: Scheme, codes: Stored, scale: Stored, **options: Any) -> Weight:
-    """Scales are padded, and stored in tiles of 128 x 4 as cuBLAS takes them."""
+    """A weight whose scales are padded, and stored in tiles of 128 x 4 as cuBLAS takes them."""
     if len(codes.shape) != 2:
         raise ValueError(f"{codes} must be a matrix.")
     shape = Bits(scheme.element.bits).logical_shape(codes.shape)
@@ -78,8 +78,7 @@ def weights(source: Source) -> Iterator[Weight]:
             yield _tiled(name, SCHEMES[kind], codes, scale)
         elif kind == "nvfp4":
             factor = source.take(f"{name}_scale_2", name)
-            yield _tiled(
-                name, SCHEMES[kind], codes, scale, adapt_codes=_swap_nibbles, global_scale=factor
-            )
+            options = {"adapt_codes": _swap_nibbles, "global_scale": factor}
+            yield _tiled(name, SCHEMES[kind], codes, scale, **options)
         else:
             raise ValueError(f"{codes} is in ComfyUI's format {brief(kind)}, which is not read.")

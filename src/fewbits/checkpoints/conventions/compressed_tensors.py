@@ -24,14 +24,15 @@ def applies(source: Source) -> bool:
 
 
 def _rank(target: str, module: str) -> int:
-    """How well a target names a module. A file does not record classes, so any class may."""
+    """How well a target matches a module, from 0 to 4. Files hold no classes, so any may match."""
     if target == module:
         return 4
     if not target.startswith("re:"):
-        is_class = target[:1].isupper() and "." not in target
-        return is_class * (1 + (("Embedding" in target) == ("embed" in module)))
+        if not target[:1].isupper() or "." in target:  # not a class's name
+            return 0
+        return 2 if ("Embedding" in target) == ("embed" in module) else 1
     try:
-        return 3 * bool(re.match(target[3:], module))
+        return 3 if re.match(target[3:], module) else 0
     except (re.error, OverflowError, RecursionError):
         raise ValueError(f"the target {brief(target)} is not a regular expression.") from None
 
@@ -89,15 +90,14 @@ def _weight(source: Source, module: str, codes: Stored) -> Weight:
 
 def weights(source: Source) -> Iterator[Weight]:
     for module in source.ending_in(".weight_scale"):
-        codes = source.tensors.get(f"{module}.weight_packed") or source.tensors.get(
-            f"{module}.weight"
-        )
+        packed = source.tensors.get(f"{module}.weight_packed")
+        codes = packed or source.tensors.get(f"{module}.weight")
         if codes and (is_fp8(codes) or "int" in codes.dtype):
             yield _weight(source, module, source.take(codes.name, module))
 
 
 def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
-    """The format, and the arguments of the weights, if the convention has the scheme."""
+    """The convention's format name and weight arguments for a scheme, or None if it has none."""
     if scheme in (SCHEMES["mxfp8"], SCHEMES["mxfp6"], SCHEMES["mxfp4"]):
         packing = "" if scheme.element.bits == 8 else "pack-"
         return f"{scheme}-{packing}quantized", _MX
@@ -119,13 +119,13 @@ def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
 
 
 def group_size(scheme: Scheme) -> int | None:
-    """What the length of a row must divide by, or None if the convention lacks the scheme."""
+    """What a row's length must be a multiple of, or None if the convention lacks the scheme."""
     described = _describe(scheme)
     return described[1].get("group_size", 1) if described else None
 
 
 def parts_of(name: str, q: Quantized) -> Parts | None:
-    """None if the matrix has no form in this convention."""
+    """The tensors that store `q` in this convention, or None if it cannot be stored so."""
     if (group := group_size(q.scheme)) is None or q.shape[-1] % group:
         return None
     scale = q.scale.view(np.uint8) if q.scheme.scale == E8M0 else q.scale
@@ -148,7 +148,7 @@ def reciprocal(global_scale: np.float32 | None) -> np.float32:
 
 
 def _fp8_activations(scheme: Scheme) -> dict[str, Any]:
-    """Their arguments, with scales that are computed as the model runs, in blocks that suit."""
+    """The arguments that declare dynamic FP8 activations, in blocks that match the weights'."""
     common = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
     if scheme == SCHEMES["nvfp4"]:
         raise ValueError("vLLM runs no nvfp4 weight with fp8 activations. Leave activations out.")
@@ -181,7 +181,7 @@ def configuration(
 ) -> dict[str, Any]:
     """The `quantization_config` for modules in these schemes.
 
-    With several schemes it names each layer, as a model with a head and one without both know it.
+    With several schemes it names each layer twice, as models with and without a head know it.
     """
     targets: dict[Scheme, list[str]] = {}
     for module, scheme in schemes.items():

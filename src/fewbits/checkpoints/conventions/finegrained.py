@@ -21,9 +21,8 @@ _SUFFIXES = {
 
 
 def applies(source: Source) -> bool:
-    return source.method in ("fp8", "mxfp8") or (
-        not source.method and any(source.ending_in(".qscale_weight"))
-    )
+    is_mistral = not source.method and any(source.ending_in(".qscale_weight"))
+    return source.method in ("fp8", "mxfp8") or is_mistral
 
 
 def _is_fp4(codes: Stored) -> bool:
@@ -47,7 +46,8 @@ def _scheme(source: Source, codes: Stored, scale: Stored) -> Scheme:
 def weights(source: Source) -> Iterator[Weight]:
     for suffix, weight_suffix in _SUFFIXES.items():
         for stem in source.ending_in(suffix):
-            codes = source.tensors.get(name := stem + weight_suffix)
+            name = stem + weight_suffix
+            codes = source.tensors.get(name)
             if codes and (is_fp8(codes) or _is_fp4(codes)):  # else the scale is a parameter
                 scale = source.take(stem + suffix, name)
                 yield scaled(name, _scheme(source, codes, scale), source.take(name, name), scale)

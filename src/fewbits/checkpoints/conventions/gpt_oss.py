@@ -18,7 +18,7 @@ NAME = "gpt-oss"
 
 
 def _stems(source: Source) -> Iterator[tuple[str, str]]:
-    """transformers joins the suffixes with "_", and OpenAI's own files with "."."""
+    """Each stack's name, and what precedes "blocks": "_" in transformers, "." in OpenAI's files."""
     for joint in "_.":
         for name in source.ending_in(f"{joint}blocks"):
             blocks = source.tensors[f"{name}{joint}blocks"]
@@ -27,15 +27,14 @@ def _stems(source: Source) -> Iterator[tuple[str, str]]:
 
 
 def applies(source: Source) -> bool:
-    """OpenAI's own configuration names no method, but the shapes are telling."""
+    """Whether the source is gpt-oss. OpenAI's configuration names no method, so shapes decide."""
     return source.method == "mxfp4" or (not source.method and any(_stems(source)))
 
 
 def weights(source: Source) -> Iterator[Weight]:
     for name, joint in _stems(source):
-        blocks, scales = (
-            source.take(f"{name}{joint}{part}", name) for part in ("blocks", "scales")
-        )
+        blocks = source.take(f"{name}{joint}blocks", name)
+        scales = source.take(f"{name}{joint}scales", name)
         shape = (*blocks.shape[:-2], 32 * blocks.shape[-2])
         yield scaled(name, SCHEMES["mxfp4"], blocks, scales, shape=shape)
 

@@ -27,9 +27,8 @@ def _settings(source: Source) -> Settings:
 
 
 def applies(source: Source) -> bool:
-    return source.method.startswith("modelopt") or (
-        not source.method and "quant_algo" in _settings(source).raw
-    )
+    is_older = not source.method and "quant_algo" in _settings(source).raw
+    return source.method.startswith("modelopt") or is_older
 
 
 def _fp8(name: str, codes: Stored, scale: Stored) -> Weight:
@@ -59,9 +58,8 @@ def weights(source: Source) -> Iterator[Weight]:
             yield _fp8(name, codes, scale)
         elif "NVFP4" in algorithm or (algorithm == "MIXED_PRECISION" and is_fp8(scale)):
             scheme = Scheme("e2m1", (1, settings.size("group_size", 16)), "e4m3fn")
-            yield scaled(
-                name, scheme, codes, scale, global_scale=source.take(f"{name}_scale_2", name)
-            )
+            factor = source.take(f"{name}_scale_2", name)
+            yield scaled(name, scheme, codes, scale, global_scale=factor)
         else:
             raise ValueError(
                 f"{codes} is in ModelOpt's {algorithm!r}, but only FP8 and NVFP4 are read."

@@ -1,4 +1,4 @@
-"""The versioned entry that `save` puts in every header. docs/checkpoints.md specifies it."""
+"""Our own convention, a versioned entry in every header. docs/checkpoints.md specifies it."""
 
 from __future__ import annotations
 
@@ -38,14 +38,12 @@ def weights(source: Source) -> Iterator[Weight]:
                 del source.tensors[name]
         for name, value in header.section("tensors").raw.items():
             entry = Settings(value, f"the metadata of tensor {brief(name)}")
-            kind = (
-                _blocked
-                if "layout" in entry.raw
-                else _quantized
-                if "scheme" in entry.raw
-                else _plain
-            )
-            yield kind(source, name, entry)
+            if "layout" in entry.raw:
+                yield _blocked(source, name, entry)
+            elif "scheme" in entry.raw:
+                yield _quantized(source, name, entry)
+            else:
+                yield _plain(source, name, entry)
 
 
 def _plain(source: Source, name: str, entry: Settings) -> Weight:
@@ -65,12 +63,8 @@ def _blocked(source: Source, name: str, entry: Settings) -> Weight:
         b = described(np.broadcast_to(np.zeros((), str(storage.kind)), storage.shape), entry.raw)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{entry.where} is damaged: {error}") from None
-    return storage._replace(
-        name=name,
-        shape=b.shape,
-        layout=b.layout.name,
-        read=lambda: described(storage.read(), entry.raw),
-    )
+    storage = storage._replace(name=name, shape=b.shape, layout=b.layout.name)
+    return storage._replace(read=lambda: described(storage.read(), entry.raw))
 
 
 def _quantized(source: Source, name: str, entry: Settings) -> Weight:
@@ -82,9 +76,8 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
     except ValueError as error:
         raise ValueError(f"{entry.where} is damaged: {error}") from None
     codes, scale = (source.take(parts.get(part, ""), name) for part in ("data", "scale"))
-    factors: dict[str, Any] = {
-        k: source.take(parts.get(k, ""), name) for k in _FACTORS if k in parts.raw
-    }
+    keys = [key for key in _FACTORS if key in parts.raw]
+    factors: dict[str, Any] = {key: source.take(parts.get(key, ""), name) for key in keys}
     weight = scaled(name, scheme, codes, scale, shape=entry.sizes("shape"), **factors)
 
     def read() -> Quantized:
@@ -98,17 +91,15 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
 
 
 def parts_of(name: str, value: StoredValue) -> Parts:
-    """Under names that no other loader could take for the weight itself."""
+    """The tensors that store `value`, under names that no other loader takes for the weight."""
     if isinstance(value, Blocked):
         storage, is_known = value.storage, value.dtype.name in container.WRITABLE
         return {"data": (f"{name}.blocks", storage if is_known else storage.view(np.uint8))}
     if not isinstance(value, Quantized):
         return {"data": (f"{name}.codes", value.view(np.uint8))}
     scale = value.scale.view(np.uint8) if value.scale.itemsize == 1 else value.scale
-    parts = {
-        "data": (f"{name}.codes", value.data.view(np.uint8)),
-        "scale": (f"{name}.scales", scale),
-    }
+    codes = value.data.view(np.uint8)
+    parts = {"data": (f"{name}.codes", codes), "scale": (f"{name}.scales", scale)}
     factors = {key: getattr(value, key) for key in _FACTORS}
     return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
 
@@ -123,7 +114,9 @@ def entry_of(value: StoredValue, stored: Parts) -> dict[str, Any]:
     element, block, scale = value.scheme.element.name, value.scheme.block, value.scheme.scale.name
     scheme = {"element": element, "block": block, "scale": scale}
     entry: dict[str, Any] = {"scheme": scheme, "shape": value.shape, "parts": parts}
-    if value.global_scale is not None and "global_scale" not in parts:  # only its reciprocal is
+    if (
+        value.global_scale is not None and "global_scale" not in parts
+    ):  # the file has its reciprocal
         entry["global_scale"] = np.array(value.global_scale, ">f4").tobytes().hex()
     return entry
 
