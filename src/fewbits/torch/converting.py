@@ -1,4 +1,4 @@
-"""`quantize_`."""
+"""`quantize_`, which quantizes and packs the weights of a torch model in place."""
 
 from __future__ import annotations
 
@@ -12,27 +12,18 @@ from torch import Tensor, nn
 
 from fewbits.arrays.libraries import imported
 from fewbits.checkpoints import accuracy, global_scales, models
-from fewbits.formats.schemes import (
-    ScaleRule,
-    Scheme,
-    has_global_scale,
-    resolve_rule,
-    resolve_scheme,
-)
+from fewbits.formats import schemes
+from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.ops.control import explain
 from fewbits.ops.convert.quantize import quantize
 from fewbits.torch.products import project
 from fewbits.torch.report import TIED, LayerReport, Report
 from fewbits.torch.survey import Choice, Use, install_all, uses_of
-from fewbits.torch.weight import PackedWeight, pieces, repack, standing_for
-
-
-def _values(weight: Tensor) -> Tensor:
-    return weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
+from fewbits.torch.weight import PackedWeight, dense_values, pieces, repack, standing_for
 
 
 class Schemes(NamedTuple):
-    """What the weights become."""
+    """The schemes to quantize to: one for ordinary weights, and one for a tied embedding."""
 
     scheme: Scheme
     rule: ScaleRule | None
@@ -40,15 +31,17 @@ class Schemes(NamedTuple):
 
     @staticmethod
     def of(operation: str, scheme: object, rule: ScaleRule | None, tied: object) -> Schemes:
-        resolve_rule(operation, record := resolve_scheme(operation, scheme), rule)
-        return Schemes(record, rule, None if tied is None else resolve_scheme(operation, tied))
+        record = schemes.resolve_scheme(operation, scheme)
+        schemes.resolve_rule(operation, record, rule)
+        for_tied = None if tied is None else schemes.resolve_scheme(operation, tied)
+        return Schemes(record, rule, for_tied)
 
     def scheme_of(self, uses: Sequence[Use]) -> Scheme:
         is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
         return (self.tied or TIED) if is_both else self.scheme
 
     def already(self, weight: Tensor, uses: Sequence[Use]) -> str | None:
-        """Why there is nothing to do. A table in the model's own scheme would gain nothing."""
+        """Why a weight is in a good scheme already, if it is. A tied table may have either."""
         good = (self.scheme_of(uses),) if self.tied else (self.scheme_of(uses), self.scheme)
         if isinstance(weight, PackedWeight) and all(p.scheme in good for p in pieces(weight)):
             return f"it is already {pieces(weight)[0].scheme}"
@@ -57,25 +50,26 @@ class Schemes(NamedTuple):
     def joined(self, weights: Iterable[Sequence[Use]]) -> list[list[str]]:
         """The names of each set of these weights that must share a global scale."""
         names = (uses[0].name for uses in weights if self.scheme_of(uses) == self.scheme)
-        return models.joined(names) if has_global_scale(self.scheme) else []
+        return models.joined(names) if schemes.has_global_scale(self.scheme) else []
 
     def shared_scale(self, weights: Iterable[Tensor]) -> float:
-        return global_scales.shared(map(_values, weights), self.scheme)
+        return global_scales.shared(map(dense_values, weights), self.scheme)
 
     def apply(
         self, weight: Tensor, uses: Sequence[Use], global_scale: float | None, measure: bool = False
     ) -> tuple[PackedWeight, float | None]:
-        """Packed, with its inputs along the blocks. Also its error, if that is to be measured."""
+        """The packed weight, in blocks along its inputs, and with `measure` its error."""
         scheme, is_flipped = self.scheme_of(uses), uses[0].is_flipped
-        dense = _values(weight).mT if is_flipped else _values(weight)
+        dense = dense_values(weight).mT if is_flipped else dense_values(weight)
         rule = self.rule if scheme == self.scheme else None
         q = quantize(dense, scheme, scale_rule=rule, global_scale=global_scale)
-        repack(result := standing_for(q, is_flipped, weight.dtype))
+        result = standing_for(q, is_flipped, weight.dtype)
+        repack(result)
         return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
 
 
 def trim_memory() -> None:
-    """glibc would keep the pages of the freed weights, which lie between those of the new ones."""
+    """Return freed memory to the system. glibc would keep the pages between the new weights."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
@@ -96,7 +90,8 @@ def _convert(
         kernel = explain(project, row, weight._matrices[0]).kernel
         install_all(uses, weight)
     tied = tuple(use.name for use in uses[1:])
-    after, scheme = first.weight.nbytes, None if skipped else recipe.scheme_of(uses).name
+    after = first.weight.nbytes
+    scheme = None if skipped else recipe.scheme_of(uses).name
     return LayerReport(first.name, shape, before, after, error, kernel, skipped, tied, scheme)
 
 
@@ -109,7 +104,7 @@ def quantize_(
     scale_rule: ScaleRule | None = None,
     tied_scheme: str | Scheme | None = None,
 ) -> Report:
-    """Quantize and pack a model's weights in place, one at a time. If it fails, it still runs.
+    """Quantize and pack a model's weights in place, one at a time, so a failure leaves it usable.
 
     It converts `nn.Linear`, transformers' `Conv1D` and stacked experts, and the output head along
     with any embedding that is tied to it. Activations keep their dtype. The weights are frozen, but
@@ -132,7 +127,8 @@ def quantize_(
         raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
     recipe = Schemes.of("quantize_", scheme, scale_rule, tied_scheme)
     choice = Choice.of("quantize_", filter, exclude)
-    choice.warn_of_typos("quantize_", weights := uses_of(model))
+    weights = uses_of(model)
+    choice.warn_of_typos("quantize_", weights)
     reasons = [
         recipe.already(uses[0].weight, uses)
         or ("it is on the meta device" if uses[0].weight.is_meta else choice.reason_to_keep(uses))
@@ -141,7 +137,8 @@ def quantize_(
     if all(reasons):
         raise nothing_to_do("quantize_", reasons)
     pairs = list(zip(weights, reasons, strict=True))
-    chosen, scales = {uses[0].name: uses for uses, why in pairs if not why}, dict[str, float]()
+    chosen = {uses[0].name: uses for uses, why in pairs if not why}
+    scales: dict[str, float] = {}
     for names in recipe.joined(chosen.values()):
         scales |= dict.fromkeys(names, recipe.shared_scale(chosen[x][0].weight for x in names))
     try:

@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.files import WEIGHTS_KEY
 from fewbits.errors import warn
-from fewbits.ops.attention import attention
+from fewbits.ops.attention import Causal, attention
 from fewbits.torch import saving
 from fewbits.torch.products import autocast
 
@@ -36,31 +36,23 @@ def _attention(
     is_causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Given the masks that torch's gets, which takes over on a GPU, or when compiling."""
-    is_special = dropout or any(
-        options.get(x) is not None for x in ("position_bias", "cache", "softcap")
-    )
+    """Our attention for transformers. It takes sdpa's masks, and leaves other cases to sdpa."""
+    has_extras = any(options.get(x) is not None for x in ("position_bias", "cache", "softcap"))
     is_learnt = attention_mask is not None and attention_mask.requires_grad
-    if (
-        torch.compiler.is_compiling()
-        or not query.is_cpu
-        or query.itemsize > 4
-        or is_special
-        or is_learnt
-    ):
+    is_supported = query.is_cpu and query.itemsize <= 4 and not (dropout or has_extras or is_learnt)
+    if torch.compiler.is_compiling() or not is_supported:
         given = query, key, value, attention_mask, dropout, scaling, is_causal
         return sdpa_attention_forward(module, *given, **options)[0], None
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     is_causal = is_causal and attention_mask is None and query.shape[2] > 1
     q, k, v = map(autocast, (query, key, value))
-    result = attention(
-        q, k, v, mask=attention_mask, causal="top_left" if is_causal else False, scale=scaling
-    )
+    causal: Causal = "top_left" if is_causal else False
+    result = attention(q, k, v, mask=attention_mask, causal=causal, scale=scaling)
     return result.transpose(1, 2).contiguous(), None
 
 
 class Config(QuantizationConfigMixin):
-    """Says only that the weights are packed. Pickles name this class and `Quantizer`."""
+    """The quantization config of a packed model. Pickles name this class and `Quantizer`."""
 
     def __init__(self, **described: Any) -> None:
         self.__dict__.update({"quant_method": NAME} | described)
@@ -76,7 +68,7 @@ class _Converting(ConversionOps):
 
 
 class Loading(Config):
-    """`plan(empty model)` gives what to do with each tensor as it arrives, by its name."""
+    """The config during loading. `plan(empty model)` gives each tensor's conversion, by name."""
 
     def __init__(self, plan: Callable[[nn.Module], dict[str, Callable[[Tensor], Tensor]]]) -> None:
         super().__init__()
@@ -90,7 +82,7 @@ class Loading(Config):
 
 
 def describe(config: Any, settings: dict[str, Any]) -> None:
-    """Make a model's configuration true of its files, since it may be saved over theirs.
+    """Make a model's configuration match its saved files, since it may be saved over theirs.
 
     transformers leaves out the entry that stops it from misreading some files. In its place comes
     a `quant_method` of None, which stops it too.
@@ -102,14 +94,13 @@ def describe(config: Any, settings: dict[str, Any]) -> None:
 
 
 def _of_an_old_pickle(model: Any) -> _StateAndMetadata:
-    """A model that was pickled without `PackedModel` is saved by transformers' own method.
+    """The tensors to save for a model pickled without `PackedModel`, by transformers' own method.
 
-    That renames whatever it is given, which must not happen a second time.
+    That method renames whatever it is given, so its renaming is switched off: ours has done it.
     """
     own = vars(model)
-    own["_weight_conversions"] = own.setdefault(
-        "_fewbits_conversions", own.get("_weight_conversions")
-    )
+    own.setdefault("_fewbits_conversions", own.get("_weight_conversions"))
+    own["_weight_conversions"] = own["_fewbits_conversions"]
     saved = saving.prepare(model)
     own["_weight_conversions"] = []
     describe(model.config, saved.settings)

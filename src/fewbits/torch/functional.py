@@ -20,7 +20,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """torch's function, on `fewbits.attention`.
+    """`torch.nn.functional.scaled_dot_product_attention`, computed by `fewbits.attention`.
 
     As in torch, `is_causal` aligns top-left, autocast applies, and dropout follows
     `torch.manual_seed`, although it drops other weights. Heads are grouped whatever
@@ -33,13 +33,8 @@ def scaled_dot_product_attention(
         causal, attn_mask = "bottom_right" if is_last else "top_left", None
     if key.ndim > 2 and (query.ndim == 2 or query.shape[-3] == 1):
         query = query.expand(*query.shape[:-3], key.shape[-3], *query.shape[-2:])
+    scale = None if scale is None else float(scale)
     result: torch.Tensor = attention(
-        query,
-        key,
-        value,
-        mask=attn_mask,
-        causal=causal,
-        scale=None if scale is None else float(scale),
-        dropout=dropout_p,
+        query, key, value, mask=attn_mask, causal=causal, scale=scale, dropout=dropout_p
     )
     return result

@@ -45,20 +45,17 @@ def weight_bytes(model: Any) -> int:
 
 
 def schemes(model: Any) -> list[str]:
-    """Of the packed weights, in words, the commonest first."""
-    found = Counter(
-        in_words(scheme_of(weight)) + " (the tied table)" * (scheme_of(weight) == TIED)
-        for weight, _ in packed_uses(model)
-    )
+    """The schemes of the packed weights, in words, the commonest first."""
+    used = (scheme_of(weight) for weight, _ in packed_uses(model))
+    found = Counter(f"{in_words(x)} (the tied table)" if x == TIED else in_words(x) for x in used)
     return [name for name, _ in found.most_common()]
 
 
 def left_dense(model: Any, choice: Choice) -> dict[str, int]:
     """The size of each dense weight that would have been packed, had a scheme been asked for."""
+    dense = (uses for uses in uses_of(model) if not isinstance(uses[0].weight, PackedWeight))
     return {
-        uses[0].name: uses[0].weight.nbytes
-        for uses in uses_of(model)
-        if not (isinstance(uses[0].weight, PackedWeight) or choice.reason_to_keep(uses))
+        uses[0].name: uses[0].weight.nbytes for uses in dense if not choice.reason_to_keep(uses)
     }
 
 
@@ -80,19 +77,15 @@ def generate(
         )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
-    length, limit = (
-        inputs["input_ids"].shape[1],
-        getattr(model.config, "max_position_embeddings", None),
-    )
+    length = inputs["input_ids"].shape[1]
+    limit = getattr(model.config, "max_position_embeddings", None)
     if not length or (limit and length >= limit):
         raise ValueError(
             f"generate: the prompt has {length} tokens, but the model takes 1 to {limit}."
         )
-    sampling = (
-        {"do_sample": True, "temperature": temperature}
-        if temperature > 1e-4
-        else {"do_sample": False}
-    )
+    sampling: dict[str, Any] = {"do_sample": False}
+    if temperature > 1e-4:
+        sampling = {"do_sample": True, "temperature": temperature}
     stream = _Stream(tokenizer, write)
     with torch.inference_mode():
         most = min(tokens, limit - length) if limit else tokens

@@ -21,17 +21,17 @@ _VERSION_KEY, _SCHEMES_KEY = "fewbits_version", "fewbits_schemes"  # in a state 
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """transformers' linear layer whose weight is (inputs, outputs)."""
+    """Whether a module is transformers' linear layer whose weight is (inputs, outputs)."""
     kind = getattr(imported("transformers.pytorch_utils"), "Conv1D", None)
     return kind is not None and isinstance(module, kind)
 
 
 class _Whole(dict[str, Any]):
-    """A state dict that takes packed weights whole."""
+    """A state dict that is given each `PackedWeight` itself, rather than its codes and scales."""
 
 
 class PackedLayer(nn.Module):
-    """Its packed weights are attributes, but not parameters, which torch would convert and copy."""
+    """A layer with packed weights. They are not parameters, which torch would convert and copy."""
 
     _original: type[nn.Module]
 
@@ -65,16 +65,17 @@ class PackedLayer(nn.Module):
             self._hold(name, weight)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
-        """Asked of this very layer, it makes the layer dense, since only so can it be trained."""
-        for name, weight in self._packed().items() if requires_grad else ():
-            setattr(self, name, nn.Parameter(weight.dequantize().contiguous()))
+        """Called on this layer itself, make it dense, since a packed weight cannot be trained."""
+        if requires_grad:
+            for name, weight in self._packed().items():
+                setattr(self, name, nn.Parameter(weight.dequantize().contiguous()))
         return nn.Module.requires_grad_(self, requires_grad)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), *self._schemes())))
 
     def _schemes(self) -> list[str]:
-        """State dicts hold these names, so a scheme must keep the one it has."""
+        """The names of the layer's schemes. State dicts record them, so they must never change."""
         return sorted({str(p.scheme) for weight in self._packed().values() for p in pieces(weight)})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -87,10 +88,10 @@ class PackedLayer(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, weight in self._packed().items():
-            is_whole = isinstance(destination, _Whole)
-            destination.update(
-                {prefix + name: weight} if is_whole else state.entries(prefix + name, weight)
-            )
+            if isinstance(destination, _Whole):
+                destination[prefix + name] = weight
+            else:
+                destination.update(state.entries(prefix + name, weight))
         if hasattr(destination, "_metadata"):
             notes = {_VERSION_KEY: state.VERSION, _SCHEMES_KEY: self._schemes()}
             destination._metadata.setdefault(prefix[:-1], {}).update(notes)
@@ -125,9 +126,8 @@ class PackedLayer(nn.Module):
     def _project(self, x: Tensor, outputs: int) -> Tensor:
         layer: Any = self
         if torch.compiler.is_compiling():
-            result: Tensor = operators.linear(
-                autocast(x), layer._number, layer.bias, outputs, False
-            )
+            x = autocast(x)
+            result: Tensor = operators.linear(x, layer._number, layer.bias, outputs, False)
             return result
         return project(autocast(x), layer.weight._matrices[0], layer.bias)
 
@@ -148,16 +148,15 @@ class _Embedding(PackedLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         layer: Any = self
         if torch.compiler.is_compiling():
-            result: Tensor = operators.embedding(
-                input, layer._number, self.embedding_dim, layer._dtype
-            )
+            width = self.embedding_dim
+            result: Tensor = operators.embedding(input, layer._number, width, layer._dtype)
             return result
         return look_up(input, layer.weight._matrices[0][0], layer._dtype)
 
 
 @cache
 def _packed_class(original: Any) -> type[PackedLayer]:
-    """A subclass's own `forward` stays, and reaches ours if it calls its parent's."""
+    """`original` with our mixin. A subclass keeps its `forward`, whose `super()` reaches ours."""
     bases: tuple[type, ...] = (PackedLayer, original)
     if is_conv1d(object.__new__(original)):
         bases = (_Conv1D, original)
@@ -168,7 +167,7 @@ def _packed_class(original: Any) -> type[PackedLayer]:
 
 
 def _revived(original: Any, version: int) -> PackedLayer:
-    """Pickles call this by name."""
+    """An empty packed layer, for a pickle to fill. Pickles call this by name."""
     require_version("a pickled layer", version, _PICKLE_VERSION)
     return object.__new__(_packed_class(original))
 

@@ -46,10 +46,10 @@ class PackedModel(_Mixin):
         return _revived_model, (self._original, _PICKLE_VERSION), attributes
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """PEFT's `modules_to_save` are copies to train, but it unfreezes only their parameters."""
+        """Make PEFT's `modules_to_save` copies dense, since it unfreezes only parameters."""
         copies = getattr(value, "modules_to_save", None)
-        for layer in copies.modules() if isinstance(copies, nn.Module) else ():
-            if packed_weights(layer):
+        if isinstance(copies, nn.Module):
+            for layer in filter(packed_weights, copies.modules()):
                 layer.requires_grad_()
         super().__setattr__(name, value)
 
@@ -88,7 +88,7 @@ class PackedModel(_Mixin):
         return super().requires_grad_(requires_grad)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        """The tables are expanded, resized, and packed again. Their old rows keep their values."""
+        """Expand the tables, resize them, and pack them again. Old rows keep their values."""
         ends = self.get_input_embeddings(), self.get_output_embeddings()
         tables = [(w, uses) for w, uses in packed_uses(self) if any(x.module in ends for x in uses)]
         for weight, uses in tables:
@@ -124,7 +124,7 @@ class PackedModel(_Mixin):
         activations: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """transformers' method. A failure leaves the folder as it was.
+        """Save as transformers does, except that a failure leaves the folder as it was.
 
         Args:
             portable: whether to save dense those weights that only fewbits could read, such as a
@@ -175,13 +175,12 @@ def _check_options(model: nn.Module, destination: Path, options: dict[str, Any])
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(
-        *(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (a, b))
-    )
+    a, b = (x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (a, b))
+    return torch.equal(a, b)
 
 
 def _upload(folder: Path, names: list[str], options: dict[str, Any]) -> None:
-    """transformers would upload before the configuration is complete."""
+    """Push the saved files ourselves: transformers would do so before config.json is complete."""
     hub = huggingface_hub.HfApi(token=options.get("token"))
     name = options.get("repo_id") or folder.resolve().name
     repository = hub.create_repo(name, private=options.get("private"), exist_ok=True)
@@ -234,13 +233,14 @@ def _resized(old: PackedWeight, new: Tensor) -> PackedWeight:
         return old
     values, kept = new.detach().float(), min(len(old), len(new))
     values[:kept] = changed(old, dtype=torch.float32).dequantize()[:kept]
-    repack(result := requantized(old, values, keeps_scale=True))
+    result = requantized(old, values, keeps_scale=True)
+    repack(result)
     return result
 
 
 @cache
 def _packed_class(original: Any) -> Any:
-    """It has the original's name and module, by which transformers looks up much about a model."""
+    """`original` with our mixin, under the same name and module, which transformers looks up."""
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return type(original.__name__, (PackedModel, original), {"_original": original, **names})
 
@@ -254,7 +254,7 @@ def revived(original: Any, version: int) -> Any:
 
 
 def adopt(model: nn.Module) -> None:
-    """Set up each transformers model within for the packed weights that it now has."""
+    """Set up each transformers model within `model` for the packed weights that it now has."""
     if not isinstance(model, PreTrainedModel):
         for child in model.children():
             adopt(child)
@@ -268,9 +268,8 @@ def adopt(model: nn.Module) -> None:
     if any(hasattr(module, "is_transposed") for module in model.modules()):
         model.set_experts_implementation("eager")  # which indexes one expert at a time
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    if all(
-        x.config._attn_implementation == "sdpa" and x._supports_attention_backend for x in parts
-    ):
+    uses_sdpa = all(x.config._attn_implementation == "sdpa" for x in parts)
+    if uses_sdpa and all(x._supports_attention_backend for x in parts):
         model.set_attn_implementation(NAME)
     for part in parts:
         if not isinstance(part, PackedModel):

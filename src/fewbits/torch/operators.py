@@ -18,7 +18,7 @@ from fewbits.torch.products import Matrix, combine, look_up, project
 
 
 class Handle:
-    """A weight's matrices, and the `number` by which graphs find them while it lives."""
+    """A weight's matrices, and the `number` by which compiled graphs find them."""
 
     def __init__(self, matrices: list[Matrix]) -> None:
         self.matrices = matrices
@@ -38,7 +38,7 @@ _by_matrices = weakref.WeakValueDictionary[int, Handle]()  # by the list's id, w
 
 
 def handle_of(matrices: list[Matrix]) -> Handle:
-    """Tied layers share one."""
+    """The handle of these matrices, which tied layers share."""
     handle = _by_matrices.get(id(matrices)) or Handle(matrices)
     _by_matrices[id(matrices)] = handle
     return handle
@@ -76,9 +76,9 @@ def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 def _linear_gradient(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     of_x = linear(upstream, *context.saved_tensors, None, context.inputs, not context.is_backward)
-    of_bias = (
-        upstream.reshape(-1, upstream.shape[-1]).sum(0) if context.needs_input_grad[2] else None
-    )
+    of_bias = None
+    if context.needs_input_grad[2]:
+        of_bias = upstream.reshape(-1, upstream.shape[-1]).sum(0)
     return of_x, None, of_bias, None, None
 
 

@@ -35,10 +35,12 @@ class _Kept:
 
 
 class _Members(NamedTuple):
+    """Parameters of one group that share a step count and state, and so take one update."""
+
     group: _State
     step: int
-    names: dict[Role, str]  # of their state
-    new: set[str]  # those that were just made
+    names: dict[Role, str]  # the key in `state` of each role
+    new: set[str]  # the keys whose tensors were just made
     numbers: list[int]
     params: list[Tensor]
     grads: list[Tensor]
@@ -86,7 +88,7 @@ class _Fused(torch.optim.Optimizer):
 
     @abstractmethod
     def _names(self, group: _State) -> dict[Role, str]:
-        """Of the state, apart from the compensation."""
+        """The key in a parameter's state of each role, apart from the compensation."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Bad input raises before any has changed."""
@@ -101,7 +103,8 @@ class _Fused(torch.optim.Optimizer):
         # GradScaler sets these two for the length of the call.
         if getattr(self, "found_inf", False):
             return
-        found, first = list[_Members](), 0
+        found: list[_Members] = []
+        first = 0
         for group in self.param_groups:
             self._check(group)
             found += self._members(group, first)
@@ -116,33 +119,26 @@ class _Fused(torch.optim.Optimizer):
     def _members(self, group: _State, first: int) -> Iterator[_Members]:
         """The parameters that have a gradient, in sets that one update can take."""
         params, is_kahan = group["params"], group["update"] == "kahan"
-        grads, states = [p.grad for p in params], list(map(self.state.get, params, repeat({})))
+        grads = [p.grad for p in params]
+        states = list(map(self.state.get, params, repeat({})))
         alike = defaultdict[tuple[int, bool, bool], list[int]](list)
         for i, grad in enumerate(grads):
             if grad is not None:
-                is_bare = states[i].get("momentum_buffer") is None  # and so is not dampened
-                alike[
-                    states[i].get("step", 0), is_kahan and params[i].itemsize == 2, is_bare
-                ].append(i)
+                is_bare = states[i].get("momentum_buffer") is None  # a first step is not dampened
+                is_compensated = is_kahan and params[i].itemsize == 2
+                alike[states[i].get("step", 0), is_compensated, is_bare].append(i)
         for (taken, is_compensated, _), picks in alike.items():
             names = self._names(group)
             if is_compensated:
                 names["compensation"] = "compensation"
             some, own, state = ([xs[i] for i in picks] for xs in (params, grads, states))
-            new = {
-                x
-                for x in names.values()
-                if type(None) in map(type, map(dict.get, state, repeat(x)))
-            }
+            new = {name for name in names.values() if _any_lacks(state, name)}
             if new or not taken:
-                state = [
-                    old
-                    | {name: _zeros(param, group, name) for name in new if old.get(name) is None}
-                    for param, old in zip(some, state, strict=True)
-                ]
-            yield _Members(
-                group, taken + 1, names, new, [first + i for i in picks], some, own, state
-            )
+                state = [dict(old) for old in state]  # the step may yet be refused
+                for param, entries in zip(some, state, strict=True):
+                    entries |= {x: _zeros(param, group, x) for x in new if entries.get(x) is None}
+            numbers = [first + i for i in picks]
+            yield _Members(group, taken + 1, names, new, numbers, some, own, state)
 
     def _update(self, members: _Members) -> steps.Update:
         group, count, names, new, numbers, params, grads, states = members
@@ -173,7 +169,7 @@ class _Fused(torch.optim.Optimizer):
         _require_version(name, groups)
         if any((x in g) != (x in self.defaults) for g in groups for x in ("amsgrad", "dampening")):
             raise ValueError(f"{name}: this state is from another kind of optimizer.")
-        # Torch's own ways of running mean nothing here.
+        # torch's options for how a step is run mean nothing here.
         merged = [
             mine | theirs | {"capturable": False}
             for mine, theirs in zip(self.param_groups, groups, strict=True)
@@ -193,6 +189,11 @@ class _Fused(torch.optim.Optimizer):
         for entries in state["state"].values():
             entries.update({k: v.tensor for k, v in entries.items() if isinstance(v, _Kept)})
         torch.optim.Optimizer.__setstate__(self, state)
+
+
+def _any_lacks(states: list[_State], name: str) -> bool:
+    """Whether any state lacks this entry. It loops in C, since it runs on every step."""
+    return type(None) in map(type, map(dict.get, states, repeat(name)))
 
 
 def _require_version(name: str, groups: list[_State]) -> None:
@@ -235,14 +236,15 @@ def _local(x: Any, param: Any) -> Any:
     """This rank's part of a parameter, its gradient or its state."""
     if not isinstance(x, _sharded_type()):
         return x
-    return (
-        x if x.placements == param.placements else x.redistribute(placements=param.placements)
-    ).to_local()
+    if x.placements != param.placements:
+        x = x.redistribute(placements=param.placements)
+    return x.to_local()
 
 
 def _first_index(param: Any) -> int:
-    """With it, rows that are sharded round as they would on one machine."""
-    mesh, lengths, corner = param.device_mesh, list(param.shape), [0] * param.ndim
+    """The row-major index at which this rank's shard starts, so that it rounds as unsharded."""
+    mesh = param.device_mesh
+    lengths, corner = list(param.shape), [0] * param.ndim
     places = zip(param.placements, mesh.shape, mesh.get_coordinate() or (), strict=False)
     for placement, ranks, rank in places:
         if (axis := getattr(placement, "dim", None)) is not None:  # it is cut as torch.chunk cuts
@@ -275,10 +277,10 @@ class Adam(_Fused, torch.optim.Adam):
     _read = optimizers.read_adam
 
     def _names(self, group: _State) -> dict[Role, str]:
-        roles: list[Role] = ["momentum", "variance", "peak"]
-        return {
-            role: steps.argument_name(Rule("adam"), role) for role in roles[: 2 + group["amsgrad"]]
-        }
+        roles: list[Role] = ["momentum", "variance"]
+        if group["amsgrad"]:
+            roles.append("peak")
+        return {role: steps.argument_name(Rule("adam"), role) for role in roles}
 
 
 class AdamW(Adam, torch.optim.AdamW):

@@ -44,19 +44,20 @@ def _tensor(weight: Weight, config: models.ModelConfig, dtype: torch.dtype) -> T
 def _state_dict(
     weights: list[Weight], config: models.ModelConfig, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """As the dense model's checkpoint would be."""
+    """The tensors under the names and shapes that the dense model's checkpoint would have."""
     state = {weight.name: _tensor(weight, config, dtype) for weight in weights}
-    for name, experts in llama4.stacks(state).items() if llama4.applies(config) else ():
+    stacks = llama4.stacks(state) if llama4.applies(config) else {}
+    for name, experts in stacks.items():
         state[name] = torch.stack([torch.cat(list(map(state.pop, parts))) for parts in experts]).mT
     return state
 
 
 class _Arrival(NamedTuple):
-    """A weight that waits for those with which it will share a global scale."""
+    """A weight that is not quantized until those that share its global scale have arrived."""
 
     dense: Tensor
     uses: list[Use]
-    packed: PackedWeight  # which the model has been given, and which is blank until then
+    packed: PackedWeight  # the model's placeholder, which is filled in then
 
 
 class _Loader:
@@ -65,13 +66,13 @@ class _Loader:
         self.faults: list[str] = []  # raised within transformers, they would become long reports
         self._joined: dict[str, tuple[str, ...]] = {}
         self._waiting: dict[tuple[str, ...], list[_Arrival]] = {}
-        self._files = list(
-            {part.memory: weight for weight in weights for part in weight.parts}.values()
-        )
+        by_file = {part.memory: weight for weight in weights for part in weight.parts}
+        self._files = list(by_file.values())  # one weight from each
 
     def plan(self, model: Any) -> dict[str, Callable[[Tensor], Tensor]]:
-        """Given the empty model, in which nothing is tied yet."""
-        sources, groups = model.all_tied_weights_keys, dict[str, list[Use]]()
+        """The conversion of each weight, by name, given the empty model with nothing tied yet."""
+        sources = model.all_tied_weights_keys
+        groups: dict[str, list[Use]] = {}
         for uses in uses_of(model):
             groups.setdefault(sources.get(uses[0].name, uses[0].name), []).extend(uses)
         self._choice.warn_of_typos("from_pretrained", list(groups.values()))
@@ -79,15 +80,15 @@ class _Loader:
         if self._recipe and all(reasons.values()):
             raise nothing_to_do("from_pretrained", list(reasons.values()))
         chosen = (uses for name, uses in groups.items() if not reasons[name])
-        for names in self._recipe.joined(chosen) if self._recipe else ():
-            self._joined |= dict.fromkeys(names, tuple(names))
-        return {
-            use.name: partial(
-                self._convert, uses, use.weight.shape, None if reasons[name] else self._recipe
-            )
-            for name, uses in groups.items()
-            for use in uses
-        }
+        if self._recipe:
+            for names in self._recipe.joined(chosen):
+                self._joined |= dict.fromkeys(names, tuple(names))
+        conversions: dict[str, Callable[[Tensor], Tensor]] = {}
+        for name, uses in groups.items():
+            recipe = None if reasons[name] else self._recipe
+            for use in uses:
+                conversions[use.name] = partial(self._convert, uses, use.weight.shape, recipe)
+        return conversions
 
     def _convert(
         self, uses: list[Use], shape: torch.Size, recipe: Schemes | None, x: Tensor
@@ -101,20 +102,18 @@ class _Loader:
             is_joined = uses[0].name in self._joined
             x = self._with_others(recipe, x, uses) if is_joined else recipe.apply(x, uses, None)[0]
         elif isinstance(x, PackedWeight):
-            turned = (
-                None if any(use.obstacle() for use in uses) else oriented(x, uses[0].is_flipped)
-            )
-            if turned is None:
-                x = x.dequantize().contiguous()
-            else:
-                repack(x := turned)
+            can_pack = not any(use.obstacle() for use in uses)
+            turned = oriented(x, uses[0].is_flipped) if can_pack else None
+            if turned is not None:
+                repack(turned)
+            x = x.dequantize().contiguous() if turned is None else turned
         else:
             x = x.clone()
         self.forget()
         return x
 
     def _with_others(self, recipe: Schemes, x: Tensor, uses: list[Use]) -> PackedWeight:
-        """A packed weight that gets its values once all those that it is joined to have come."""
+        """A placeholder, which is filled once all the weights that share its scale have come."""
         names, is_flipped = self._joined[uses[0].name], uses[0].is_flipped
         shape = tuple((x.mT if is_flipped else x).shape)
         packed = standing_for(blank(shape, recipe.scheme), is_flipped, x.dtype)
@@ -136,8 +135,8 @@ class _Loader:
         trim_memory()
 
     def finish(self, model: nn.Module) -> None:
-        """Afterwards nothing refers to the files."""
-        while self._recipe and self._waiting:  # for one that was in the scheme already
+        """Install the packed weights, and copy the rest, so that nothing refers to the files."""
+        while self._recipe and self._waiting:  # a partner was in the scheme already
             self._fill(self._recipe, self._waiting.popitem()[1])
         for weight, uses in packed_uses(model):
             install_all(uses, weight)
@@ -160,9 +159,8 @@ def load(
     if recipe is None and checkpoint.convention is None:
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "fp8".')
     weights = weights_of(checkpoint)
-    wide = (
-        w.kind for w in weights if w.kind in ("bfloat16", "float16", "float32") and len(w.shape) < 3
-    )
+    floats = ("bfloat16", "float16", "float32")
+    wide = (w.kind for w in weights if w.kind in floats and len(w.shape) < 3)
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
     loader = _Loader(weights, recipe, choice)
     model, outcome = kind.from_pretrained(

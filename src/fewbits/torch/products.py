@@ -14,7 +14,7 @@ from fewbits.ops.matmul.pack import Packed
 from fewbits.ops.matmul.products import linear, matmul
 
 Piece: TypeAlias = Quantized | Packed
-# A matrix is one piece, or several below each other where a file held them apart.
+# A matrix is one piece, or several stacked by rows where a file stored them separately.
 Matrix: TypeAlias = tuple[Piece, ...]
 
 
@@ -30,9 +30,8 @@ def project(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     if len(matrix) == 1:
         result: Tensor = linear(x, matrix[0], bias)
         return result
-    biases = (
-        [None] * len(matrix) if bias is None else torch.split(bias, [p.shape[0] for p in matrix])
-    )
+    heights = [piece.shape[0] for piece in matrix]
+    biases = [None] * len(matrix) if bias is None else torch.split(bias, heights)
     return torch.cat([linear(x, *pair) for pair in zip(matrix, biases, strict=True)], -1)
 
 

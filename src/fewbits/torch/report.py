@@ -14,7 +14,7 @@ TIED = Scheme("e3m4", (1, None), "e8m0")
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One weight. `error` is relative RMS, and `kernel` is what one row of input gets."""
+    """The report on one weight. `error` is relative RMS, and `kernel` multiplies one input row."""
 
     name: str
     shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class Report:
-    """`str()` gives a table, with a line for the same weight of every block.
+    """What `quantize_` did. `str()` gives a table, in which numbered layers share a line.
 
     The sizes are of all of the model's parameters.
     """
@@ -55,9 +55,8 @@ class Report:
             errors = [x.error for x in alike if x.error is not None]
             worst = f"{max(errors, key=lambda e: (e != e, e)):.2%}" if errors else ""
             name = alike[0].name if len(alike) == 1 and not alike[0].tied else name
-            rows.append(
-                [name, str(len(alike)), shape, *(f"{n / 1e6:.2f}" for n in sizes), worst, outcome]
-            )
+            megabytes = (f"{n / 1e6:.2f}" for n in sizes)
+            rows.append([name, str(len(alike)), shape, *megabytes, worst, outcome])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), outcome])
@@ -68,8 +67,7 @@ class Report:
         others = {x.scheme for x in self.layers if x.scheme and x.scheme != self.scheme}
         names = (in_words(TIED) if x == TIED.name else x for x in (self.scheme, *others))
         now = " or, if tied, ".join(names)
-        return "\n".join(
-            [*lines, f"{converted} of {len(self.layers)} weights are now {now}: {total}."]
-        )
+        lines.append(f"{converted} of {len(self.layers)} weights are now {now}: {total}.")
+        return "\n".join(lines)
 
     __repr__ = __str__

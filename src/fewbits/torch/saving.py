@@ -16,11 +16,11 @@ from fewbits.checkpoints.source import StoredValue
 from fewbits.errors import warn
 from fewbits.ops.convert.interop import to_torch
 from fewbits.torch.layers import dense_state_dict
-from fewbits.torch.weight import PackedWeight, oriented, portable, scheme_of
+from fewbits.torch.weight import PackedWeight, dense_values, identity, oriented, portable, scheme_of
 
 
 class Saved(NamedTuple):
-    """What is to be written."""
+    """What `save_pretrained` is to write for a packed model."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]  # of every file's header
@@ -31,10 +31,6 @@ class Saved(NamedTuple):
 def _under_published_names(model: Any) -> dict[str, Tensor]:
     """The state dict as transformers stores it: with each tied weight once, and experts apart."""
     state, repeats = dense_state_dict(model), model.all_tied_weights_keys
-
-    def identity(x: Tensor) -> int:
-        return id(x._matrices if isinstance(x, PackedWeight) else x)
-
     for name, source in repeats.items():
         if name in state and source in state and identity(state[name]) == identity(state[source]):
             del state[name]
@@ -43,7 +39,7 @@ def _under_published_names(model: Any) -> dict[str, Tensor]:
 
 
 def _with_llama4_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """If the model will be in the compressed-tensors convention, its experts are linear layers."""
+    """Split Llama 4's experts into linear layers, if compressed-tensors will store the model."""
     packed = (x for x in state.values() if isinstance(x, PackedWeight))
     if any(compressed_tensors.group_size(scheme_of(x)) for x in packed):
         for name in filter(llama4.is_stack, list(state)):
@@ -54,8 +50,7 @@ def _with_llama4_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _dense(x: Tensor) -> StoredValue:
-    values = x.dequantize() if isinstance(x, PackedWeight) else x.detach()
-    return transfers.fetch("save_pretrained", values)
+    return transfers.fetch("save_pretrained", dense_values(x))
 
 
 def _value(name: str, x: Tensor, config: models.ModelConfig) -> StoredValue:
@@ -72,7 +67,7 @@ def _value(name: str, x: Tensor, config: models.ModelConfig) -> StoredValue:
 
 
 def prepare(model: Any, is_portable: bool = False, activations: str | None = None) -> Saved:
-    """With `is_portable`, the weights that only we could read are given dense."""
+    """Plan a model's files. With `is_portable`, weights that only we could read become dense."""
     config, state = models.unquantized(model.config.to_dict()), _under_published_names(model)
     state = _with_llama4_layers(state) if llama4.applies(config) else state
     values = {name: _value(name, x, config) for name, x in state.items()}
@@ -86,8 +81,7 @@ def prepare(model: Any, is_portable: bool = False, activations: str | None = Non
         for name, array in contents.tensors(item, values[item.name])
     }
     settings = {key: x for key, x in contents.config.items() if x != config.get(key)}
-    advice = " With portable=True such weights are saved dense." * bool(
-        readers.only_ours(contents.placed)
-    )
-    warnings = [warning + advice for warning in contents.warnings]
+    warnings = contents.warnings
+    if readers.only_ours(contents.placed):
+        warnings = [f"{x} With portable=True such weights are saved dense." for x in warnings]
     return Saved(tensors, contents.metadata(contents.placed), settings, warnings)

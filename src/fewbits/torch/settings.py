@@ -1,7 +1,7 @@
 """A model's configuration and tokenizer, as transformers itself builds them.
 
-Only transformers' own code is ever run. It reads copies of the small files, because it takes no
-byte-order mark, and does not say which file is damaged.
+Only transformers' own code is ever run. It is given cleaned copies of the small files, because it
+fails on a byte-order mark, and does not say which file is damaged.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def architecture(name: object, folder: Path, model_class: Any) -> tuple[Any, Any
 
 
 def generation_config(kind: Any, folder: Path) -> Any:
-    """None if the folder has none."""
+    """The folder's generation settings, or None if it has none."""
     settings = Settings.read(folder / files.GENERATION_CONFIG)
     return kind.generation_config_class.from_dict(settings.raw) if settings else None
 

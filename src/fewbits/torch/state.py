@@ -1,7 +1,7 @@
 """A packed weight in a state dict: plain row-major tensors, under `NAME.codes` and the like.
 
-`NAME` itself holds an empty guard. A dense model that is given the state dict then fails on its
-shape, even where missing and unexpected keys are let pass.
+`NAME` itself holds an empty tensor, the *guard*. A dense model that is given the state dict then
+fails on its shape, even where missing and unexpected keys are ignored.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ def entries(name: str, weight: PackedWeight) -> Iterator[tuple[str, Tensor]]:
 
 
 def take_whole(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight | None:
-    """Take a weight out of `state` that is dense, or as `save_pretrained` writes a linear layer's.
+    """Take a weight out of `state`, if it is there dense or as `save_pretrained` writes it.
 
-    A dense one is quantized. A guard is only taken out.
+    A dense weight is quantized. A guard is removed, and gives None.
     """
     whole = state.pop(name, state.pop(f"{name}_packed", None))
     if (scales := state.pop(f"{name}_scale", None)) is not None and whole is not None:

@@ -13,16 +13,15 @@ from fewbits.checkpoints import models
 from fewbits.checkpoints.selection import matches
 from fewbits.errors import warn
 from fewbits.torch.layers import install, is_conv1d, packed_weights
-from fewbits.torch.weight import PackedWeight
+from fewbits.torch.weight import PackedWeight, identity
 
 _EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
-_RESCALED = re.compile(
-    r"blocks\.\d+\.(attention\.output|feed_forward\.value)$"
-)  # by RWKV, in place
+# The layers whose weights RWKV rescales in place.
+_RESCALED = re.compile(r"blocks\.\d+\.(attention\.output|feed_forward\.value)$")
 
 
 def _is_llama4_experts(module: nn.Module) -> bool:
-    """They multiply by their stacks with `bmm`, and lack the marks of other models' experts."""
+    """Whether a module is Llama 4's experts, which use `bmm` and have no `is_transposed`."""
     return any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 
@@ -44,12 +43,12 @@ class Use(NamedTuple):
 
     @property
     def is_flipped(self) -> bool:
-        """Whether the inputs run down the weight's columns."""
+        """Whether the weight is (inputs, outputs), the transpose of nn.Linear's."""
         is_llama4 = _is_llama4_experts(self.module)
         return is_conv1d(self.module) or bool(getattr(self.module, "is_transposed", is_llama4))
 
     def obstacle(self) -> str | None:
-        """Why it could not hold a packed weight."""
+        """Why this place cannot hold a packed weight, or None if it can."""
         module, weight = self.module, self.weight
         is_experts = hasattr(module, "is_transposed") or _is_llama4_experts(module)
         if is_experts and self.attribute in _EXPERTS and weight.ndim == 3:
@@ -67,14 +66,13 @@ class Use(NamedTuple):
 
 
 def uses_of(model: nn.Module) -> list[list[Use]]:
-    """Of each weight of two axes or more. Tied weights have several."""
+    """The uses of each weight of two axes or more. A tied weight has several."""
     found: dict[int, list[Use]] = {}
     for path, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         for name, weight in (own | packed_weights(module)).items():
             if not nn.parameter.is_lazy(weight) and weight.ndim > 1:
-                key = id(weight._matrices if isinstance(weight, PackedWeight) else weight)
-                found.setdefault(key, []).append(Use(path, module, name))
+                found.setdefault(identity(weight), []).append(Use(path, module, name))
     return list(found.values())
 
 
@@ -96,9 +94,8 @@ class Choice(NamedTuple):
     @staticmethod
     def of(operation: str, filter: object, exclude: str | Sequence[str]) -> Choice:
         patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-        if not (filter is None or callable(filter)) or not all(
-            isinstance(x, str) for x in patterns
-        ):
+        are_patterns = all(isinstance(x, str) for x in patterns)
+        if not (filter is None or callable(filter)) or not are_patterns:
             raise TypeError(
                 f"{operation}: filter must be a function of a layer's name and the layer, and "
                 "exclude must be patterns such as 'lm_head' or '*.mlp'."
@@ -115,11 +112,9 @@ class Choice(NamedTuple):
             return "excluded"
         if reason := use.obstacle():
             return reason
-        return (
-            "left out by the filter"
-            if self.filter and not self.filter(use.path, use.module)
-            else None
-        )
+        if self.filter and not self.filter(use.path, use.module):
+            return "left out by the filter"
+        return None
 
     def reason_to_keep(self, uses: Sequence[Use]) -> str | None:
         first, weight = uses[0], uses[0].weight
@@ -136,9 +131,7 @@ class Choice(NamedTuple):
             return None
         if all(isinstance(use.module, nn.Embedding) for use in uses):
             return "it is only looked up"
-        if any(
-            part.startswith("lora_") or part == "modules_to_save" for part in first.path.split(".")
-        ):
+        if any(x.startswith("lora_") or x == "modules_to_save" for x in first.path.split(".")):
             return "it is an adapter"
         is_router = models.delicate_part(first.name, tuple(weight.shape), None) == "router"
         return "it routes between experts" if is_router else None

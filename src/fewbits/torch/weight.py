@@ -1,7 +1,7 @@
 """A tensor that stands for a quantized weight, so that code which reads `layer.weight` still works.
 
-Products, look-ups and the rearrangements that checkpoints go through keep it narrow. Anything else
-gets a dense copy, and a warning.
+Products, look-ups and the rearrangements that checkpoints go through work on the codes. Anything
+else gets a dense copy, and a warning.
 """
 
 from __future__ import annotations
@@ -45,7 +45,9 @@ class PackedWeight(Tensor):
         cls, matrices: list[Matrix], is_stack: bool, is_flipped: bool, dtype: torch.dtype
     ) -> Self:
         sides = sum(piece.shape[0] for piece in matrices[0]), matrices[0][0].shape[1]
-        shape = (*[len(matrices)] * is_stack, *(sides[::-1] if is_flipped else sides))
+        shape: tuple[int, ...] = sides[::-1] if is_flipped else sides
+        if is_stack:
+            shape = (len(matrices), *shape)
         device = operand("PackedWeight", matrices[0][0]).codes.spec.device
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
         self._matrices, self._is_stack, self._is_flipped = matrices, is_stack, is_flipped
@@ -75,7 +77,7 @@ class PackedWeight(Tensor):
     ) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         name = function.__self__.__name__ if name == "__get__" else name
-        result = _NARROW[name](*args, **kwargs) if name in _NARROW else None
+        result = _HANDLERS[name](*args, **kwargs) if name in _HANDLERS else None
         if result is not None:
             return result
         if name == "__set__" and function.__self__.__name__ == "data" and isinstance(args[0], cls):
@@ -112,12 +114,22 @@ def _frozen(what: object) -> TypeError:
     )
 
 
+def dense_values(x: Tensor) -> Tensor:
+    """The values of a weight, packed or not, detached from any graph."""
+    return x.dequantize() if isinstance(x, PackedWeight) else x.detach()
+
+
+def identity(x: Tensor) -> int:
+    """A number that tied weights share, packed or not."""
+    return id(x._matrices if isinstance(x, PackedWeight) else x)
+
+
 def pieces(weight: PackedWeight) -> list[Piece]:
     return [piece for matrix in weight._matrices for piece in matrix]
 
 
 def scheme_of(weight: PackedWeight) -> Scheme:
-    """That of its first piece."""
+    """The scheme of a weight's first piece."""
     scheme = pieces(weight)[0].scheme
     assert scheme is not None
     return scheme
@@ -141,7 +153,7 @@ def changed(
 
 
 def oriented(w: PackedWeight, is_flipped: bool) -> PackedWeight | None:
-    """The same values, held the other way if need be. None if the pieces would lie side by side."""
+    """The same values, stored transposed or not. None if pieces would have to lie side by side."""
     if w._is_flipped == is_flipped:
         return w
     if any(len(matrix) > 1 for matrix in w._matrices):
@@ -150,7 +162,7 @@ def oriented(w: PackedWeight, is_flipped: bool) -> PackedWeight | None:
 
 
 def repack(w: PackedWeight, device: torch.device | None = None) -> None:
-    """In place, and all or nothing."""
+    """Pack every piece in place, on `device` if given. A failure changes nothing."""
     w._matrices[:] = [
         tuple(pack(piece if device is None else portable(piece).to(device)) for piece in matrix)
         for matrix in w._matrices
@@ -158,8 +170,8 @@ def repack(w: PackedWeight, device: torch.device | None = None) -> None:
 
 
 def requantized(like: PackedWeight, dense: Tensor, keeps_scale: bool = False) -> PackedWeight:
-    """Other values, in the same scheme, and not yet packed. It may keep the global scale too."""
-    dense = dense.dequantize() if isinstance(dense, PackedWeight) else dense.detach()
+    """`dense` in the scheme of `like`, not yet packed. `keeps_scale` keeps its global scale."""
+    dense = dense_values(dense)
     old = pieces(like)[0][:0]
     factor = global_factor(old) if keeps_scale and has_global_scale(scheme_of(like)) else None
     q = quantize(dense.mT if like._is_flipped else dense, scheme_of(like), global_scale=factor)
@@ -177,15 +189,15 @@ def _assign(w: PackedWeight, values: Tensor) -> None:
     if values.shape != w.shape:
         raise _frozen(f"assigning data of shape {tuple(values.shape)}")
     if getattr(values, "_matrices", None) is not w._matrices:
-        warn(
-            "a packed weight was assigned to, so it is quantized again. Small changes are lost.",
-            UserWarning,
+        message = (
+            "a packed weight was assigned to, so it is quantized again. Small changes are lost."
         )
+        warn(message, UserWarning)
         overwrite(w, requantized(w, values))
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    """transformers asks this once, to see if two stored weights are tied."""
+    """`torch.equal`, which transformers calls once to see whether two stored weights are tied."""
     return torch.equal(*(x.dequantize() if isinstance(x, PackedWeight) else x for x in (a, b)))
 
 
@@ -212,14 +224,11 @@ def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
 
 
 def _bmm(input: Tensor, mat2: Any, **options: Any) -> Tensor | None:
-    """A batch of rows for each of a stack of experts."""
+    """`torch.bmm` with a stack of experts: each multiplies its own batch of rows."""
     is_stack = isinstance(mat2, PackedWeight) and mat2._is_stack
-    if (
-        options
-        or not is_stack
-        or isinstance(input, PackedWeight)
-        or input.shape[:-2] != (len(mat2),)
-    ):
+    if options or not is_stack or isinstance(input, PackedWeight):
+        return None
+    if input.shape[:-2] != (len(mat2),):
         return None
     return torch.stack([rows @ mat2[i] for i, rows in enumerate(input)])
 
@@ -236,9 +245,8 @@ def _index(w: Any, key: Any) -> PackedWeight | None:
         return w if key is ... else None
     if isinstance(key, slice) and not w._is_stack and not w._is_flipped:
         start, stop, step = key.indices(len(w))
-        return (
-            changed(w, [_rows(w._matrices[0], start, stop)]) if step == 1 and start < stop else None
-        )
+        is_range = step == 1 and start < stop
+        return changed(w, [_rows(w._matrices[0], start, stop)]) if is_range else None
     is_number = type(key) is int or (isinstance(key, Tensor) and not key.ndim and key.itemsize > 1)
     return changed(w, [w._matrices[key]], is_stack=False) if is_number and w._is_stack else None
 
@@ -256,13 +264,13 @@ def _transpose(input: PackedWeight, dim0: int, dim1: int) -> PackedWeight | None
     return changed(input, flip=True) if last_two else None
 
 
-def _runs_down(w: PackedWeight, dim: int) -> bool:
-    """Whether that axis goes from row to row of the matrices."""
+def _is_row_axis(w: PackedWeight, dim: int) -> bool:
+    """Whether axis `dim` of the tensor indexes the rows of its stored matrices."""
     return dim % w.ndim == w.ndim - 2 + w._is_flipped
 
 
 def _are_alike(tensors: Sequence[Any], but: int | None = None) -> bool:
-    """Whether they are packed weights of one kind and shape, except along the axis `but`."""
+    """Whether all are packed weights of one kind and shape, except along the axis `but`."""
 
     def kind(w: PackedWeight) -> object:
         lengths = [n for axis, n in enumerate(w.shape) if but not in (axis, axis - w.ndim)]
@@ -278,7 +286,7 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
-    if not _are_alike(tensors, but=dim) or not _runs_down(tensors[0], dim):
+    if not _are_alike(tensors, but=dim) or not _is_row_axis(tensors[0], dim):
         return None
     joined = zip(*(x._matrices for x in tensors), strict=True)
     return changed(tensors[0], [sum(parts, ()) for parts in joined])
@@ -297,7 +305,7 @@ def _rows(matrix: Matrix, start: int, stop: int) -> Matrix:
 def _chunk(w: PackedWeight, chunks: int, dim: int = 0) -> list[PackedWeight] | None:
     step = -(-w.shape[dim] // chunks)
     starts = range(0, w.shape[dim], step)
-    if _runs_down(w, dim):
+    if _is_row_axis(w, dim):
         return [changed(w, [_rows(m, i, i + step) for m in w._matrices]) for i in starts]
     is_outer = w._is_stack and dim % 3 == 0
     return [changed(w, w._matrices[i : i + step]) for i in starts] if is_outer else None
@@ -307,8 +315,8 @@ def _flipped(w: PackedWeight) -> PackedWeight | None:
     return None if w._is_stack else changed(w, flip=True)
 
 
-# By torch's name for it. Each gives None for a case that it does not cover.
-_NARROW: dict[str, Callable[..., Any]] = {
+# The torch functions that work on the codes, by name. Each gives None for a case it cannot handle.
+_HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("contiguous", "requires_grad_"), lambda w, *_, **__: w),
     **dict.fromkeys(("detach", "data"), changed),
     **dict.fromkeys(("matmul", "mm", "__matmul__"), _matmul),
