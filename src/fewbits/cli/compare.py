@@ -31,13 +31,13 @@ def _run(source: str | None, batches: list[int]) -> dict[str, Any]:
 
 
 def _most_accurate(formats: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first of those whose error is within 5% of the least."""
+    """The first format whose weight error is within 5% of the least."""
     least = min(entry["weight_error"] for entry in formats)
     return next(entry for entry in formats if entry["weight_error"] <= 1.05 * least)
 
 
 def _advice(formats: list[dict[str, Any]]) -> list[str]:
-    """The most accurate of the narrow formats, and of the narrowest.
+    """Recommend the most accurate narrow format, and the most accurate of the narrowest ones.
 
     Formats of one size differ in speed by about as much as two runs do. So the choice rests on size
     and error, which are the same in every run, and the speed is only quoted.
@@ -65,9 +65,8 @@ def _show(report: dict[str, Any]) -> None:
     matrices = f"{count} {'matrix' if count == 1 else 'matrices'}"
     kernels = ", ".join(dict.fromkeys(entry["kernel"] for entry in formats))
     batches = [f"batch of {speed['rows']}" for speed in formats[0]["speed"]]
-    table = terminal.table(
-        "format", "size", "weight\nerror", "output\nerror", *batches, numeric_from=1
-    )
+    headings = "format", "size", "weight\nerror", "output\nerror", *batches
+    table = terminal.table(*headings, numeric_from=1)
     for entry in formats:
         times = [f"{terminal.duration(s['seconds'])}  {s['speedup']:.2f}x" for s in entry["speed"]]
         errors = (f"{entry[kind]:.2%}" for kind in ("weight_error", "output_error"))
@@ -79,9 +78,8 @@ def _show(report: dict[str, Any]) -> None:
         "Activations are bf16, and the bf16 row is fewbits' own kernel.",
     ]
     if report["other_parameters"] > 0.01 * report["parameters"]:
-        notes.append(
-            f"Left out: {terminal.count(report['other_parameters'])} values in other tensors."
-        )
+        others = terminal.count(report["other_parameters"])
+        notes.append(f"Left out: {others} values in other tensors.")
     if report["skipped"]:
         names = terminal.printable(", ".join(report["skipped"]))
         notes.append(f"Skipped, as not finite or too large: {names}")

@@ -50,19 +50,15 @@ def _show(layers: list[Layer], destination: Path, every: bool) -> None:
         shape = terminal.shape(alike[0].shape)
         table.add_row(name, shape, str(len(alike)), *map(terminal.size, sizes), worst)
     kept = Counter(layer.kept for layer in layers if layer.kept)
-    has_head = kept.keys() & {"embedding", "output head"}
-    terminal.show(
-        table,
-        "Errors are relative RMS.",
-        f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}."
-        + " Other libraries want the head dense; `generate --scheme` packs it too."
-        * bool(has_head),
-        _summary(layers, destination, "Quantized"),
-    )
+    note = f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}."
+    if kept.keys() & {"embedding", "output head"}:
+        note += " Other libraries want the head dense; `generate --scheme` packs it too."
+    summary = _summary(layers, destination, "Quantized")
+    terminal.show(table, "Errors are relative RMS.", note, summary)
 
 
 def _as_data(layer: Layer) -> dict[str, object]:
-    """JSON has no NaN."""
+    """A layer's report for JSON, which has no NaN: such an error becomes null."""
     return layer._replace(error=None if math.isnan(layer.error or 0) else layer.error)._asdict()
 
 

@@ -13,11 +13,6 @@ from fewbits.cli.machine import memory
 from fewbits.formats.schemes import SCHEMES
 
 
-def _resident() -> str:
-    size = memory("VmRSS")
-    return f", and {terminal.size(size)} resident in all" if size else ""
-
-
 def _write(text: str) -> None:
     print("\n".join(map(terminal.printable, text.split("\n"))), end="", flush=True)
 
@@ -60,23 +55,20 @@ def generate(
     length, (first, *later) = generation.generate(
         network, tokenizer, prompt, max_tokens, temperature, raw, _write
     )
-    # The second token still waits for kernels to be compiled.
-    speed = (
-        f", then {(len(later) - 1) / (later[-1] - later[0]):.1f} tokens per second"
-        if len(later) > 1
-        else ""
-    )
+    speed = ""
+    if len(later) > 1:  # timed from the second token, which still waits for kernels to compile
+        speed = f", then {(len(later) - 1) / (later[-1] - later[0]):.1f} tokens per second"
     print()
-    typer.echo(
-        f"\n{length} tokens in, {1 + len(later)} out: "
-        f"{terminal.duration(first)} to the first{speed}.",
-        err=True,
-    )
+    counts = f"{length} tokens in, {1 + len(later)} out"
+    typer.echo(f"\n{counts}: {terminal.duration(first)} to the first{speed}.", err=True)
     weights = terminal.size(generation.weight_bytes(network))
+    size = memory("VmRSS")
+    resident = f", and {terminal.size(size)} resident in all" if size else ""
     schemes = " and ".join(generation.schemes(network))
-    typer.echo(f"{weights} of weights{f' in {schemes}' * bool(schemes)}{_resident()}.", err=True)
+    in_schemes = f" in {schemes}" if schemes else ""
+    typer.echo(f"{weights} of weights{in_schemes}{resident}.", err=True)
     if dense := generation.left_dense(network, choice):
-        others = f" and {len(dense) - 1} more" * (len(dense) > 1)
+        others = f" and {len(dense) - 1} more" if len(dense) > 1 else ""
         typer.echo(
             f"{terminal.printable(max(dense, key=dense.__getitem__))}{others}, of "
             f"{terminal.size(sum(dense.values()))}, stayed dense as in the checkpoint. With "

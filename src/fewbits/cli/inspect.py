@@ -50,9 +50,8 @@ def _columns(tensor: dict[str, Any]) -> tuple[str, str]:
 
 def _show(report: dict[str, Any], every: bool) -> None:
     tensors = terminal.table("tensor", "shape", "format", "count", "size", numeric_from=3)
-    for name, alike in terminal.grouped(
-        report["tensors"], lambda t: (t["name"], _columns(t)), every
-    ):
+    groups = terminal.grouped(report["tensors"], lambda t: (t["name"], _columns(t)), every)
+    for name, alike in groups:
         size = terminal.size(sum(t["bytes"] for t in alike))
         tensors.add_row(name, *_columns(alike[0]), str(len(alike)), size)
     formats = terminal.table("format", "tensors", "values", "size", "bits each", numeric_from=1)
@@ -61,19 +60,12 @@ def _show(report: dict[str, Any], every: bool) -> None:
         bits = f"{8 * size / values:.2f}" if values else ""
         formats.add_row(name, str(count), terminal.count(values), terminal.size(size), bits)
     convention = f"convention {report['convention']}" if report["convention"] else "not quantized"
-    terminal.show(
-        tensors,
-        formats,
-        f"{terminal.printable(report['source'])}: {terminal.size(report['bytes'])} in "
-        f"{report['files']} file{'s' * (report['files'] != 1)}, {convention}",
-    )
+    shards = f"{report['files']} {'file' if report['files'] == 1 else 'files'}"
+    summary = f"{terminal.size(report['bytes'])} in {shards}, {convention}"
+    terminal.show(tensors, formats, f"{terminal.printable(report['source'])}: {summary}")
 
 
-def inspect(
-    source: SourceArgument,
-    every: Every = False,
-    as_json: AsJson = False,
-) -> None:
+def inspect(source: SourceArgument, every: Every = False, as_json: AsJson = False) -> None:
     """Show a checkpoint's tensors, formats, sizes and convention, from its headers alone."""
     report = _gather(source, str if as_json else in_words)
     if as_json:

@@ -22,7 +22,7 @@ def processor_name() -> str:
 
 
 def memory(key: str) -> int | None:
-    """In bytes, on Linux: "VmRSS" for what this process holds, and "VmHWM" for its peak."""
+    """This process's memory in bytes, on Linux: "VmRSS" now, or "VmHWM" at its highest."""
     status = Path("/proc/self/status")
     found = re.search(rf"{key}:\s*(\d+)", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else None
@@ -35,5 +35,5 @@ def gpu_sites() -> list[Site]:
 
 def describe_machine() -> str:
     threads, cap = thread_count(), host().cap
-    text = f"{processor_name()}, {threads} thread{'s' * (threads != 1)}"
+    text = f"{processor_name()}, {threads} {'thread' if threads == 1 else 'threads'}"
     return f"{text}, capped at {cap}" if cap else text

@@ -54,9 +54,8 @@ def checkpoint_weights(source: str) -> tuple[list[NamedMatrix], int]:
     weights, others = [], 0
     for tensor in weights_of(Checkpoint(files.locate(source))):
         name, shape = tensor.name, tensor.shape
-        if not isinstance(tensor.kind, str) or (
-            tensor.kind in FLOATS and FLOATS[tensor.kind].bits <= 8
-        ):
+        is_narrow = tensor.kind in FLOATS and FLOATS[tensor.kind].bits <= 8
+        if not isinstance(tensor.kind, str) or is_narrow:
             raise ValueError(
                 f"{source} is already quantized ({name} is {tensor.kind}). "
                 "Compare the original weights."
@@ -84,7 +83,7 @@ def _activations(rows: int, width: int) -> Any:
 
 @dataclass
 class _Tally:
-    """One format, over all the weights so far."""
+    """The running totals of one format, over all the weights so far."""
 
     nbytes: int = 0
     weight_squares: NDArray[np.float64] = field(default_factory=lambda: np.zeros(2))
@@ -95,7 +94,7 @@ class _Tally:
 
 
 class Comparison:
-    """Call `add` for each weight, then `time` a few times for each batch size, then `report`."""
+    """Measures every format: `add` each weight, `time` each batch size in rounds, then `report`."""
 
     def __init__(self, weights: Sequence[NamedMatrix]) -> None:
         self._tallies = {name: _Tally() for name in FORMATS}
@@ -113,7 +112,8 @@ class Comparison:
         timed = self._timed_parameters <= self._share * self._parameters
         self._matrices += 1
         self._parameters += values.size
-        self._timed_parameters += values.size * timed
+        if timed:
+            self._timed_parameters += values.size
         for name, tally in self._tallies.items():
             narrow = fb.cast(values, name) if name == BASELINE else fb.quantize(values, name)
             packed = fb.pack(narrow)
@@ -122,7 +122,8 @@ class Comparison:
             tally.weight_squares += sums
             tally.output_squares += squares(fb.linear(probe, packed, out_dtype="float32"), exact)
             tally.worst = max(tally.worst, (relative(sums), weight.name))
-            tally.timed += [packed] * timed
+            if timed:
+                tally.timed.append(packed)
 
     def time(self, rows: int) -> None:
         """One round: every format in turn multiplies `rows` rows by each of its weights."""

@@ -12,7 +12,7 @@ _KINDS = (".png", ".svg", ".pdf")
 
 
 def check(path: Path) -> None:
-    """Refuse now, rather than after the measurements."""
+    """Refuse a chart that cannot be written, before any time is spent on measuring."""
     if path.suffix.lower() not in _KINDS:
         raise ValueError(f"--plot: {path} must end in {', '.join(_KINDS)}.")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -36,7 +36,8 @@ def write(path: Path, title: str, report: dict[str, Any]) -> None:
         panels.append((f"speed over bf16, batch of {speed['rows']}", "{:.2f}x", ratios))
     figure = Figure(figsize=(1 + 2.8 * len(panels), 3.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    names, colours = [e["name"] for e in formats], ["#9aa0a6"] + ["#1a73e8"] * (len(formats) - 1)
+    names = [entry["name"] for entry in formats]
+    colours = ["#9aa0a6"] + ["#1a73e8"] * (len(formats) - 1)
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (label, style, values) in zip(all_axes, panels, strict=True):
         axes.bar_label(axes.barh(names, values, color=colours), fmt=style, padding=3)

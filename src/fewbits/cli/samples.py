@@ -30,13 +30,12 @@ class Sample(NamedTuple):
     exact: bool = True
 
     def on(self, library: Library, device: str) -> Callable[[], Any] | None:
-        """The call on arrays there, or None if the library lacks one of their dtypes."""
+        """The call, with its arrays on `device`; None if `library` lacks one of their dtypes."""
         placed = [place(x, library, device) for x in self.arguments]
-        pairs = zip(self.arguments, placed, strict=True)
-        lacks = any(
-            isinstance(x, np.ndarray) and x.dtype.name not in str(y.dtype) for x, y in pairs
-        )
-        return None if lacks else partial(self.function, *placed)
+        for x, y in zip(self.arguments, placed, strict=True):
+            if isinstance(x, np.ndarray) and x.dtype.name not in str(y.dtype):
+                return None
+        return partial(self.function, *placed)
 
 
 def place(x: Array, library: Library, device: str) -> Array:
@@ -92,22 +91,19 @@ def _products() -> Iterator[Sample]:
         x = _normal(rows, _K)
         for dtype in ("float16", "bfloat16"):
             for name, weight in {**weights, dtype: dense.astype(dtype)}.items():
-                yield Sample(
-                    "linear", f"{title} of {dtype} x {name}", linear, (x.astype(dtype), weight)
-                )
+                label = f"{title} of {dtype} x {name}"
+                yield Sample("linear", label, linear, (x.astype(dtype), weight))
         yield Sample("linear", f"{title} of float32 x fp8", linear, (x, weights["fp8"]))
     for name in ("fp8", "fp8-block", "mxfp8", "nvfp4"):
-        yield Sample(
-            "linear", f"many rows of {name} x {name}", linear, (fb.quantize(x, name), weights[name])
-        )
+        operands = fb.quantize(x, name), weights[name]
+        yield Sample("linear", f"many rows of {name} x {name}", linear, operands)
     fused = partial(linear, scale=0.125, activation="gelu")
-    yield Sample(
-        "linear", "bias and gelu", fused, (x.astype("float16"), weights["fp8"], dense[:, 0])
-    )
+    arguments = x.astype("float16"), weights["fp8"], dense[:, 0]
+    yield Sample("linear", "bias and gelu", fused, arguments)
 
 
 def _full_tiles() -> Iterator[Sample]:
-    """Large enough for the tiles that real layers get, in integers that any order sums exactly."""
+    """Products large enough for full tiles, in small integers that sum exactly in any order."""
     rng, linear = np.random.default_rng(0), partial(fb.linear, out_dtype="float32")
     x, dense = rng.integers(-3, 4, (2, 2048, 256), np.int8)
     fp8, nvfp4 = fb.quantize(dense, "fp8", scale=0.5), fb.quantize(dense, "nvfp4", scale=1)
@@ -143,11 +139,9 @@ def _attention() -> Iterator[Sample]:
 
 
 def _stepped(function: Callable[..., None], *arrays: Array) -> Array:
-    """The first of some copies, after two steps on them."""
-    copies = [
-        transfers.place(transfers.fetch("check", x).copy(), library_of(x), device_of(x))
-        for x in arrays
-    ]
+    """Run two optimizer steps on copies of `arrays`, and return the parameter's copy."""
+    fetched = ((transfers.fetch("check", x).copy(), library_of(x), device_of(x)) for x in arrays)
+    copies = [transfers.place(*each) for each in fetched]
     for step in (1, 2):
         function(step, *copies)
     return copies[0]
@@ -162,9 +156,8 @@ def _steps() -> Iterator[Sample]:
         fb.adamw_step(*lists, step=step, seed=0)
 
     x = _normal(3, 5 * _K).reshape(3, 5, _K)
-    yield Sample(
-        "momentum_sgd_update", "float16", partial(_stepped, caffe2), tuple(x.astype("float16"))
-    )
+    arrays = tuple(x.astype("float16"))
+    yield Sample("momentum_sgd_update", "float16", partial(_stepped, caffe2), arrays)
     halves = (*x.astype("bfloat16"), (x[1] ** 2).astype("bfloat16"))
     yield Sample("adamw_step", "bfloat16", partial(_stepped, adamw), halves)
 
@@ -182,16 +175,9 @@ def _layouts() -> Iterator[Sample]:
 @cache
 def samples() -> list[Sample]:
     inexact = (sample._replace(exact=False) for sample in _products())
-    return [
-        *_conversions(),
-        *_schemes(),
-        *inexact,
-        *_full_tiles(),
-        *_graphs(),
-        *_attention(),
-        *_steps(),
-        *_layouts(),
-    ]
+    products = [*inexact, *_full_tiles()]
+    others = [*_graphs(), *_attention(), *_steps(), *_layouts()]
+    return [*_conversions(), *_schemes(), *products, *others]
 
 
 def values_of(x: Array) -> Values:
@@ -201,9 +187,9 @@ def values_of(x: Array) -> Values:
         return transfers.fetch("check", x).astype(np.float64)
 
 
-def product_bound(kernel: str, depth: int) -> float:
-    """A float32 product's greatest error, as a share of the sum of its terms' magnitudes."""
-    bound = (depth + 8) * 2.0**-23
+def product_bound(kernel: str, k: int) -> float:
+    """A float32 product's greatest error over `k` terms, as a share of their magnitudes' sum."""
+    bound = (k + 8) * 2.0**-23
     return bound + 2.0**-6 if kernel == "gpu.fp8" else bound
 
 

@@ -16,12 +16,12 @@ _Row = TypeVar("_Row")
 
 
 def printable(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
+    """`text` on one line, without the control characters that a terminal would obey."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
 def _amount(number: float, units: list[str]) -> str:
-    """Three figures, in the unit that suits. Each unit is a thousand of the one before."""
+    """`number` to three figures, in the unit that suits. Each unit is 1000 times the last."""
     while number >= 999.5 and len(units) > 1:
         number, units = number / 1000, units[1:]
     return f"{number:.3g}{units[0]}"
@@ -44,7 +44,7 @@ def shape(lengths: Sequence[int]) -> str:
 
 
 def show(*items: str | Table) -> None:
-    """Lines of text are never broken, nor is a table's that goes to a file."""
+    """Print text and tables. Text is never wrapped, and a table in a file gets 160 columns."""
     console = Console(markup=False, emoji=False, highlight=False)
     for item in items:
         if isinstance(item, str):
@@ -61,7 +61,7 @@ def warn(message: object) -> None:
 def grouped(
     rows: Iterable[_Row], describe: Callable[[_Row], tuple[str, Hashable]], every: bool
 ) -> Iterator[tuple[str, list[_Row]]]:
-    """The rows whose descriptions differ only in a layer's number, under a name such as `h.*.up`.
+    """Group the rows that differ only in a layer's number, under a name such as `h.*.up`.
 
     Args:
         describe: gives a row's name, and whatever else must be equal.
