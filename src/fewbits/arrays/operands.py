@@ -75,7 +75,7 @@ class Operand:
 class OperandData(NamedTuple):
     """An array as a kernel takes it, whether plain, quantized or packed."""
 
-    factor: Operand
+    operand: Operand
     codes: Buffer
     grid: Buffer | None = None
     globals: Globals = NO_GLOBALS

@@ -33,7 +33,7 @@ from fewbits.formats.packing import round_up
 from fewbits.ops import gradients, outputs
 from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import FusedValue
-from fewbits.ops.matmul.pack import operand
+from fewbits.ops.matmul.pack import as_operand
 from fewbits.ops.seeds import noise_key
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
@@ -108,8 +108,8 @@ def _check_types(q: Spec, k: Operand, v: Operand, mask: Spec | None, scores: Sha
         raise TypeError(
             f"attention: q is {q.dtype}, but must be a float of 16 bits or more. Cast it."
         )
-    for name, factor in (("k", k), ("v", v)):
-        if factor.panels or not isinstance(factor.codes.dtype, Format):
+    for name, operand in (("k", k), ("v", v)):
+        if operand.panels or not isinstance(operand.codes.dtype, Format):
             raise TypeError(f"attention: {name} must be a float array or a Quantized.")
     if mask and not (mask.dtype == BOOL or isinstance(mask.dtype, Format)):
         raise TypeError(
@@ -156,10 +156,12 @@ def _describe(
         partial(_grouped, batch=batch, heads=heads, group=n, splits=splits) for n in (group, 1)
     )
 
-    def cached(factor: Operand) -> Operand:
-        scales = factor.scales if factor.codes.size else None
+    def cached(operand: Operand) -> Operand:
+        scales = operand.scales if operand.codes.size else None
         block = (1,) * (len(batch) + 3) + scales.block[-2:] if scales else ()
-        return Operand(by_key(factor.codes), Scales(by_key(scales.grid), block) if scales else None)
+        return Operand(
+            by_key(operand.codes), Scales(by_key(scales.grid), block) if scales else None
+        )
 
     def new(dtype: DType, count: int, length: int, width: int) -> Spec:
         return contiguous(dtype, (*batch, heads, splits, count, length, width), q.library, device)
@@ -243,9 +245,9 @@ def _planned(
     arrays: Sequence[Array | None], options: _Options, may_split: bool, upstream: Spec | None
 ) -> tuple[_AttentionCall, Plan, Slots]:
     """With the slots that q, k, v and the mask fill. The call may be that of a shorter cache."""
-    q, k, v = as_buffer("attention", arrays[0]), *(operand("attention", x) for x in arrays[1:3])
+    q, k, v = as_buffer("attention", arrays[0]), *(as_operand("attention", x) for x in arrays[1:3])
     mask = None if arrays[3] is None else as_buffer("attention", arrays[3])
-    described = k.factor, v.factor, mask and mask.spec, options
+    described = k.operand, v.operand, mask and mask.spec, options
     signature = q.spec, *described, may_split, upstream
     if may_split:
         call, plan = ATTENTION.plan_like(_outline(q.spec, *described), "keys", *signature)

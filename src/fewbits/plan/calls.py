@@ -75,11 +75,11 @@ def copying(spec: Spec, room: Spec | None = None) -> Cast:
 
 @dataclass(frozen=True)
 class Fill:
-    """Slots: source, which is one number and always in host memory, and out."""
+    """Slots: source, which is one number and always in host memory, and result."""
 
     value: Cast  # of that one number
     out: Spec
-    writes: ClassVar = ("out",)
+    writes: ClassVar = ("result",)
     work: ClassVar = 1
 
     @property

@@ -168,9 +168,12 @@ class Operation(Generic[Call]):
         self._planned.cache_clear()
         self._outlined.cache_clear()
 
-    @keeping_subnormals()
     def _plan(self, mode: _Request, _threads: int, *signature: object) -> tuple[Call, Plan]:
         """A plan divides its work among the threads, so their count is part of its key."""
+        with keeping_subnormals():
+            return self._dispatch(mode, *signature)
+
+    def _dispatch(self, mode: _Request, *signature: object) -> tuple[Call, Plan]:
         call = self.describe(self.name, *signature)
         device = mode.device_for(call.home, self.host)
         kernel, refused = self._choose(call, device, mode)

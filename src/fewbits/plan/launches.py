@@ -80,7 +80,10 @@ class InPython(Command):
 
 
 def bound(commands: Iterable[Command], **bindings: Binding) -> Commands:
-    """The same commands, with their launches on other slots. So one kernel is part of another."""
+    """The same commands, with their launches on other slots. So one kernel is part of another.
+
+    Commands of any other kind keep their slots.
+    """
     return [
         replace(each, arguments=rebound(each.arguments, bindings))
         if isinstance(each, Launch)

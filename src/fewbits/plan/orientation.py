@@ -30,8 +30,8 @@ def _wants_swap(call: Matmul) -> bool:
     return n < m and is_thin and (vector or a.codes.dtype.bits <= b.codes.dtype.bits)
 
 
-def is_ready(factor: Operand) -> bool:
-    return factor.panels is not None and not factor.flipped
+def is_ready(operand: Operand) -> bool:
+    return operand.panels is not None and not operand.flipped
 
 
 def _merge_rows(spec: Spec) -> Spec | None:
@@ -49,16 +49,16 @@ def _drop_batch(spec: Spec) -> Spec | None:
     return None if spec.strides[-3] else replace(spec, shape=shape, strides=strides)
 
 
-def _reshaped(factor: Operand, change: Callable[[Spec], Spec | None]) -> Operand | None:
-    if change is _merge_rows and factor.sub_byte and factor.flipped:  # rows share their bytes
+def _reshaped(operand: Operand, change: Callable[[Spec], Spec | None]) -> Operand | None:
+    if change is _merge_rows and operand.sub_byte and operand.flipped:  # rows share their bytes
         return None
-    codes, scales = change(factor.codes), factor.scales
+    codes, scales = change(operand.codes), operand.scales
     if scales:
         grid = (change if scales.block[-2] == 1 else _drop_batch)(scales.grid)
         if grid is None or (change is _merge_rows and scales.block[-2] not in (1, WHOLE)):
             return None
         scales = Scales(grid, scales.block[1:])
-    return replace(factor, codes=codes, scales=scales) if codes else None
+    return replace(operand, codes=codes, scales=scales) if codes else None
 
 
 def _merged(call: Matmul) -> Matmul:

@@ -19,7 +19,7 @@ from fewbits.errors import PerformanceWarning, warn
 from fewbits.formats.schemes import Scheme, has_global_scale
 from fewbits.ops.convert.interop import to_torch
 from fewbits.ops.convert.quantize import dequantize, quantize
-from fewbits.ops.matmul.pack import Packed, operand, pack, unpacked
+from fewbits.ops.matmul.pack import Packed, as_operand, pack, unpacked
 from fewbits.torch import operators
 from fewbits.torch.products import Matrix, Piece, autocast, combine, look_up, project
 
@@ -48,7 +48,7 @@ class PackedWeight(Tensor):
         shape: tuple[int, ...] = sides[::-1] if is_flipped else sides
         if is_stack:
             shape = (len(matrices), *shape)
-        device = operand("PackedWeight", matrices[0][0]).codes.spec.device
+        device = as_operand("PackedWeight", matrices[0][0]).codes.spec.device
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
         self._matrices, self._is_stack, self._is_flipped = matrices, is_stack, is_flipped
         return self

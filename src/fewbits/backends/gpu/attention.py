@@ -159,11 +159,11 @@ class _AttentionProgram:
     def window(self, spec: Spec, keys: Span) -> Window:
         return Window((*self.batch, self.number.constant(0)), keys, self.columns(spec))
 
-    def cached(self, name: str, factor: Operand, keys: Span) -> tuple[Tile, Tile | None]:
+    def cached(self, name: str, operand: Operand, keys: Span) -> tuple[Tile, Tile | None]:
         """Keys or values, and the scales that each row of them still lacks."""
-        side, fmt = GpuOperand(name, factor), self.tiling.operands
-        window = self.window(factor.codes, keys)
-        if factor.codes.dtype == fmt and not factor.scales:
+        side, fmt = GpuOperand(name, operand), self.tiling.operands
+        window = self.window(operand.codes, keys)
+        if operand.codes.dtype == fmt and not operand.scales:
             return side.codes(window, TYPES[fmt]), None
         scales = side.remaining_scale(window)
         values = self.isa.exactly(side.values(window, FLOAT32, bool(side.block)), fmt)
@@ -368,7 +368,9 @@ def _half_refuses(call: Attention, gpu: Gpu) -> list[str]:
     unit = BF16_MATRIX if fmt == BFLOAT16 else TRITON_MATRIX
     reasons = gpu.lacks(unit) + _refuses(call, gpu, widens=False)
     for side in (GpuOperand("k", call.k), GpuOperand("v", call.v)):
-        if not holds(fmt, side.factor.codes.dtype) or (side.block and not folds_exactly(side, fmt)):
+        if not holds(fmt, side.operand.codes.dtype) or (
+            side.block and not folds_exactly(side, fmt)
+        ):
             reasons.append(f"{fmt} does not hold the values of {side.name}")
     return reasons
 

@@ -13,7 +13,7 @@ from fewbits.backends.shared.scaling import Conversion, convert
 from fewbits.backends.shared.types import U64, code_type
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fill
-from fewbits.plan.launches import Commands, InPython
+from fewbits.plan.launches import Commands, InPython, bound
 
 
 def fill(out: Spec, gpu: Gpu, cast: Cast | None = None) -> Commands:
@@ -33,7 +33,8 @@ def prepare(call: Fill, gpu: Gpu) -> Commands:
     def read_code(slots: Slots) -> None:
         slots["code"] = slots["source"].numpy().view(f"u{call.value.source.dtype.itemsize}").item()
 
-    return [InPython("read the number", read_code), *fill(call.out, gpu, call.value)]
+    repeat = bound(fill(call.out, gpu, call.value), out="result")
+    return [InPython("read the number", read_code), *repeat]
 
 
 KERNEL = launch.kernel("fill", prepare, lambda *_: "the number is an argument")

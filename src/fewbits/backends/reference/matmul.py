@@ -22,28 +22,30 @@ _STRIP = 1 << 21  # elements
 
 
 def codes_of(data: OperandData) -> Values:
-    factor, buffer, *_ = data
-    stored = factor.stored
-    if factor.panels:
-        codes = factor.panels.placement(*stored.shape[-2:]).unpack(buffer.numpy())
+    operand, buffer, *_ = data
+    stored = operand.stored
+    if operand.panels:
+        codes = operand.panels.placement(*stored.shape[-2:]).unpack(buffer.numpy())
     else:
         codes = buffer.numpy(stored)
-    if factor.sub_byte:
-        length = factor.codes.shape[-2 if factor.flipped else -1]
-        codes = Bits(factor.codes.dtype.bits).unpack(codes, length)
-    return np.broadcast_to(codes.swapaxes(-1, -2) if factor.flipped else codes, factor.codes.shape)
+    if operand.sub_byte:
+        length = operand.codes.shape[-2 if operand.flipped else -1]
+        codes = Bits(operand.codes.dtype.bits).unpack(codes, length)
+    return np.broadcast_to(
+        codes.swapaxes(-1, -2) if operand.flipped else codes, operand.codes.shape
+    )
 
 
 def strip_of(data: OperandData, codes: Values, rows: slice, at: Shape = ()) -> Values:
     """The values of some rows, of every matrix or of the one `at` an index."""
-    factor = data.factor
-    values = numbers.values_of(codes[at][..., rows, :], factor.codes.dtype).astype(np.float64)
-    if factor.scales is None or data.grid is None:
+    operand = data.operand
+    values = numbers.values_of(codes[at][..., rows, :], operand.codes.dtype).astype(np.float64)
+    if operand.scales is None or data.grid is None:
         return values
-    grid, block = data.grid.numpy(factor.scales.grid)[at], factor.scales.block
+    grid, block = data.grid.numpy(operand.scales.grid)[at], operand.scales.block
     i, j = np.arange(codes.shape[-2])[rows, None], np.arange(codes.shape[-1])
     spread = grid[..., i // block[-2], j // block[-1]]
-    scales = numbers.scales_of(spread, factor.scales.format, data.globals)
+    scales = numbers.scales_of(spread, operand.scales.format, data.globals)
     return (values.astype(np.float32) * scales).astype(np.float64)
 
 

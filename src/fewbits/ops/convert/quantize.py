@@ -40,7 +40,7 @@ from fewbits.formats.schemes import (
 )
 from fewbits.ops import outputs
 from fewbits.ops.convert import cast
-from fewbits.ops.matmul.pack import Packed, operand, unpacked
+from fewbits.ops.matmul.pack import Packed, as_operand, unpacked
 from fewbits.ops.seeds import noise_key
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
@@ -213,8 +213,8 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
             "For a plain array, use cast."
         )
     record = resolve("dequantize", dtype)
-    source = operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
-    call, plan = DEQUANTIZE.plan(source.factor, record)
+    source = as_operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
+    call, plan = DEQUANTIZE.plan(source.operand, record)
     result = allocate(call.out)
     factor, divisor = source.globals
     slots = {"source": source.codes, "grid": source.grid, "factor": factor, "divisor": divisor}

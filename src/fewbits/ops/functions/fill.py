@@ -36,7 +36,7 @@ from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fill
 from fewbits.plan.dispatch import Kernel, Operation
 from fewbits.plan.graph import Step
-from fewbits.plan.launches import Allocate, Commands, InPython, bound
+from fewbits.plan.launches import Allocate, Commands, InPython
 
 
 def _describe(
@@ -53,14 +53,10 @@ def _repeating(cast: Kernel[Cast]) -> Kernel[Fill]:
     def prepare(call: Fill, device: Device) -> Commands:
         def repeat(slots: Slots) -> None:
             bits = f"u{call.out.dtype.itemsize}"
-            slots["out"].numpy().view(bits).fill(slots["code"].owner.view(bits))
+            slots["result"].numpy().view(bits).fill(slots["out"].owner.view(bits))
 
         convert = cast.prepare(call.value, device)
-        return [
-            Allocate("code", call.value.out),
-            *bound(convert, out="code"),
-            InPython("repeat", repeat),
-        ]
+        return [Allocate("out", call.value.out), *convert, InPython("repeat the code", repeat)]
 
     return Kernel(
         cast.name,
@@ -91,7 +87,7 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
         raise ValueError(f"{operation}: value must be one number, on the CPU.")
     call, plan = FULL.plan(operation, source.spec, record, lengths, *place)
     result = allocate(call.out)
-    if plan.run({"source": source._replace(spec=call.value.source), "out": result}):
+    if plan.run({"source": source._replace(spec=call.value.source), "result": result}):
         outputs.warn_lost_nan(operation, record)
     return publish(result)
 

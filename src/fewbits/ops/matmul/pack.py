@@ -68,7 +68,7 @@ def _at_home(result: Buffer, home: Spec) -> Array:
 
 
 @lru_cache(maxsize=4096)
-def _packed_factor(codes: Spec, scales: Scales | None, panels: Panels, finite: bool) -> Operand:
+def _packed_operand(codes: Spec, scales: Scales | None, panels: Panels, finite: bool) -> Operand:
     """One for all weights that are alike, so that a model's layers share their plans."""
     return Operand(replace(codes, strides=(0, 0)), scales, panels, finite=finite)
 
@@ -81,8 +81,8 @@ class Packed:
     """
 
     def __init__(self, weight: Array) -> None:
-        source = operand("pack", weight)
-        call, plan = PACK.plan(source.factor)
+        source = as_operand("pack", weight)
+        call, plan = PACK.plan(source.operand)
         slots: Slots = {"source": source.codes, "grid": source.grid}
         finite = not plan.run(slots)
         storage, panels = _at_home(slots["storage"], call.home), slots["panels"]
@@ -103,12 +103,12 @@ class Packed:
             )
             scaled, _, grid, factors = operand_of("pack", self._outline)
             scales = scaled.scales
-        factor = _packed_factor(source.factor.codes, scales, panels, finite)
-        self._operand = OperandData(factor, as_buffer("pack", storage), grid, factors)
+        operand = _packed_operand(source.operand.codes, scales, panels, finite)
+        self._operand = OperandData(operand, as_buffer("pack", storage), grid, factors)
 
     @property
     def shape(self) -> Shape:
-        return self._operand.factor.codes.shape
+        return self._operand.operand.codes.shape
 
     @property
     def scheme(self) -> Scheme | None:
@@ -122,31 +122,31 @@ class Packed:
         return int(self._operand.codes.owner.nbytes + scales)
 
     def __repr__(self) -> str:
-        return f"Packed(shape={self.shape}, {self.scheme or self._operand.factor.codes.dtype})"
+        return f"Packed(shape={self.shape}, {self.scheme or self._operand.operand.codes.dtype})"
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a Packed is not a plain array. Call dequantize for its values.")
 
     def __getitem__(self, rows: Any) -> Array:
         """Rows, by an integer, a slice or a list of integers, as a `Quantized` or an array."""
-        (factor, storage, *_), outline = self._operand, self._outline
+        (operand, storage, *_), outline = self._operand, self._outline
         if isinstance(rows, tuple):
             raise IndexError("Packed: only rows can be taken. Index the result again for columns.")
-        if factor.codes.on_gpu:
+        if operand.codes.on_gpu:
             return unpacked(self)[rows]
-        assert factor.panels is not None
-        (count, length), library = factor.stored.shape, factor.codes.library
+        assert operand.panels is not None
+        (count, length), library = operand.stored.shape, operand.codes.library
         picks = np.arange(count)[rows if isinstance(rows, slice) else as_numpy("Packed", rows)]
-        panel, lane = divmod(picks, factor.panels.width)
+        panel, lane = divmod(picks, operand.panels.width)
         steps = storage.owner[panel, :, lane]
         codes = np.array(steps.reshape(*picks.shape, math.prod(steps.shape[-2:]))[..., :length])
         if outline is None:
-            return wrap(codes.view(numpy_dtype(factor.codes.dtype)), library)
+            return wrap(codes.view(numpy_dtype(operand.codes.dtype)), library)
         some = outline[picks]
         return with_arrays(some, wrap(codes.view(np.uint8), library), some.scale)
 
     def __getstate__(self) -> dict[str, Any]:
-        codes = self._operand.factor.codes
+        codes = self._operand.operand.codes
         if self._outline:
             return {"version": _STATE_VERSION, "weight": unpacked(self)}
         plain = {"dtype": codes.dtype.name, **place_state(codes.library, codes.device)}
@@ -163,34 +163,34 @@ class Packed:
 
 def _codes(packed: Packed) -> Array:
     """The row-major codes, as unsigned integers."""
-    factor, storage, *_ = packed._operand
-    assert factor.panels is not None
+    operand, storage, *_ = packed._operand
+    assert operand.panels is not None
     bits = transfers.fetch("pack", storage.owner).view(f"u{storage.owner.itemsize}")
-    return np.ascontiguousarray(factor.panels.placement(*factor.stored.shape).unpack(bits))
+    return np.ascontiguousarray(operand.panels.placement(*operand.stored.shape).unpack(bits))
 
 
 def unpacked(packed: Packed) -> Array:
     """The array or `Quantized` that was packed."""
-    (factor, storage, *_), outline = packed._operand, packed._outline
-    codes = factor.codes
-    if codes.on_gpu and factor.panels:  # where it is row-major already
+    (operand, storage, *_), outline = packed._operand, packed._outline
+    codes = operand.codes
+    if codes.on_gpu and operand.panels:  # where it is row-major already
         return outline or storage.owner.reshape(*storage.spec.shape[:2])[:, : codes.shape[1]]
     if outline is None:
         return wrap(_codes(packed).view(numpy_dtype(codes.dtype)), codes.library)
     return with_arrays(outline, wrap(_codes(packed), codes.library), outline.scale.copy())
 
 
-_plain_factor = lru_cache(maxsize=4096)(Operand)
+_plain_operand = lru_cache(maxsize=4096)(Operand)
 
 
-def operand(operation: str, x: Array) -> OperandData:
+def as_operand(operation: str, x: Array) -> OperandData:
     """Any array, `Blocked`, `Quantized` or `Packed`, as a kernel takes it."""
     if isinstance(x, Packed):
         return x._operand
     if isinstance(x, Quantized):
         return operand_of(operation, x)
     buffer = plain_buffer(operation, x) if isinstance(x, Blocked) else as_buffer(operation, x)
-    return OperandData(_plain_factor(buffer.spec), buffer)
+    return OperandData(_plain_operand(buffer.spec), buffer)
 
 
 def pack(weight: Array) -> Packed:

@@ -40,7 +40,7 @@ from fewbits.ops.convert.blocked import Blocked
 from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import activation_graph
 from fewbits.ops.matmul import backward as matmul_gradients
-from fewbits.ops.matmul.pack import Packed, operand
+from fewbits.ops.matmul.pack import Packed, as_operand
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Operation
 from fewbits.plan.graph import Graph
@@ -60,14 +60,14 @@ def _with_axis(spec: Spec, axis: int) -> Spec:
     return replace(spec, shape=shape, strides=(*spec.strides[:axis], 0, *spec.strides[axis:]))
 
 
-def _batched(factor: Operand, batch: Shape) -> Operand:
+def _batched(operand: Operand, batch: Shape) -> Operand:
     """As (*batch, rows, K). A vector is one row."""
-    codes, scales = factor.codes, factor.scales
+    codes, scales = operand.codes, operand.scales
     if scales:
         grid = scales.grid.broadcast_to((*batch, *(1, *scales.grid.shape)[-2:]))
         scales = Scales(grid, (1,) * len(batch) + (1, *scales.block)[-2:])
     return replace(
-        factor, codes=codes.broadcast_to((*batch, *(1, *codes.shape)[-2:])), scales=scales
+        operand, codes=codes.broadcast_to((*batch, *(1, *codes.shape)[-2:])), scales=scales
     )
 
 
@@ -126,7 +126,7 @@ def _describe(
             f"{name}: the operands are {a.codes.dtype} and {b.codes.dtype}, but at least one must "
             "be a float. Cast one first."
         )
-    plain = [factor.codes.dtype for factor in (a, b) if not factor.scales]
+    plain = [operand.codes.dtype for operand in (a, b) if not operand.scales]
     library = min((a, b), key=lambda f: bool(f.scales or f.panels)).codes.library
     has_rows, has_columns = len(a.codes.shape) > 1, len(b.codes.shape) > 1
     a, b = _aligned(name, a, b, flip_a, flip_b)
@@ -161,7 +161,7 @@ def _function_of(name: str, activation: Activation) -> Callable[[Any], Any]:
 def _activation(name: str, activation: Activation, a: Operand, b: Operand) -> Graph:
     """A function of the caller's is traced on every call, so that it may read changing numbers."""
     function = _function_of(name, activation)
-    work = working_format(*(factor.codes.dtype for factor in (a, b) if not factor.scales))
+    work = working_format(*(operand.codes.dtype for operand in (a, b) if not operand.scales))
     return (_known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph)(
         name, function, work
     )
@@ -184,7 +184,7 @@ def _number(name: str, scale: Array, like: Spec) -> Number:
 def _detached(x: OperandData, out: Buffer) -> OperandData:
     codes, grid = outputs.detached(x.codes, out), x.grid and outputs.detached(x.grid, out)
     factor, divisor = (_detached_number(number, out) for number in x.globals)
-    return OperandData(x.factor, codes, grid, (factor, divisor))
+    return OperandData(x.operand, codes, grid, (factor, divisor))
 
 
 def _detached_number(number: Number, out: Buffer) -> Number:
@@ -209,7 +209,7 @@ def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
         if isinstance(x, Blocked):
             as_buffer(name, x.storage)
         elif isinstance(x, Quantized | Packed):
-            operand(name, x)
+            as_operand(name, x)
         elif library_of(x) != "torch":
             raise TypeError(
                 f"{name}: a gradient is wanted, so a plain operand must be a torch tensor. "
@@ -253,8 +253,8 @@ def _product(
             return result
 
         return product(forward, left, right, bias)
-    a, b = operand(name, left), operand(name, right)
-    graph = None if activation is None else _activation(name, activation, a.factor, b.factor)
+    a, b = as_operand(name, left), as_operand(name, right)
+    graph = None if activation is None else _activation(name, activation, a.operand, b.operand)
     factor = scale if type(scale) is float else _number(name, scale, a.codes.spec)
     if a.codes.spec.on_gpu and isinstance(bias, int | float | np.generic):
         bias = transfers.place(as_numpy(name, bias), a.codes.spec.library, a.codes.spec.device)
@@ -263,7 +263,7 @@ def _product(
     dtype = None if out_dtype is None else resolve(name, out_dtype)
     bias_spec, out_spec = offsets and offsets.spec, given and given.spec
     call, plan = operation.plan(
-        a.factor, b.factor, flip_a, flip_b, bias_spec, graph, dtype, out_spec
+        a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec
     )
     result = given or allocate(call.result)
     if given:

@@ -39,10 +39,10 @@ def _pitch(spec: Spec, target: Target) -> int:
     return 4 * round_up(spec.shape[-1], panel_width(target))
 
 
-def _reading(factor: Operand, target: Target) -> decode.Reading | None:
+def _reading(operand: Operand, target: Target) -> decode.Reading | None:
     """Dense rows of whole panels need no staging."""
-    codes, own = factor.codes, factor.scales
-    dense = codes.strides[-1] == codes.dtype.itemsize and not factor.sub_byte
+    codes, own = operand.codes, operand.scales
+    dense = codes.strides[-1] == codes.dtype.itemsize and not operand.sub_byte
     if (
         not dense
         or codes.shape[-1] % panel_width(target)

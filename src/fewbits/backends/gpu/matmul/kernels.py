@@ -63,7 +63,7 @@ def _problems(product: Product, problem: Callable[[GpuOperand], str | None]) -> 
 
 
 def _fp8_format(side: GpuOperand, gpu: Gpu) -> Format | None:
-    dtype = side.factor.codes.dtype
+    dtype = side.operand.codes.dtype
     if FNUZ_MATRIX in gpu.features and dtype == E4M3FN:
         return E4M3FNUZ
     return next(
@@ -81,7 +81,7 @@ def _fp8_formats(product: Product, gpu: Gpu) -> tuple[Format, Format]:
 def _fp8_refuses(product: Product, gpu: Gpu) -> list[str]:
     def problem(side: GpuOperand) -> str | None:
         if not _fp8_format(side, gpu):
-            return f"{side.name} is {side.factor.codes.dtype}, which the fp8 unit does not take"
+            return f"{side.name} is {side.operand.codes.dtype}, which the fp8 unit does not take"
         if side.block and side.block % tiles.LONG_BLOCK:
             return f"{side.name}'s scales change every {side.block} along K, too often to pay"
         return None
@@ -97,7 +97,7 @@ def _half_problems(product: Product, fmt: Format) -> list[str]:
 def _half_formats(product: Product, gpu: Gpu) -> tuple[Format, Format]:
     def cost(fmt: Format) -> tuple[int, ...]:
         steps = sum(bool(s.block) and not tiles.folds_exactly(s, fmt) for s in product.sides)
-        conversions = sum(side.factor.codes.dtype != fmt for side in product.sides)
+        conversions = sum(side.operand.codes.dtype != fmt for side in product.sides)
         # float16 decodes quicker, but AMD's older units flush its subnormals.
         return (
             len(_half_problems(product, fmt)),
@@ -131,7 +131,7 @@ def _panels_refuses(product: Product, gpu: Gpu) -> list[str]:
 def _rows_refuses(product: Product, gpu: Gpu) -> list[str]:
     most = rows.MOST_ROWS if _half_refuses(product, gpu) else _ROWS_BESIDE_MATRIX_UNIT
     reasons = ["it sums in float32"] * (product.call.accumulator == FLOAT64)
-    if (x := product.sides[1]).factor.sub_byte and x.factor.flipped:
+    if (x := product.sides[1]).operand.sub_byte and x.operand.flipped:
         reasons.append(f"{x.name}'s rows share their bytes")
     if (count := product.call.out.shape[-1]) > most:
         reasons.append(f"it is for up to {most} rows, and there are {count}")

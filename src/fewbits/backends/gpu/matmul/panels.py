@@ -35,7 +35,7 @@ _REST = 2.0**11  # the rest is raised by this, to stay clear of underflow
 
 
 def problem(side: GpuOperand) -> str | None:
-    dtype = side.factor.codes.dtype
+    dtype = side.operand.codes.dtype
     fits = holds(FLOAT16, dtype) or holds(BFLOAT16, dtype)
     return None if fits else f"{side.name} is {dtype}, which is wider than float16"
 
@@ -49,21 +49,21 @@ class Panel(NamedTuple):
 
     @staticmethod
     def of(side: GpuOperand) -> Panel:
-        rows, depth = side.factor.codes.shape
+        rows, depth = side.operand.codes.shape
         width = round_up(depth, _GRAIN)
         most = min(max(_PANEL_VALUES // width, _GRAIN), _PANEL_ROWS)
         return Panel(side, round_up(-(-rows // -(-rows // most)), _GRAIN), width)
 
     @property
     def starts(self) -> range:
-        return range(0, self.side.factor.codes.shape[0], self.height)
+        return range(0, self.side.operand.codes.shape[0], self.height)
 
     @property
     def shifts(self) -> bool:
         """Whether each row needs a power of two."""
         if self.side.block and not tiles.folds_exactly(self.side, FLOAT16):
             return True
-        return not holds(FLOAT16, self.side.factor.codes.dtype)
+        return not holds(FLOAT16, self.side.operand.codes.dtype)
 
     @property
     def parts(self) -> int:
@@ -71,7 +71,7 @@ class Panel(NamedTuple):
         return 2 if self.side.block and not any(exact) else 1
 
     def scratch(self) -> dict[str, Spec]:
-        home, name = self.side.factor.codes, self.side.name
+        home, name = self.side.operand.codes, self.side.name
         shapes = {
             "panel": (FLOAT16, (self.parts * self.height, self.width)),
             "shift": (FLOAT32, (self.height, 1)),
@@ -84,7 +84,7 @@ class Panel(NamedTuple):
     def rows(self, local: Span) -> Span:
         """Rows of the panel, as rows of the side."""
         first = local.number.f.argument(f"{self.side.name}_first", local.number.type)
-        length = self.side.factor.codes.shape[0]
+        length = self.side.operand.codes.shape[0]
         return Span(first // local.count + local.number, local.count, length, varies=True)
 
 
@@ -93,7 +93,7 @@ def _row_shifts(panel: Panel, rows: Span, steps: Tile) -> tuple[Tile, Tile]:
     f, side, step = steps.f, panel.side, _STAGING_TILE[1]
     peaks = TileVariable(f.zeros(I32, rows.count, step))
     with f.loop(steps) as k:
-        window = Window((), rows, Span(k, step, side.factor.codes.shape[1]))
+        window = Window((), rows, Span(k, step, side.operand.codes.shape[1]))
         peaks.value = maximum(
             peaks.value, abs(side.values(window, FLOAT32, bool(side.block))).view(I32)
         )
@@ -112,7 +112,7 @@ def _stager(panel: Panel, gpu: Gpu, extent: int) -> Program:
     up, down = _row_shifts(panel, rows, steps) if panel.shifts else (None, None)
     misses = TileVariable(f.zeros(I32, height, step))
     with f.loop(steps) as k:
-        window = Window((), rows, Span(k, step, side.factor.codes.shape[1]))
+        window = Window((), rows, Span(k, step, side.operand.codes.shape[1]))
         values = side.values(window, FLOAT32, bool(side.block))
         raised = values if up is None else values * up
         parts = [raised.to(F16)]

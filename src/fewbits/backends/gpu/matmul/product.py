@@ -26,31 +26,31 @@ class GpuOperand(NamedTuple):
     """An operand of shape (*batch, rows, K), and the name of its arguments."""
 
     name: str
-    factor: Operand
+    operand: Operand
 
     @property
     def block(self) -> int | None:
         """The length of a block along K, if the scales change along it."""
-        scales = self.factor.scales
-        changes = scales and scales.block[-1] < self.factor.codes.shape[-1]
+        scales = self.operand.scales
+        changes = scales and scales.block[-1] < self.operand.codes.shape[-1]
         return scales.block[-1] if scales and changes else None
 
     def array(self, f: Program, element: Type | None = None) -> Strided:
-        return strided(f, self.name, self.factor.codes, element=element)
+        return strided(f, self.name, self.operand.codes, element=element)
 
     def codes(self, window: Window, element: Type | None = None) -> Tile:
-        factor, array = self.factor, self.array(window.f, element)
-        if not factor.sub_byte:
+        operand, array = self.operand, self.array(window.f, element)
+        if not operand.sub_byte:
             return array.load(window)
-        if not factor.flipped:
-            return array.load_bits(window, factor.codes.dtype.bits)
+        if not operand.flipped:
+            return array.load_bits(window, operand.codes.dtype.bits)
         *batch, row, column = array.strides
         stored = Strided(array.pointer, (*batch, column, row))
-        return stored.load_bits(window.transposed(), factor.codes.dtype.bits).transposed()
+        return stored.load_bits(window.transposed(), operand.codes.dtype.bits).transposed()
 
     def scales(self, window: Window) -> Tile:
         """In float32, one for each run of the window, without the global factors."""
-        f, scales = window.f, self.factor.scales
+        f, scales = window.f, self.operand.scales
         assert scales
         codes = Blocks(window, scales.block).load(strided(f, f"{self.name}_grid", scales.grid))
         return decode(Tiles(f.gpu), codes, scales.format, FLOAT32)
@@ -60,7 +60,7 @@ class GpuOperand(NamedTuple):
 
     def values(self, window: Window, work: Format, fold: bool) -> Tile:
         """Decoded, and multiplied by the scales if `fold` is set. In float64 they always are."""
-        if not self.factor.scales or not (fold or work == FLOAT64):
+        if not self.operand.scales or not (fold or work == FLOAT64):
             return self._decoded(window, work)
         scales = self.scales(window)
         if work == FLOAT64:
@@ -69,8 +69,8 @@ class GpuOperand(NamedTuple):
         return (self._decoded(window, FLOAT32) * spread(scales, window.shape)).to(float_type(work))
 
     def _decoded(self, window: Window, work: Format) -> Tile:
-        factor, dtype = self.factor, self.factor.codes.dtype
-        nibbles = factor.sub_byte and dtype == E2M1 and not factor.flipped
+        operand, dtype = self.operand, self.operand.codes.dtype
+        nibbles = operand.sub_byte and dtype == E2M1 and not operand.flipped
         if not nibbles or window.columns.length % 2:
             return decode(Tiles(window.f.gpu), self.codes(window), dtype, work)
         pairs = self.array(window.f).load(window._replace(columns=window.columns.in_runs(2)))
@@ -79,7 +79,7 @@ class GpuOperand(NamedTuple):
 
     def remaining_scale(self, window: Window) -> Tile | None:
         """What each row's float32 sum still lacks, as a column: all that is constant along K."""
-        if not self.factor.scales:
+        if not self.operand.scales:
             return None
         factor, divisor = self.globals(window.f)
         if self.block:
@@ -90,16 +90,16 @@ class GpuOperand(NamedTuple):
         return spread(self.scales(window._replace(columns=first)) * factor / divisor, window.shape)
 
 
-def _with_strides(factor: Operand) -> Operand:
+def _with_strides(operand: Operand) -> Operand:
     """On a GPU a packed weight is only rows, perhaps padded."""
-    if not factor.panels:
-        return factor
-    *batch, rows, columns = factor.stored.shape
-    size = factor.codes.dtype.itemsize
-    _, steps, _, group = factor.panels.placement(rows, columns).stored
-    strides = (steps * group * size, size)[:: -1 if factor.flipped else 1]
-    codes = replace(factor.codes, strides=(0,) * len(batch) + strides, aligned=True)
-    return replace(factor, codes=codes, panels=None)
+    if not operand.panels:
+        return operand
+    *batch, rows, columns = operand.stored.shape
+    size = operand.codes.dtype.itemsize
+    _, steps, _, group = operand.panels.placement(rows, columns).stored
+    strides = (steps * group * size, size)[:: -1 if operand.flipped else 1]
+    codes = replace(operand.codes, strides=(0,) * len(batch) + strides, aligned=True)
+    return replace(operand, codes=codes, panels=None)
 
 
 class Product(NamedTuple):
@@ -129,7 +129,7 @@ class Product(NamedTuple):
     @property
     def extent(self) -> int:
         a, b = self.call.a, self.call.b
-        grids = (factor.scales.grid for factor in (a, b) if factor.scales)
+        grids = (operand.scales.grid for operand in (a, b) if operand.scales)
         return extent_of(a.codes, b.codes, self.call.bias, self.call.out, *grids)
 
     @property

@@ -47,8 +47,8 @@ def _weight_planes(
     weight: GpuOperand, window: Window, run: int, fold: bool
 ) -> tuple[list[Tile], float]:
     """And what they have yet to be multiplied by."""
-    factor, fmt = weight.factor, weight.factor.codes.dtype
-    dense = fmt.bits == 8 or (fmt.bits == 4 and factor.sub_byte and not factor.flipped)
+    operand, fmt = weight.operand, weight.operand.codes.dtype
+    dense = fmt.bits == 8 or (fmt.bits == 4 and operand.sub_byte and not operand.flipped)
     if dense and not fold and not Tiles(window.f.gpu).decodes(fmt) and decodes_in_pairs(fmt):
         per, array = 32 // fmt.bits, weight.array(window.f).as_words(window, fmt.bits)
         if array:
@@ -63,8 +63,8 @@ def _weight_planes(
 
 def _row_planes(x: GpuOperand, window: Window, run: int) -> list[Tile]:
     """Each thread loads its own run, a piece at a time, so none has to pass values to another."""
-    piece = ALIGNMENT // x.factor.codes.dtype.itemsize
-    if piece >= run or x.block or x.factor.sub_byte:
+    piece = ALIGNMENT // x.operand.codes.dtype.itemsize
+    if piece >= run or x.block or x.operand.sub_byte:
         return x.values(window, FLOAT32, bool(x.block)).planes(run)
     combs = (replace(window.columns, comb=(piece, run, first)) for first in range(0, run, piece))
     pieces = (x.values(window._replace(columns=comb), FLOAT32, False) for comb in combs)

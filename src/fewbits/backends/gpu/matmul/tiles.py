@@ -27,7 +27,7 @@ _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 
 def folds_exactly(side: GpuOperand, fmt: Format) -> bool:
     """Whether `fmt` holds each code times each scale, short of float32's own underflow."""
-    codes, scales = side.factor.codes.dtype, side.factor.scales
+    codes, scales = side.operand.codes.dtype, side.operand.scales
     assert isinstance(codes, Format)
     assert scales
     scale = scales.format
@@ -39,7 +39,7 @@ def folds_exactly(side: GpuOperand, fmt: Format) -> bool:
 
 def problem(side: GpuOperand, fmt: Format) -> str | None:
     """Why a side cannot be an operand in `fmt`."""
-    if not holds(fmt, dtype := side.factor.codes.dtype):
+    if not holds(fmt, dtype := side.operand.codes.dtype):
         return f"{fmt} does not hold {side.name}'s {dtype}"
     if side.block and side.block % _SHORTEST_STEP and not folds_exactly(side, fmt):
         return f"{side.name} has a scale for every {side.block} along K, which {fmt} cannot absorb"
@@ -61,7 +61,7 @@ class ProductTiling(NamedTuple):
 
 
 def _is_direct(side: GpuOperand, fmt: Format) -> bool:
-    return side.factor.codes.dtype == fmt
+    return side.operand.codes.dtype == fmt
 
 
 def _tile(product: Product, gpu: Gpu, decodes: bool, two_sums: bool) -> tuple[int, int]:
@@ -125,7 +125,7 @@ def _operand(side: GpuOperand, window: Window, fmt: Format, fold: bool, work: Fo
         return side.codes(window, TYPES[fmt])
     if fmt == E4M3FNUZ:
         # e4m3fn's bits mean half as much in e4m3fnuz, save that NaN takes the place of -0.
-        assert side.factor.codes.dtype == E4M3FN
+        assert side.operand.codes.dtype == E4M3FN
         codes = side.codes(window)
         codes = select((codes & 0x7F).eq(0x7F), 0x80, select(codes.eq(0x80), 0, codes))
         return codes.view(TYPES[fmt])
@@ -158,7 +158,7 @@ def sums_of(tiling: ProductTiling, window: Window) -> Tile:
             # Triton would fold a plain sum back into the dot product, where it is narrow.
             total.value = partial.fma(factors[0] if factors else 1.0, total.value)
     halved = sum(
-        fmt == E4M3FNUZ != s.factor.codes.dtype for s, fmt in zip(sides, formats, strict=True)
+        fmt == E4M3FNUZ != s.operand.codes.dtype for s, fmt in zip(sides, formats, strict=True)
     )
     return total.value * 2.0**halved if halved else total.value
 
