@@ -52,7 +52,9 @@ class Allocate(Command):
     zeroed: bool = False
 
     def load(self) -> Start:
-        make = allocate_aligned if self.spec.library == "numpy" else allocate
+        # NumPy alone does not align to a cache line, which matters once there is a line to fill.
+        needs_aligning = self.spec.library == "numpy" and self.spec.span[1] >= 64
+        make = allocate_aligned if needs_aligning else allocate
 
         def start(slots: Slots) -> None:
             slots[self.slot] = make(self.spec)
