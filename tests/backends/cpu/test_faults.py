@@ -318,11 +318,11 @@ def test_the_code_of_dead_functions_is_unloaded_and_that_of_live_ones_is_not(tmp
     script = f"""
     import functools, numpy as np, fewbits as fb
     from fewbits.backends.cpu.evaluate import elementwise
-    from fewbits.backends.cpu.matmul import plan
+    from fewbits.backends.cpu.matmul import parameters
     # Few are kept for being recent, so that the test need not compile hundreds.
-    assert elementwise.elementwise.cache_info().maxsize and plan.epilogue.cache_info().maxsize
+    assert elementwise.elementwise.cache_info().maxsize and parameters.epilogue.cache_info().maxsize
     elementwise.elementwise = functools.lru_cache(4)(elementwise.elementwise.__wrapped__)
-    plan.epilogue = functools.lru_cache(4)(plan.epilogue.__wrapped__)
+    parameters.epilogue = functools.lru_cache(4)(parameters.epilogue.__wrapped__)
     def spelled(i):
         "A function with a structure of its own: a step for each bit of i."
         steps = [np.negative if bit == "1" else np.abs for bit in f"{{i:b}}"]

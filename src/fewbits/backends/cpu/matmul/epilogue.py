@@ -32,7 +32,7 @@ def epilogue(
     )
     real, lanes = float_type(work), target.vector_bits // 16
     bias_strides, out_strides = Strides(bias_at), Strides(out_at)
-    bias_step, out_step, factor = bias_strides.column, out_strides.column, scale.to(real)
+    bias_step, out_step, alpha = bias_strides.column, out_strides.column, scale.to(real)
     lost, ahead = f.variable(0), _ROWS_AHEAD * out_strides.row
     wanted = len(activation.numbers("scalar")) if activation else 0
     scalars = [(numbers + 8 * i).load(U64).splat(lanes) for i in range(wanted)]
@@ -40,7 +40,7 @@ def epilogue(
         bias_row, out_row = bias + r * bias_strides.row, out + r * out_strides.row
         with f.loop(0, columns, lanes) as j:
             count = columns - j
-            z = (totals + (r * pitch + j * real.size)).load(real[lanes]) * factor
+            z = (totals + (r * pitch + j * real.size)).load(real[lanes]) * alpha
             if bias_dtype:
                 type = code_type(bias_dtype)[lanes]
                 codes = memory.load(bias_row + j * bias_step, type, bias_step, count)

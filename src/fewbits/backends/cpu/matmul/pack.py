@@ -14,8 +14,9 @@ from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function
 from fewbits.backends.cpu.jit.pool import Launch
 from fewbits.backends.cpu.jit.record import Field, Nested, Record
-from fewbits.backends.cpu.matmul.reader import is_microscaled, packed_panels
+from fewbits.backends.cpu.matmul.decoders import packed_panels
 from fewbits.backends.cpu.matmul.reorder import reorder
+from fewbits.backends.cpu.matmul.scaling import is_microscaled
 from fewbits.backends.cpu.memory import Strides, strides_of
 from fewbits.backends.cpu.tiling import Tiling, locate
 from fewbits.backends.shared.types import I64, PTR, code_type, uint
@@ -24,7 +25,7 @@ from fewbits.formats.packing import K_STEP, Panels, round_up
 from fewbits.plan.calls import Pack
 from fewbits.plan.dispatch import Runner
 
-_TILE_DEPTH = 1536  # whole runs of 6-bit codes
+_KC = 1536  # bytes or codes of K in one task: whole runs of 6-bit codes
 
 
 class _PackArguments(Record):
@@ -43,21 +44,21 @@ class _PackParameters(Record):
 @routine
 def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
     """Reorder one tile, and say whether it holds an infinity or a NaN."""
-    address, plan_address, task, _ = f.parameters(PTR, PTR, I64, PTR)
-    arguments, plan = _PackArguments(address), _PackParameters(plan_address)
-    n, outputs, k, depth, _ = locate(plan.end, task, [])
+    arguments_at, parameters_at, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    arguments, parameters = _PackArguments(arguments_at), _PackParameters(parameters_at)
+    n, nc, k, kc, _ = locate(parameters.end, task, [])
     width, work = panels.width, working_format(dtype)
-    line, panel_size = width * dtype.itemsize, plan.panel_size
+    line, panel_size = width * dtype.itemsize, parameters.panel_size
     out = arguments.out + (n // width * panel_size + k * line)
-    strides = (plan.source.column, plan.source.row)
+    strides = (parameters.source.column, parameters.source.row)
     steps = (line * panels.group, panel_size)
-    plan.reorder.call(arguments.source, k, n, depth, outputs, *strides, out, *steps)
+    parameters.reorder.call(arguments.source, k, n, kc, nc, *strides, out, *steps)
     if isinstance(dtype, Integer):
         return
     special = f.variable(0)
     with (
-        f.loop(0, (outputs + (width - 1)) // width) as panel,
-        f.loop(0, (depth + (K_STEP - 1)) & -K_STEP) as i,
+        f.loop(0, (nc + (width - 1)) // width) as panel,
+        f.loop(0, (kc + (K_STEP - 1)) & -K_STEP) as i,
     ):
         codes = (out + (panel * panel_size + i * line)).load(code_type(dtype)[width])
         finite = abs(decode(target, codes, dtype, work)) <= work.max
@@ -73,7 +74,7 @@ def _all_finite(grid: NDArray[Any], fmt: Format) -> bool:
 
 
 def _by_blocks(grid: NDArray[Any], fmt: Format) -> NDArray[Any]:
-    """A column-major copy, in which whole panels of scales can be read.
+    """A column-major copy of the scales, so that one load gets those of a whole panel.
 
     A column is an odd number of cache lines, which keeps them out of each other's sets.
     """
@@ -90,7 +91,7 @@ def prepare(call: Pack, target: Target) -> Runner:
     dtype, shape = call.source.dtype, call.source.shape
     panels = packed_panels(target, call.weight)
     storage = contiguous(dtype, panels.placement(*shape).stored)
-    tiling = Tiling(shape, (64, _TILE_DEPTH), [])
+    tiling = Tiling(shape, (64, _KC), [])
     plan = _PackParameters.pack(
         reorder=reorder(target, dtype.itemsize, panels, None).address,
         source=strides_of(call.source.strides),

@@ -1,193 +1,186 @@
-"""Deciding how to run a product: the arithmetic, the inner loop and the block sizes."""
+"""Choosing how to run a product: an instruction, a decoder, a microkernel and the stages between.
+
+None of that depends on a size, so it is worked out once for each pair of operand forms. A new
+shape only picks from the result.
+"""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
-from fewbits.arrays.devices import AMD
-from fewbits.arrays.operands import Operand
-from fewbits.backends.cpu.jit.compiler import Target
-from fewbits.backends.cpu.jit.pool import threads_for
-from fewbits.backends.cpu.matmul.reader import (
-    Arithmetic,
-    Reader,
-    in_words,
-    is_microscaled,
-    packed_panels,
-    staged_panels,
+from fewbits.backends.cpu.jit.compiler import Routine, Target
+from fewbits.backends.cpu.matmul import stages
+from fewbits.backends.cpu.matmul.decoders import DECODERS, Decoder, best_panels
+from fewbits.backends.cpu.matmul.instructions import Instruction, instruction_for
+from fewbits.backends.cpu.matmul.microkernels import MICROKERNELS, Microkernel
+from fewbits.backends.cpu.matmul.reorder import PanelSource
+from fewbits.backends.cpu.matmul.scaling import (
+    SHORTEST_SEGMENT,
+    OperandForm,
+    Scaling,
+    form_of,
+    scaling_of,
+    stages_globals,
 )
-from fewbits.backends.cpu.matmul.staging import ROW_STEP
-from fewbits.backends.cpu.primitives import has_bf16_dot, panel_width
-from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, Format
-from fewbits.formats.packing import Bits, round_up
+from fewbits.backends.cpu.scales import OVERRUN
+from fewbits.formats.dtypes import Format
+from fewbits.formats.packing import round_up
 from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Matmul
-from fewbits.plan.orientation import is_ready
-
-# Scales whose blocks along K are a multiple of this apply to sums. Finer ones apply to operands.
-SCALED_SEGMENT = 128
-
-# The most rows for which each loop is the fastest, measured on Zen 3 and on Ice Lake, where
-# decoding takes the same ports as multiplying.
-_DOT_ROWS = 8
-_SUB_BYTE_DOT_ROWS = 2  # on Zen 4
-_NARROW_ROWS_AMD = 32
-_NARROW_ROWS = 12
-
-Loop: TypeAlias = Literal["dots", "narrow", "wide"]
 
 
-class InnerLoop(NamedTuple):
-    """One way to multiply.
-
-    "dots" runs along the rows of an unpacked weight. "narrow" runs down panels, decoding in
-    registers, and "wide" down panels that were decoded beforehand, a block at a time.
-    """
-
-    kind: Loop
-    reader: Reader
-    rows: int
-    panels: int  # or, for "dots", rows of the weight
+class Stage(NamedTuple):
+    routine: Routine
+    room: Callable[[int, int], tuple[int, int]]  # from (rows, kc) to its (lines, pitch) in scratch
+    pitch_name: str | None = None  # the field of `Pitches` through which a microkernel reads it
+    once: bool = False
 
 
-def folds(factor: Operand, accumulator: Format) -> bool:
-    """Whether the scales apply within a segment, rather than to its sum."""
-    if factor.scales is None:
-        return False
-    return accumulator == FLOAT64 or factor.scales.block[-1] % SCALED_SEGMENT != 0
+class Strategy(NamedTuple):
+    microkernel: Microkernel
+    decoder: Decoder
+    tiles: dict[tuple[int, int], Routine]  # by (mr, nr)
+    in_place: bool  # whether the weight's codes are read where they lie
+    streams_a: bool  # whether the rows of `a` run along K, and so need no reordering
+    segment: int  # the most values of K that are summed before being added to the totals
+    a_stages: list[Stage]
+    b_stages: list[Stage]
 
 
-def reader_scale(call: Matmul) -> Format | None:
-    """The format of the weight's scales, if its reader applies them."""
-    in_registers = is_microscaled(call.b) and call.accumulator != FLOAT64
-    return call.b.scales.format if in_registers and call.b.scales else None
+@lru_cache(1024)
+def strategies(
+    target: Target, accumulator: Format, a: OperandForm, b: OperandForm
+) -> list[Strategy]:
+    """One for each microkernel that accepts the weight, the most specialized first."""
+    instruction, found = instruction_for(target, accumulator), []
+    is_packed_here = not b.flipped and b.panels == best_panels(target, b)
+    a_scaling = scaling_of(a, instruction.operands, is_weight=False)
+    for kernel in MICROKERNELS:
+        # Ahead of time, decoding is cheap enough to do exactly. But a packed weight keeps one
+        # decoder, so that even its underflows are the same in any batch.
+        shortcuts = not kernel.decodes_ahead or b.panels is not None
+        scaling = scaling_of(b, instruction.operands, True, shortcuts and kernel.reads_panels)
+        if not kernel.accepts(b, scaling):
+            continue
+        decoder = _decoder(target, b, instruction, scaling, shortcuts, is_packed_here)
+        tiles = kernel.tiles(target, decoder, scaling)
+        routines = {tile: kernel.routine(target, decoder, *tile) for tile in tiles}
+        in_place = is_packed_here or not kernel.reads_panels
+        segment = 256 * instruction.group if kernel.reads_panels else WHOLE
+        if any(
+            s is Scaling.SEGMENT_SUMS and x.block != WHOLE
+            for x, s in ((a, a_scaling), (b, scaling))
+        ):
+            segment = SHORTEST_SEGMENT
+        a_stages = [*_a_stages(target, a, decoder, a_scaling)]
+        b_stages = [*_b_stages(target, b, kernel, decoder, in_place)]
+        b_stages += _scale_stages(target, b, instruction, scaling, is_weight=True)
+        found.append(
+            Strategy(kernel, decoder, routines, in_place, _streams(a), segment, a_stages, b_stages)
+        )
+    return found
 
 
-def runs_along_k(factor: Operand) -> bool:
-    """Whether K is contiguous, once any sub-byte codes have been unpacked."""
-    if factor.sub_byte:
-        return not factor.flipped
-    codes = factor.codes
-    dense = codes.strides[-1] == codes.dtype.itemsize or codes.shape[-1] == 1
-    return dense and factor.panels is None
-
-
-def is_native(factor: Operand, target: Target) -> bool:
-    """Whether the inner loops can read a packed weight where it lies."""
-    return is_ready(factor) and factor.panels == packed_panels(target, factor)
-
-
-def inner_loops(call: Matmul, target: Target) -> list[InnerLoop]:
-    """Every inner loop that these operands may get, whatever their sizes."""
-    b, dtype = call.b, call.b.codes.dtype
-    # Each shape keeps eight or more registers of sums in flight, and leaves room to decode.
-    few, many = [(1, 4), (2, 2), (4, 1)], (6 if panel_width(target) > 8 else 4, 1)
-    if in_words(b) and target.registers == 16:  # tables take registers too; measured on Zen 5
-        few = [(1, 2), (2, 1), (4, 1)]
-    if call.accumulator == FLOAT64:
-        few, many = [(1, 2)], (2, 1)
-    arithmetic = Arithmetic(BFLOAT16 if has_bf16_dot(target) else call.accumulator)
-    panels = (packed_panels if is_native(b, target) else staged_panels)(target, b)
-    exact = Reader(dtype, arithmetic, panels.group, scale=reader_scale(call))
-    if in_words(b):
-        exact = exact._replace(group=Bits(dtype.bits).codes_per(32), route="words")
-    if folds(b, call.accumulator) and not exact.scale:
-        return [InnerLoop("wide", exact, *shape) for shape in (*few, many)]
-    fast = exact.fastest(target, b)
-    # Scaling sums saves a quarter of the work on one row, and adds up to a fifth on many. The dot
-    # instruction finishes a block twice as soon, so there it would cost too much.
-    if fast.scale and arithmetic.operands == FLOAT32:
-        fast = fast._replace(scales_sums=True)
-    # A packed weight keeps one reader, so that even its underflows are the same in any batch.
-    wide = InnerLoop("wide", fast if b.panels else exact, *many)
-    if runs_along_k(b) and not b.panels and (not b.sub_byte or b.codes.strides[-1] in (0, 1)):
-        return [*(InnerLoop("dots", fast, *shape) for shape in few[:2]), wide]
-    return [*(InnerLoop("narrow", fast, *shape) for shape in few), wide]
-
-
-@dataclass(frozen=True)
-class Strategy:
-    loop: InnerLoop
-    reorders: bool  # whether the weight is copied into panels, a block at a time
-    segment: int  # values of K between additions to the totals
-    depth: int  # values of K staged at once
-    slab: int  # rows staged at once
-    task: tuple[int, int]
-    nanoseconds: float
-
-    def __str__(self) -> str:
-        operands = self.loop.reader.arithmetic.operands
-        unit = "bfloat16 dot products" if operands == BFLOAT16 else f"{operands} multiply-adds"
-        how = {
-            "dots": "the weight is read in place and decoded in registers",
-            "narrow": "the weight's panels are decoded in registers",
-            "wide": "the weight is decoded a block at a time",
-        }[self.loop.kind]
-        return f"{unit} on {self.loop.rows}-row tiles; {how}"
-
-
-def _best_loop(call: Matmul, target: Target) -> InnerLoop:
+def choose(call: Matmul, target: Target) -> tuple[Strategy, int, int, list[Strategy]]:
+    """The best strategy for an oriented call, its mr and nr, and all that other sizes may get."""
     (m, n), k = call.out.shape[-2:], call.a.codes.shape[-1]
-    loops = inner_loops(call, target)
-    width = panel_width(target)
-    narrow_rows = _NARROW_ROWS_AMD if AMD in target.features else _NARROW_ROWS
-    dot_rows = _SUB_BYTE_DOT_ROWS if call.b.sub_byte else _DOT_ROWS
-    suits = {
-        # Few outputs would leave most of a panel's lanes empty, and a short K a dot product's.
-        "dots": (m <= dot_rows or 2 * n < width) and k >= width,
-        "narrow": m <= narrow_rows and (2 * n > width or m < 4),
-    }
-    kind = loops[0].kind if suits.get(loops[0].kind) else "wide"
+    found = strategies(target, call.accumulator, form_of(call.a), form_of(call.b))
+    best = next(x for x in found if x.microkernel.suits(target, x.decoder, m, n, k))
     # Reading the weight costs about as much as two rows, and every tile pays it.
-    candidates = (loop for loop in loops if loop.kind == kind)
-    return min(candidates, key=lambda loop: -(-m // loop.rows) * (loop.rows + 2))
+    mr, nr = min(best.tiles, key=lambda tile: -(-m // tile[0]) * (tile[0] + 2))
+    return best, mr, nr, found
 
 
-def choose(call: Matmul, target: Target) -> Strategy:
-    *batch, m, n = call.out.shape
-    k, loop = call.a.codes.shape[-1], _best_loop(call, target)
-    arithmetic, itemsize = loop.reader.arithmetic, loop.reader.bits / 8
-    reorders = loop.kind != "dots" and not is_native(call.b, target)
-    cache = 1 << (19 if target.vector_bits == 512 else 18)  # half of a typical L2 cache
-    if loop.kind == "wide":
-        depth = 256 * arithmetic.group
-        largest = (1056, cache // (depth * arithmetic.operands.itemsize))
-    elif loop.kind == "dots" or (m <= loop.rows and not reorders):  # one pass: stream it
-        staged_scales = loop.kind == "dots" and loop.reader.scale
-        depth, largest = 4096, (48, 512 if m <= loop.rows and not staged_scales else 64)
-    else:
-        depth, largest = 512, (48, cache // (128 * max(8, loop.reader.bits)))
-    segment = depth if loop.kind == "dots" else 256 * arithmetic.group
-    on_sums = (x.scales for x in (call.a, call.b) if x.scales and not folds(x, call.accumulator))
-    if any(scales.block[-1] != WHOLE for scales in on_sums):
-        segment = SCALED_SEGMENT
-    nanoseconds_per_weight = 0.03 * itemsize + 5 * m / target.vector_bits
-    nanoseconds = math.prod(batch) * (n * k * nanoseconds_per_weight + 0.1 * m * (n + k) + 150)
-    threads = threads_for(nanoseconds)
-    grain = (loop.rows, loop.panels * (1 if loop.kind == "dots" else panel_width(target)))
-    return Strategy(
-        loop=loop,
-        reorders=reorders,
-        segment=segment,
-        depth=min(depth, round_up(k, ROW_STEP)),
-        slab=loop.rows if runs_along_k(call.a) and (k > 64 or n > 256) else 48,
-        task=_task_shape((m, n), grain, largest, -(-threads // math.prod(batch))),
-        nanoseconds=nanoseconds,
+def _decoder(
+    target: Target,
+    b: OperandForm,
+    instruction: Instruction,
+    scaling: Scaling,
+    shortcuts: bool,
+    is_packed_here: bool,
+) -> Decoder:
+    exact = not shortcuts or scaling is Scaling.STAGED  # staged scales must meet true values
+    allowed = (kind for kind in DECODERS if not (exact and kind.shortcut))
+    kind = next(kind for kind in allowed if kind.accepts(target, b, instruction))
+    panels = b.panels if b.panels and is_packed_here else kind.layout(target, b.dtype)
+    scale = b.scale if scaling in (Scaling.CODES, Scaling.BLOCK_SUMS) else None
+    return kind(b.dtype, instruction, panels, b.finite, scale, scaling is Scaling.BLOCK_SUMS)
+
+
+def _streams(a: OperandForm) -> bool:
+    return not a.flipped if a.sub_byte else a.contiguous
+
+
+def _unpack(target: Target, x: OperandForm) -> Stage:
+    def room(rows: int, kc: int) -> tuple[int, int]:
+        lines, count = (kc, rows) if x.flipped else (rows, kc)
+        return lines, round_up(count + 16, stages.ROW_STEP)
+
+    return Stage(stages.unpack(target, x.dtype.bits, x.panels, x.flipped), room)
+
+
+def _a_stages(
+    target: Target, a: OperandForm, decoder: Decoder, scaling: Scaling
+) -> Iterator[Stage]:
+    instruction, size = decoder.instruction, a.dtype.itemsize
+    if a.sub_byte:
+        yield _unpack(target, a)
+    if not _streams(a):
+        packed = PanelSource(a.panels, not a.flipped) if a.panels and not a.sub_byte else None
+        yield Stage(stages.reorder_rows(target, size, packed), lambda rows, kc: (rows, kc * size))
+    # An extra cache line in each row keeps the rows out of each other's sets.
+    decode, wide = stages.decode_rows(target, a.dtype, instruction), instruction.operands.itemsize
+    yield Stage(decode, lambda rows, kc: (rows, kc * wide + 64), "a")
+    yield from _scale_stages(target, a, instruction, scaling, is_weight=False)
+    if decoder.deficit:
+        yield Stage(stages.lift(target, decoder.deficit), lambda rows, kc: (0, 0))
+
+
+def _b_stages(
+    target: Target, b: OperandForm, kernel: Microkernel, decoder: Decoder, in_place: bool
+) -> Iterator[Stage]:
+    operands, unpacks = decoder.instruction.operands, b.sub_byte and decoder.bits == 8
+    if unpacks:
+        yield _unpack(target, b)
+    if fmt := decoder.scale:
+        as_rows = not kernel.reads_panels
+        routine = stages.block_scales(target, fmt, as_rows, in_place and not as_rows)
+        if as_rows:
+            yield Stage(
+                routine, lambda nc, kc: (nc, 4 * round_up(kc // b.block, 16) + 64), "block_scales"
+            )
+        elif in_place:
+            yield Stage(routine, lambda nc, kc: (0, 0))
+        else:
+            yield Stage(
+                routine,
+                lambda nc, kc: (kc // b.block, round_up(nc, 32) * fmt.itemsize),
+                "block_scales",
+            )
+    if not in_place:
+        packed = PanelSource(b.panels, b.flipped) if b.panels and not unpacks else None
+        layout = (b.dtype.itemsize, min(8, decoder.bits), decoder.panels, packed)
+        yield Stage(
+            stages.reorder_panels(target, *layout), lambda nc, kc: (nc, kc * decoder.bits // 8)
+        )
+    if kernel.decodes_ahead and b.dtype != operands:
+        yield Stage(
+            stages.decode_panels(target, decoder), lambda nc, kc: (nc, kc * operands.itemsize)
+        )
+
+
+def _scale_stages(
+    target: Target, x: OperandForm, instruction: Instruction, scaling: Scaling, is_weight: bool
+) -> Iterator[Stage]:
+    if x.scale and scaling is Scaling.STAGED:
+        fold = stages.fold_scales(target, instruction, x.scale, is_weight)
+        yield Stage(fold, lambda rows, kc: (1, 4 * max(rows, kc)))
+    fmt = x.scale if scaling is Scaling.SEGMENT_SUMS else None
+    yield Stage(
+        stages.segment_scales(target, fmt, not stages_globals(instruction.operands)),
+        lambda rows, kc: (-(-kc // SHORTEST_SEGMENT), 4 * (rows + OVERRUN)),
+        "b_scales" if is_weight else "a_scales",
+        once=is_weight and (fmt is None or x.block == WHOLE),
     )
-
-
-def _task_shape(
-    extent: tuple[int, int], grain: tuple[int, int], most: tuple[int, int], threads: int
-) -> tuple[int, int]:
-    """Equal tasks of whole tiles, as large as the caches allow while every thread has its share."""
-    units = [-(-length // step) for length, step in zip(extent, grain, strict=True)]
-    cuts = [
-        -(-u // max(1, limit // step)) for u, limit, step in zip(units, most, grain, strict=True)
-    ]
-    while cuts[0] * cuts[1] % threads and cuts[0] * cuts[1] < 8 * threads and cuts != units:
-        longer = extent[0] / cuts[0] > extent[1] / cuts[1]
-        cuts[0 if cuts[1] == units[1] or (longer and cuts[0] < units[0]) else 1] += 1
-    rows, columns = (-(-u // c) * step for u, c, step in zip(units, cuts, grain, strict=True))
-    return rows, columns

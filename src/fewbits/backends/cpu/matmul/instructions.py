@@ -1,0 +1,108 @@
+"""The instructions that multiply and accumulate. A new one is one more entry in `INSTRUCTIONS`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fewbits.arrays.devices import AMD, Device
+from fewbits.backends.cpu import primitives
+from fewbits.backends.cpu.decode import decode, decode_to_bfloat16
+from fewbits.backends.cpu.jit.compiler import Target
+from fewbits.backends.cpu.jit.ir import Value
+from fewbits.backends.cpu.matmul.scaling import Scaling, form_of, scaling_of
+from fewbits.backends.cpu.tiers import AVX512_BF16, NEON_BF16, TIERS, Tier
+from fewbits.backends.shared.types import U16, U32, float_type
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, Format, holds
+from fewbits.plan.calls import Matmul
+from fewbits.plan.orientation import orient
+
+
+class Instruction:
+    """The float32 multiply-add, which every tier has. The others override what differs."""
+
+    description = "float32 multiply-adds"
+    operands = accumulator = FLOAT32
+    lane = float_type(FLOAT32)
+    group = 1  # values of K in one lane
+    tiers: tuple[Tier, ...] = TIERS
+
+    def refuses(self, call: Matmul, device: Device) -> list[str]:
+        return []
+
+    def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
+        return primitives.multiply_add(target, a, b, sums)
+
+    def from_codes(self, target: Target, codes: Value, dtype: DType) -> Value:
+        """Operands from codes that run along K."""
+        return decode(target, codes, dtype, self.operands)
+
+    def from_row(self, values: Value) -> Value:
+        """Operands from float32 values that run along K, and that `operands` holds exactly."""
+        return values.to(self.lane)
+
+    def from_columns(self, vectors: Iterator[Value]) -> Iterator[Value]:
+        """Operands from one float32 vector of outputs for each value of K."""
+        return (vector.to(self.lane) for vector in vectors)
+
+
+class _Float64(Instruction):
+    description = "float64 multiply-adds"
+    operands = accumulator = FLOAT64
+    lane = float_type(FLOAT64)
+
+
+class _Bfloat16Dot(Instruction):
+    """AVX-512's `vdpbf16ps`, which adds two products to each float32 lane."""
+
+    description, operands, lane, group = "bfloat16 dot products", BFLOAT16, U32, 2
+    tiers = (AVX512_BF16,)
+
+    def refuses(self, call: Matmul, device: Device) -> list[str]:
+        reasons, swapped = [], orient(call)[1]
+        if "avx512bf16" in device.features and AMD not in device.features:
+            reasons.append("on Intel cores the bfloat16 dot product is no faster than FMA")
+        for name, operand, is_weight in (("a", call.a, swapped), ("b", call.b, not swapped)):
+            form, dtype = form_of(operand), operand.codes.dtype
+            scaling = scaling_of(form, call.accumulator, is_weight)
+            if not holds(BFLOAT16, dtype):
+                reasons.append(f"{name} is {dtype}, which bfloat16 does not hold")
+            elif scaling in (Scaling.CODES, Scaling.STAGED):
+                assert isinstance(dtype, Format) and form.scale
+                if dtype.mantissa_bits + form.scale.mantissa_bits >= BFLOAT16.mantissa_bits:
+                    reasons.append(f"bfloat16 does not hold {name}'s codes times its scales")
+                elif is_weight and scaling is Scaling.STAGED:
+                    reasons.append(f"{name}'s blocks are not runs of 16, 32 or 64 along K")
+        return reasons
+
+    def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
+        return primitives.bf16_dot(target, a, b, sums)
+
+    def from_codes(self, target: Target, codes: Value, dtype: DType) -> Value:
+        return decode_to_bfloat16(target, codes, dtype).view(U32)
+
+    def from_row(self, values: Value) -> Value:
+        return (values.view(U32) >> 16).to(U16).view(U32)
+
+    def from_columns(self, vectors: Iterator[Value]) -> Iterator[Value]:
+        return (even.view(U32) >> 16 | next(vectors).view(U32) & 0xFFFF0000 for even in vectors)
+
+
+class _Bfloat16Widening(_Bfloat16Dot):
+    """Arm's `bfmlalb` and `bfmlalt`. They take as long as FMA, and only save the decoding."""
+
+    tiers = (NEON_BF16,)
+
+    def refuses(self, call: Matmul, device: Device) -> list[str]:
+        reasons = super().refuses(call, device)
+        if orient(call)[0].b.codes.dtype != BFLOAT16:
+            reasons.append("a weight that is not bfloat16 decodes to float32 in fewer steps")
+        return reasons
+
+
+FLOAT32_FMA = Instruction()
+INSTRUCTIONS = [_Bfloat16Widening(), _Bfloat16Dot(), FLOAT32_FMA, _Float64()]  # the best first
+
+
+def instruction_for(target: Target, accumulator: Format) -> Instruction:
+    usable = (x for x in INSTRUCTIONS if any(tier.needs <= target.features for tier in x.tiers))
+    return next(x for x in usable if x.accumulator == accumulator)
