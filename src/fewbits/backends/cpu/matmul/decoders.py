@@ -5,7 +5,7 @@ A new kind of weight is one more subclass of `Decoder`, listed in `DECODERS`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar
@@ -16,12 +16,12 @@ from fewbits.backends.cpu.decode import by_shifting, decode
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value
 from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA, Instruction
-from fewbits.backends.cpu.matmul.scaling import OperandForm, form_of
+from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, form_of
 from fewbits.backends.cpu.primitives import converts_half, panel_width, subnormals_are_free
 from fewbits.backends.shared.decode import fits_half, through_half
 from fewbits.backends.shared.types import U32, code_type, uint
 from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Format
-from fewbits.formats.packing import K_STEP, Bits, Panels
+from fewbits.formats.packing import Bits, Panels
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,6 @@ class Decoder:
         words = address.load(uint(code.bits * self.group)[lanes])
         return [self.convert(target, (words >> code.bits * i).to(code)) for i in range(self.group)]
 
-    # The rest follows from the methods above.
-
     @property
     def format(self) -> Format:
         assert isinstance(self.dtype, Format)
@@ -86,44 +84,30 @@ class Decoder:
         return self.shortcut.bias - self.format.bias if self.shortcut else 0
 
     @property
-    def step(self) -> int:
-        """Values of K in one turn of a microkernel's inner loop."""
-        return max(K_STEP, self.group)
-
-    @property
-    def scale_size(self) -> int:
-        return self.scale.itemsize if self.scale else 0
-
-    @property
     def decoded(self) -> Decoder:
         """The decoder of panels that this one has already decoded into scratch."""
-        operands, panels = (
-            self.instruction.operands,
-            Panels(self.panels.width, self.instruction.group),
-        )
+        panels = Panels(self.panels.width, self.instruction.group)
         scaling = (self.finite, self.scale, True) if self.scales_sums else (False, None, False)
-        return Decoder(operands, self.instruction, panels, *scaling)
+        return Decoder(self.instruction.operands, self.instruction, panels, *scaling)
 
-    def scales(self, target: Target, address: Value, lanes: int, of_sums: bool) -> Value | None:
-        """One block's scales for its sums, or for its codes. None if they go elsewhere."""
-        if self.scale is None or of_sums != self.scales_sums:
-            return None
+    def scales(self, target: Target, address: Value, lanes: int) -> Value:
+        assert self.scale
         codes = address.load(code_type(self.scale)[lanes])
         return decode(target, codes, self.scale, FLOAT32, self.finite)
 
-    def convert_scaled(self, target: Target, codes: Value, scales: Value | None) -> Value:
-        if scales is None:
-            return self.convert(target, codes)
-        values = replace(self, instruction=FLOAT32_FMA).convert(target, codes)
-        return self.instruction.from_row(values * scales)
-
-    def read_scaled(
-        self, target: Target, address: Value, lanes: int, scales: Value | None
-    ) -> Iterable[Value]:
-        if scales is None:
-            return self.read(target, address, lanes)
-        vectors = replace(self, instruction=FLOAT32_FMA).read(target, address, lanes)
-        return self.instruction.from_columns(vector * scales for vector in vectors)
+    def reader(
+        self, target: Target, scales_at: Value, lanes: int
+    ) -> Callable[..., Iterable[Value]]:
+        """`read` for the steps of one block, with its scales if they multiply the codes."""
+        if not self.scale or self.scales_sums:
+            return lambda address: self.read(target, address, lanes)
+        scales, plain = (
+            self.scales(target, scales_at, lanes),
+            replace(self, instruction=FLOAT32_FMA),
+        )
+        return lambda address: self.instruction.from_columns(
+            values * scales for values in plain.read(target, address, lanes)
+        )
 
 
 class ThroughHalf(Decoder):
@@ -211,18 +195,30 @@ class ShiftedNibbles(LookedUpWords):
         return chain.from_iterable(zip(low, high, strict=True))
 
 
-# The first that accepts a weight reads it.
-DECODERS = [ShiftedNibbles, LookedUpWords, ShiftedBytes, ThroughHalf, Decoder]
+DECODERS = [ShiftedNibbles, LookedUpWords, ShiftedBytes, ThroughHalf, Decoder]  # the best first
 
 
-def best_panels(target: Target, weight: OperandForm) -> Panels:
+def decoder_for(
+    target: Target, instruction: Instruction, weight: OperandForm, scaling: Scaling, fast: bool
+) -> Decoder:
+    """The first that accepts the weight. Staged scales need true values, and so no shortcut."""
+    allowed = (x for x in DECODERS if not x.shortcut or (fast and scaling is not Scaling.STAGED))
+    kind = next(x for x in allowed if x.accepts(target, weight, instruction))
+    panels = weight.panels if is_packed_for(target, weight) else None
+    scale = weight.scale if scaling in (Scaling.CODES, Scaling.BLOCK_SUMS) else None
+    panels, on_sums = panels or kind.layout(target, weight.dtype), scaling is Scaling.BLOCK_SUMS
+    return kind(weight.dtype, instruction, panels, weight.finite, scale, on_sums)
+
+
+def packed_panels(target: Target, weight: Operand | OperandForm) -> Panels:
     """The layout of the best decoder that could read the weight, once packed and found finite."""
-    for decoder in DECODERS:
-        panels = decoder.layout(target, weight.dtype)
-        if decoder.accepts(target, weight._replace(panels=panels, finite=True), FLOAT32_FMA):
+    form = form_of(weight) if isinstance(weight, Operand) else weight
+    for kind in DECODERS:
+        panels = kind.layout(target, form.dtype)
+        if kind.accepts(target, form._replace(panels=panels, finite=True), FLOAT32_FMA):
             break
     return panels
 
 
-def packed_panels(target: Target, weight: Operand) -> Panels:
-    return best_panels(target, form_of(weight))
+def is_packed_for(target: Target, weight: OperandForm) -> bool:
+    return not weight.flipped and weight.panels == packed_panels(target, weight)

@@ -81,7 +81,7 @@ class OperandBlock(Record):
     scales = Field(PTR)  # the whole matrix's, as they are stored
     grid = Field(PTR)
     globals = Field(PTR)
-    block_scales = Field(PTR)  # for the decoder
+    block_scales = Field(PTR)  # the weight's, for the decoder
     segment_scales = Field(PTR)  # for the segments' sums
 
     @property
@@ -122,6 +122,8 @@ def matmul(f: Function, target: Target) -> None:
         exit_if_cancelled(parameters_at)
         kc = minimum(parameters.kc, parameters.k - k)
         b.update(row=n, rows=nc, k=k, kc=kc)
+        grid = parameters.b.grid
+        b.update(block_scales=b_scales + (n * grid.row.stride + grid.column.offset(k)))
         run(b_stages, b, parameters.b, b_origin)
         with f.loop(0, mc, parameters.slab) as offset:
             m, rows = first_row + offset, minimum(parameters.slab, mc - offset)

@@ -11,7 +11,7 @@ from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value
 from fewbits.backends.cpu.matmul.scaling import Scaling, form_of, scaling_of
 from fewbits.backends.cpu.tiers import AVX512_BF16, NEON_BF16, TIERS, Tier
-from fewbits.backends.shared.types import U16, U32, float_type
+from fewbits.backends.shared.types import F32, F64, U16, U32
 from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, Format, holds
 from fewbits.plan.calls import Matmul
 from fewbits.plan.orientation import orient
@@ -21,8 +21,7 @@ class Instruction:
     """The float32 multiply-add, which every tier has. The others override what differs."""
 
     description = "float32 multiply-adds"
-    operands = accumulator = FLOAT32
-    lane = float_type(FLOAT32)
+    operands, accumulator, lane = FLOAT32, FLOAT32, F32
     group = 1  # values of K in one lane
     tiers: tuple[Tier, ...] = TIERS
 
@@ -47,8 +46,7 @@ class Instruction:
 
 class _Float64(Instruction):
     description = "float64 multiply-adds"
-    operands = accumulator = FLOAT64
-    lane = float_type(FLOAT64)
+    operands, accumulator, lane = FLOAT64, FLOAT64, F64
 
 
 class _Bfloat16Dot(Instruction):
@@ -66,8 +64,7 @@ class _Bfloat16Dot(Instruction):
             scaling = scaling_of(form, call.accumulator, is_weight)
             if not holds(BFLOAT16, dtype):
                 reasons.append(f"{name} is {dtype}, which bfloat16 does not hold")
-            elif scaling in (Scaling.CODES, Scaling.STAGED):
-                assert isinstance(dtype, Format) and form.scale
+            elif form.scale and isinstance(dtype, Format) and scaling is not Scaling.SEGMENT_SUMS:
                 if dtype.mantissa_bits + form.scale.mantissa_bits >= BFLOAT16.mantissa_bits:
                     reasons.append(f"bfloat16 does not hold {name}'s codes times its scales")
                 elif is_weight and scaling is Scaling.STAGED:
@@ -88,7 +85,7 @@ class _Bfloat16Dot(Instruction):
 
 
 class _Bfloat16Widening(_Bfloat16Dot):
-    """Arm's `bfmlalb` and `bfmlalt`. They take as long as FMA, and only save the decoding."""
+    """Arm's `bfmlalb` and `bfmlalt`: two widening multiply-adds in place of one dot product."""
 
     tiers = (NEON_BF16,)
 

@@ -58,8 +58,9 @@ def prepare(call: Matmul, target: Target) -> Runner:
 def _summarize(call: Matmul, target: Target) -> str:
     if not call.work:
         return "there is nothing to multiply"
-    (microkernel, decoder, *_), mr, *_ = choose(orient(call)[0], target)
-    return f"{decoder.instruction.description} on {mr}-row tiles; {microkernel.description}"
+    strategy, mr, *_ = choose(orient(call)[0], target)
+    kernel = strategy.kernel
+    return f"{kernel.instruction.description} on {mr}-row tiles; {kernel.description}"
 
 
 def _refuses(instruction: Instruction, call: Matmul, device: Device) -> list[str]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -17,11 +18,15 @@ from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, reduce
 from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.cpu.matmul.decoders import Decoder
+from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA
 from fewbits.backends.cpu.primitives import multiply_add, panel_width
 from fewbits.backends.cpu.scales import coarse
-from fewbits.backends.shared.types import F32, I64, PTR, Type, float_type
+from fewbits.backends.shared.types import F32, I64, PTR, float_type
 from fewbits.backends.shared.values import minimum, select
+from fewbits.formats.packing import K_STEP
 
+_Range = tuple[Value, Value]  # (start, stop) along K
+_TYPES = (PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `_TileCall`
 _PREFETCH_AHEAD = 1536  # bytes: Zen 3 is content with 256, but Ice Lake needs over 1024
 
 
@@ -43,8 +48,8 @@ class Pitches(Record):
 @contextmanager
 def scale_blocks(
     decoder: Decoder, pitches: Pitches, line: Variable, start: Value, stop: Value
-) -> Iterator[tuple[Value, Value]]:
-    """Loop over the (start, stop) of the weight's blocks, with `line` at each one's scales."""
+) -> Iterator[_Range]:
+    """Loop over the weight's blocks, with `line` at each one's scales."""
     if decoder.scale is None:
         yield start, stop
         return
@@ -70,10 +75,6 @@ class _TileCall(NamedTuple):
     resume: Value  # whether the totals hold anything yet
     upcoming: Value  # the source of the next rows, to prefetch
 
-    @classmethod
-    def of(cls, f: Function) -> _TileCall:
-        return cls(*f.parameters(PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR))
-
     @contextmanager
     def segments(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         """Loop over (start, stop, a's scales, b's scales)."""
@@ -92,8 +93,8 @@ def tile(f: Function, target: Target, decoder: Decoder, mr: int, nr: int, strips
 
     With `strips`, a last panel that is half empty or more is taken a register at a time.
     """
-    call, width, lanes = _TileCall.of(f), panel_width(target), target.vector_bits // 32
-    pitches = Pitches(call.pitches_at)
+    call, width = _TileCall(*f.parameters(*_TYPES)), panel_width(target)
+    pitches, lanes = Pitches(call.pitches_at), target.vector_bits // 32
     whole = (call.nc + (width // 2 - 1)) & -width if strips else call.nc
     with f.loop(0, whole, nr) as column:
         # Past the last panel, read it again. Nobody looks at those totals.
@@ -103,51 +104,47 @@ def tile(f: Function, target: Target, decoder: Decoder, mr: int, nr: int, strips
             with f.when(4 * column < pitches.source_size):
                 for r, offset in product(range(mr), range(0, 4 * width, 64)):
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
-        runs = [_Strip(first, call.b + first * call.b_stride) for first in firsts]
+        runs = [(first, call.b + first * call.b_stride) for first in firsts]
         _TileSums(target, decoder, call, mr, width).add(column, runs)
     if strips:
         with f.loop(whole, call.nc, lanes) as column:
             within = (column - whole) * (decoder.group * decoder.bits // 8)
-            run = _Strip(column, call.b + (whole * call.b_stride + within))
+            run = (column, call.b + (whole * call.b_stride + within))
             _TileSums(target, decoder, call, mr, lanes).add(column, [run])
 
 
-class _Strip(NamedTuple):
-    """Outputs that lie side by side in a panel."""
-
-    first: Value
-    codes: Value
-
-
 class _TileSums:
-    """The products of some rows with runs of `lanes` outputs."""
+    """The products of mr rows with runs of `lanes` outputs, which lie side by side in a panel."""
 
-    def __init__(
-        self, target: Target, decoder: Decoder, call: _TileCall, mr: int, lanes: int
-    ) -> None:
+    def __init__(self, target: Target, decoder: Decoder, call: _TileCall, mr: int, lanes: int):
         self.target, self.decoder, self.call, self.lanes = target, decoder, call, lanes
-        self.f, self.pitches = call.a.f, Pitches(call.pitches_at)
+        self.pitches = Pitches(call.pitches_at)
+        self.real = float_type(decoder.instruction.accumulator)
         self.a_rows = [call.a + r * self.pitches.a for r in range(mr)]
 
-    def add(self, column: Value, runs: list[_Strip]) -> None:
-        """Add the tile's products to the totals that start at `column`."""
+    def add(self, column: Value, runs: list[tuple[Value, Value]]) -> None:
+        """Add them to the totals from `column` on. A run is its first output, and its codes."""
         call, decoder, pitches, lanes = self.call, self.decoder, self.pitches, self.lanes
-        real, width = float_type(decoder.instruction.accumulator), lanes * len(runs)
-        totals = [
-            call.totals + (r * pitches.totals + column * real.size) for r in range(len(self.a_rows))
-        ]
-        for row, offset in product(totals, range(0, width * real.size, 64)):
+        real, nr, rows = self.real, lanes * len(runs), range(len(self.a_rows))
+        totals = [call.totals + (r * pitches.totals + column * real.size) for r in rows]
+        for row, offset in product(totals, range(0, nr * real.size, 64)):
             (row + offset).prefetch()
-        line = Variable(call.block_scales)
+        line, size = Variable(call.block_scales), decoder.scale.itemsize if decoder.scale else 0
         with call.segments() as (start, stop, a_scales, b_scales):
-            sums = self._zeros(real, runs)
+            sums = [self._zeros() for _ in runs]
             with scale_blocks(decoder, pitches, line, start, stop) as block:
-                scales = [line.value + run.first * decoder.scale_size for run in runs]
+                scales = [line.value + first * size for first, _ in runs]
                 if decoder.scale:
                     for at in scales:
                         (at + 2 * pitches.block_scales).prefetch()
-                        (at + width * decoder.scale_size).prefetch(2)
-                self._add_block(block, runs, scales, sums)
+                        (at + nr * size).prefetch(2)
+                partials = [self._zeros() for _ in runs] if decoder.scales_sums else sums
+                self._multiply(block, [codes for _, codes in runs], scales, partials)
+                if decoder.scales_sums:
+                    for at, run_sums, run_partials in zip(scales, sums, partials, strict=True):
+                        scale = decoder.scales(self.target, at, lanes)
+                        for sum, partial in zip(run_sums, run_partials, strict=True):
+                            sum.value = multiply_add(self.target, partial.value, scale, sum.value)
             keep = (call.resume | start).ne(0)
             for r, row in enumerate(totals):
                 a_scale = (a_scales + 4 * r).load(F32).to(real)
@@ -157,57 +154,37 @@ class _TileSums:
                     total = select(keep, at.load(real[lanes]), 0.0)
                     at.store(multiply_add(self.target, run_sums[r].value * a_scale, b_scale, total))
 
-    def _zeros(self, real: Type, runs: list[_Strip]) -> list[list[Variable]]:
-        return [[self.f.variable(0, real[self.lanes]) for _ in self.a_rows] for _ in runs]
+    def _zeros(self) -> list[Variable]:
+        return [row.f.variable(0, self.real[self.lanes]) for row in self.a_rows]
 
-    def _add_block(
-        self,
-        block: tuple[Value, Value],
-        runs: list[_Strip],
-        scales: list[Value],
-        sums: list[list[Variable]],
+    def _multiply(
+        self, block: _Range, runs: list[Value], scales: list[Value], sums: list[list[Variable]]
     ) -> None:
         """Add the products of a range of K, over which each run's scales stay the same."""
-        target, decoder = self.target, self.decoder
-        partials = self._zeros(F32, runs) if decoder.scales_sums else sums
-        folded = [decoder.scales(target, at, self.lanes, of_sums=False) for at in scales]
-        with self.f.loop(*block, decoder.step) as k:
-            for step in range(0, decoder.step, decoder.group):
-                for each in zip(runs, folded, partials, strict=True):
-                    self._add_step(k, step, *each)
-        for at, run_sums, run_partials in zip(scales, sums, partials, strict=True):
-            if (scale := decoder.scales(target, at, self.lanes, of_sums=True)) is not None:
-                for total, partial in zip(run_sums, run_partials, strict=True):
-                    total.value = multiply_add(target, partial.value, scale, total.value)
-
-    def _add_step(
-        self, k: Value, step: int, run: _Strip, scales: Value | None, sums: list[Variable]
-    ) -> None:
-        """Add the products of one step of a panel, at `k + step`, to each row's sums."""
         target, decoder, instruction = self.target, self.decoder, self.decoder.instruction
-        line = panel_width(target) * decoder.bits // 8
-        address = run.codes + (k + step) * line
-        if self.lanes == panel_width(target):
-            # Once for each cache line, wherever the lines fall in the unrolled loop.
-            for offset in range(-step * line % 64, decoder.group * line, 64):
-                (address + (offset + _PREFETCH_AHEAD)).prefetch()
-        for i, b in enumerate(decoder.read_scaled(target, address, self.lanes, scales)):
-            along = (k + (step + i * instruction.group)) * instruction.operands.itemsize
-            for a_row, partial in zip(self.a_rows, sums, strict=True):
-                a = (a_row + along).load(instruction.lane)
-                partial.value = instruction.accumulate(target, a, b, partial.value)
+        line, turn = panel_width(target) * decoder.bits // 8, max(K_STEP, decoder.group)
+        readers = [decoder.reader(target, at, self.lanes) for at in scales]
+        with self.call.a.f.loop(*block, turn) as k:
+            for step, p in product(range(0, turn, decoder.group), range(len(runs))):
+                address = runs[p] + (k + step) * line
+                if self.lanes == panel_width(target):  # once for each cache line in the turn
+                    for offset in range(-step * line % 64, decoder.group * line, 64):
+                        (address + (offset + _PREFETCH_AHEAD)).prefetch()
+                for i, b in enumerate(readers[p](address)):
+                    along = (k + (step + i * instruction.group)) * instruction.operands.itemsize
+                    for a_row, sum in zip(self.a_rows, sums[p], strict=True):
+                        a = (a_row + along).load(instruction.lane)
+                        sum.value = instruction.accumulate(target, a, b, sum.value)
 
 
 @routine
 def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> None:
     """Multiply by the rows of an unpacked weight, mr x nr at a time, with K across the lanes."""
-    call, instruction = _TileCall.of(f), decoder.instruction
+    call, instruction = _TileCall(*f.parameters(*_TYPES)), decoder.instruction
     pitches, real = Pitches(call.pitches_at), float_type(instruction.accumulator)
     lanes = 2 * target.vector_bits // real.bits
-    step = lanes * instruction.group
-    a_rows = [call.a + r * pitches.a for r in range(mr)]
-    block = pitches.block
-    pairs = [(r, j) for j in range(nr) for r in range(mr)]
+    a_rows, block = [call.a + r * pitches.a for r in range(mr)], pitches.block
+    step, pairs = lanes * instruction.group, [(r, j) for j in range(nr) for r in range(mr)]
     with f.loop(0, call.nc, nr) as column:
         columns = [minimum(column + j, call.nc - 1) for j in range(nr)]
         b_rows = [call.b + index * call.b_stride for index in columns]
@@ -222,8 +199,12 @@ def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> Non
                     at = b_row + (k * decoder.bits >> 3)
                     (at + nr * call.b_stride).prefetch(2)
                     codes = decoder.load(at, step, count)
-                    scales = coarse(lines[j], block, k, step) if decoder.scale else None
-                    b = decoder.convert_scaled(target, codes, scales)
+                    if decoder.scale:
+                        scales = coarse(lines[j], block, k, step)
+                        values = replace(decoder, instruction=FLOAT32_FMA).convert(target, codes)
+                        b = instruction.from_row(values * scales)
+                    else:
+                        b = decoder.convert(target, codes)
                     for r in range(mr):
                         a = a_at[r].load(instruction.lane[lanes])
                         sums[r, j].value = instruction.accumulate(target, a, b, sums[r, j].value)

@@ -12,7 +12,7 @@ from fewbits.backends.cpu.matmul import driver
 from fewbits.backends.cpu.matmul.epilogue import epilogue
 from fewbits.backends.cpu.matmul.loops import Pitches
 from fewbits.backends.cpu.matmul.stages import ROW_STEP
-from fewbits.backends.cpu.matmul.strategy import Stage, Strategy, choose
+from fewbits.backends.cpu.matmul.strategy import Stage, choose
 from fewbits.backends.cpu.memory import strides_of
 from fewbits.backends.cpu.scales import grid_of
 from fewbits.backends.cpu.tiling import Tiling
@@ -25,29 +25,32 @@ _SLACK = 512  # bytes after each region of scratch, for vectors that run past it
 
 
 def launch(call: Matmul, target: Target) -> Launch:
-    strategy, mr, nr, others = choose(call, target)
-    _compile(others)
+    strategy, mr, nr, candidates = choose(call, target)
+    for other in candidates:  # compile for every size now, so that a new shape never has to wait
+        for routine in other.routines:
+            _ = routine.address
     (*batch, m, n), k, a, b = call.out.shape, call.a.codes.shape[-1], call.a, call.b
-    per_weight = 0.03 * strategy.decoder.bits / 8 + 5 * m / target.vector_bits
+    per_weight = 0.03 * strategy.kernel.decoder.bits / 8 + 5 * m / target.vector_bits
     nanoseconds = math.prod(batch) * (n * k * per_weight + 0.1 * m * (n + k) + 150)
-    most = strategy.microkernel.block_sizes(target, strategy.decoder, m <= mr, strategy.in_place)
+    mc, nc, kc = strategy.kernel.block_sizes(one_tile=m <= mr)
     threads = -(-threads_for(nanoseconds) // math.prod(batch))
-    mc, nc = _task_shape((m, n), (mr, nr), (most.mc, most.nc), threads)
-    kc = min(most.kc, round_up(k, ROW_STEP))
+    mc, nc = _task_shape((m, n), (mr, nr), (mc, nc), threads)
+    segment, kc = min(strategy.segment, kc), min(kc, round_up(k, ROW_STEP))
     # Rows that need no reordering are staged a tile at a time, unless that is too little work.
-    slab = mr if strategy.streams_a and (k > 64 or n > 256) else 48
+    slab = mr if strategy.a.runs_along_k and (k > 64 or n > 256) else 48
 
     # Scratch holds the totals, and then what each stage writes.
-    totals_pitch = round_up(nc * call.accumulator.itemsize, 64) + 64
-    scratch_size, stages = mc * totals_pitch + _SLACK, b""
-    pitches = {"block_scales": b.scales.grid.strides[-1] if b.scales else 0}
+    pitches = {"totals": round_up(nc * call.accumulator.itemsize, 64) + 64}
+    pitches["block_scales"] = b.scales.grid.strides[-1] if b.scales else 0
+    scratch_size, stages = mc * pitches["totals"] + _SLACK, b""
     for rows, listed in ((slab, strategy.a_stages), (nc, strategy.b_stages)):
-        for routine, room, pitch_name, once in listed:
-            lines, pitch = room(rows, kc)
+        for routine, size, k_per_line, pitch_name, padding, once in listed:
+            lines, length = (-(-kc // k_per_line), rows) if k_per_line else (rows, kc)
+            pitch = round_up(math.ceil(length * size), 64) + padding
             stages += driver.StageParameters.pack(
                 routine=routine.address, once=once, out=scratch_size, pitch=pitch
             )
-            scratch_size += round_up(lines * pitch, 64) + _SLACK
+            scratch_size += lines * pitch + _SLACK
             if pitch_name:
                 pitches[pitch_name] = pitch
 
@@ -62,10 +65,9 @@ def launch(call: Matmul, target: Target) -> Launch:
         bias=strides_of(call.bias.strides if call.bias else (0, 0)),
         out=strides_of(call.out.strides),
         pitches=Pitches.pack(
-            segment=min(strategy.segment, most.kc),
-            source_size=kc * a.codes.dtype.itemsize if strategy.streams_a else 0,
+            segment=segment,
+            source_size=kc * a.codes.dtype.itemsize if strategy.a.runs_along_k else 0,
             source=a.codes.strides[-2],
-            totals=totals_pitch,
             block=b.scales.block[-1] if b.scales else WHOLE,
             mr=mr,
             **pitches,
@@ -78,13 +80,11 @@ def launch(call: Matmul, target: Target) -> Launch:
         constants=len(constants),
     )
     parameters += stages + struct.pack(f"={len(constants)}Q", *constants)
-    a_grid, b_grid, nowhere = (
-        a.scales and a.scales.grid,
-        b.scales and b.scales.grid,
-        (0,) * len(batch),
+    grids = [x.scales and x.scales.grid for x in (a, b)]
+    arrays = (a.codes, grids[0], b.codes, grids[1], call.bias, call.out)
+    tiling = Tiling(
+        call.out.shape, (mc, nc), [x.strides if x else (0,) * len(batch) for x in arrays]
     )
-    arrays = (a.codes, a_grid, b.codes, b_grid, call.bias, call.out)
-    tiling = Tiling(call.out.shape, (mc, nc), [s.strides if s else nowhere for s in arrays])
     task = driver.matmul(target)
     return Launch(
         task,
@@ -94,14 +94,6 @@ def launch(call: Matmul, target: Target) -> Launch:
         scratch_size,
         calls=[finish],
     )
-
-
-def _compile(strategies: list[Strategy]) -> None:
-    """Compile the routines of every size now, so that a new shape never has to wait."""
-    for strategy in strategies:
-        stages = [stage.routine for stage in strategy.a_stages + strategy.b_stages]
-        for routine in (*stages, *strategy.tiles.values()):
-            _ = routine.address
 
 
 def _operand(x: Operand, stages: list[Stage]) -> bytes:

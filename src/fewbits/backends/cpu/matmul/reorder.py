@@ -12,9 +12,6 @@ Zeros pad the lanes to whole panels, and the rows to the panels' `multiple`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from fewbits.backends.cpu import memory
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, concat, interleave, shuffle
@@ -23,78 +20,100 @@ from fewbits.backends.shared.values import select
 from fewbits.formats.packing import Panels
 
 
-class PanelSource(NamedTuple):
-    """A source that is already in panels. Its `row_stride` is the bytes that one output takes."""
-
-    panels: Panels
-    lanes_along_k: bool
-
-
-class _PanelCopy(NamedTuple):
-    source: Callable[[Value, Value], Value]  # the address of (row, lane)
-    out: Callable[[Value, Value], Value]
-    step: Value
-    size: int
-    group: int
-    tile_rows: int
-    tile_lanes: int
-
-
 @routine
-def reorder(
-    f: Function, target: Target, size: int, panels: Panels, packed: PanelSource | None
-) -> None:
-    copy_to_panels(target, size, panels, packed, f.parameters(PTR, *[I64] * 6, PTR, I64, I64))
+def reorder(f: Function, target: Target, size: int, panels: Panels, packed: Panels | None) -> None:
+    PanelCopy(target, size, panels, f.parameters(PTR, *[I64] * 6, PTR, I64, I64)).emit(packed)
 
 
-def copy_to_panels(
-    target: Target, size: int, panels: Panels, packed: PanelSource | None, region: list[Value]
-) -> None:
-    """Emit the copy of a `region` of codes of `size` bytes."""
-    base, row0, lane0, rows, lanes, row_stride, lane_stride, out, step, panel_step = region
-    f, (width, group, multiple) = base.f, panels
+class PanelCopy:
+    """Emits the copy of a region of codes of `size` bytes."""
 
-    def source(row: Value, lane: Value) -> Value:
+    def __init__(self, target: Target, size: int, panels: Panels, region: list[Value]) -> None:
+        self.base, self.row0, self.lane0, self.rows, self.lanes = region[:5]
+        self.row_stride, self.lane_stride, self.start, self.step, self.panel_step = region[5:]
+        self.f, self.size, self.panels = self.base.f, size, panels
+        # A tile is as many groups as fill 16 bytes, by as many lanes as fill up to two such halves.
+        self.units = 16 // (size * panels.group)
+        self.tile_lanes = min(panels.width, self.units * min(2, target.vector_bits // 128))
+
+    def emit(self, packed: Panels | None = None, turned: bool = False) -> None:
+        """A `packed` source has `row_stride` bytes an output. If `turned`, its K is our lanes."""
+        f, size, rows, lanes = self.f, self.size, self.rows, self.lanes
+        width, group, multiple = self.panels
+        padded_rows = (rows + (multiple - 1)) // multiple * multiple
+        with f.loop(0, lanes, width) as lane:  # zero every step that holds any padding
+            first = select(lane + width > lanes, 0, rows & -group)
+            with f.loop(first, padded_rows, group) as row:
+                self._out(row, lane).store(f.value(0, uint(8 * size)[width * group]))
+        tiled_rows, tiled_lanes = f.variable(0), Variable(lanes & -self.tile_lanes)
         if packed is None:
-            return base + ((row0 + row) * row_stride + (lane0 + lane) * lane_stride)
-        n, k = (row0 + row, lane0 + lane) if packed.lanes_along_k else (lane0 + lane, row0 + row)
-        theirs = packed.panels
-        return base + _offset(
-            theirs, size, k, n, theirs.width * theirs.group * size, row_stride * theirs.width
-        )
+            with f.when(self.lane_stride.eq(size)):
+                tiled_rows.value, tiled_lanes.value, whole = rows & -group, lanes, lanes & -width
+                self._interleave(tiled_rows.value, (0, whole), width, is_whole=True)
+                self._interleave(tiled_rows.value, (whole, lanes), self.tile_lanes, is_whole=False)
+            if self.tile_lanes >= self.units:
+                with f.when(self.row_stride.eq(size) & self.lane_stride.ne(size)):
+                    tiled_rows.value = rows & -(self.units * group)
+                    self._transpose(tiled_rows.value, tiled_lanes.value)
+        with (  # whatever the vectors left, a code at a time
+            f.loop(select(tiled_rows.value.eq(rows), tiled_lanes.value, 0), lanes) as lane,
+            f.loop(select(lane < tiled_lanes.value, tiled_rows.value, 0), rows) as row,
+        ):
+            out, source = self._out(row, lane), self._source(row, lane)
+            if packed:
+                down, across = self.row0 + row, self.lane0 + lane
+                k, n = (across, down) if turned else (down, across)
+                steps = (packed.width * packed.group * size, self.row_stride * packed.width)
+                source = self.base + _offset(packed, size, k, n, *steps)
+            out.store(source.load(uint(8 * size)))
 
-    # A tile is as many groups as fill 16 bytes, by as many lanes as fill up to two such halves.
-    units = 16 // (size * group)
-    copy = _PanelCopy(
-        source,
-        lambda row, lane: out + _offset(panels, size, row, lane, step, panel_step),
-        step,
-        size,
-        group,
-        units * group,
-        min(width, units * min(2, target.vector_bits // 128)),
-    )
-    padded_rows = (rows + (multiple - 1)) // multiple * multiple
-    with f.loop(0, lanes, width) as lane:  # zero every step that holds any padding
-        first = select(lane + width > lanes, 0, rows & -group)
-        with f.loop(first, padded_rows, group) as row:
-            copy.out(row, lane).store(f.value(0, uint(8 * size)[width * group]))
-    tiled_rows, tiled_lanes = f.variable(0), Variable(lanes & -copy.tile_lanes)
-    if packed is None:
-        with f.when(lane_stride.eq(size)):
-            tiled_rows.value, tiled_lanes.value, whole = rows & -group, lanes, lanes & -width
-            by_panels = copy._replace(tile_lanes=width)
-            _interleave_rows(by_panels, tiled_rows.value, (0, whole), row_stride, whole=True)
-            _interleave_rows(copy, tiled_rows.value, (whole, lanes), row_stride)
-        if copy.tile_lanes >= units:
-            with f.when(row_stride.eq(size) & lane_stride.ne(size)):
-                tiled_rows.value = rows & -copy.tile_rows
-                _transpose(copy, tiled_rows.value, tiled_lanes.value, lane_stride)
-    with (  # whatever the vectors left, a code at a time
-        f.loop(select(tiled_rows.value.eq(rows), tiled_lanes.value, 0), lanes) as lane,
-        f.loop(select(lane < tiled_lanes.value, tiled_rows.value, 0), rows) as row,
-    ):
-        copy.out(row, lane).store(source(row, lane).load(uint(8 * size)))
+    def _source(self, row: Value, lane: Value) -> Value:
+        down = (self.row0 + row) * self.row_stride
+        return self.base + (down + (self.lane0 + lane) * self.lane_stride)
+
+    def _out(self, row: Value, lane: Value) -> Value:
+        return self.start + _offset(self.panels, self.size, row, lane, self.step, self.panel_step)
+
+    def _interleave(
+        self, rows: Value, lanes: tuple[Value | int, Value], width: int, is_whole: bool
+    ) -> None:
+        """Copy from a source whose lanes are contiguous, `width` of them at a time."""
+        f, group, type = self.f, self.panels.group, uint(8 * self.size)[width]
+        with f.loop(0, rows, group) as row, f.loop(*lanes, width) as lane:
+            corner = self._source(row, lane)
+            count = f.value(width, I64) if is_whole else lanes[1] - lane
+            starts = (corner + i * self.row_stride for i in range(group))
+            vectors = [memory.load(start, type, self.size, count) for start in starts]
+            for i in range(group):
+                (corner + (i + 8) * self.row_stride).prefetch()
+            while half := len(vectors) // 2:
+                vectors = [interleave(vectors[i], vectors[i + half]) for i in range(half)]
+            self._out(row, lane).store(vectors[0])
+
+    def _transpose(self, rows: Value, lanes: Value) -> None:
+        """Copy from a source whose rows are contiguous. No shuffle crosses a 128-bit half."""
+        f, units, total, stride = self.f, self.units, self.tile_lanes, self.lane_stride
+        type, first, share = uint(128 // units)[units], f.value(0, I64), max(1, total // 4)
+        low = [i - i % units + i % units // 2 + i % 2 * total for i in range(total)]
+        halves = (low, [pick + units // 2 for pick in low])
+        with f.loop(0, lanes, total) as lane:
+            source, out = Variable(self._source(first, lane)), Variable(self._out(first, lane))
+            with f.loop(0, rows // (units * self.panels.group)) as tile:
+                corner = source.value
+                # A tile reads a quarter of a line per lane, so it fetches a quarter of the next.
+                for i in range(share):
+                    (corner + ((tile & 3) * share + (total + i)) * stride).prefetch(2)
+                vectors = [
+                    concat([(corner + j * stride).load(type) for j in range(i, total, units)])
+                    for i in range(units)
+                ]
+                for _ in range(units.bit_length() - 1):
+                    pairs = zip(vectors[: units // 2], vectors[units // 2 :], strict=True)
+                    vectors = [shuffle(a, b, picks) for a, b in pairs for picks in halves]
+                for vector in vectors:
+                    out.value.store(vector)
+                    out.value += self.step
+                source.value += 16
 
 
 def _offset(
@@ -104,56 +123,3 @@ def _offset(
     within = ((lane & (width - 1)) * group + (row & (group - 1))) * size
     panel, groups = lane >> (width.bit_length() - 1), row >> (group.bit_length() - 1)
     return panel * panel_step + groups * step + within
-
-
-def _interleave_rows(
-    copy: _PanelCopy,
-    rows: Value,
-    lanes: tuple[Value | int, Value],
-    stride: Value,
-    whole: bool = False,
-) -> None:
-    """Copy from a source whose lanes are contiguous. `whole` promises that no vector is short."""
-    f, type = rows.f, uint(8 * copy.size)[copy.tile_lanes]
-    with f.loop(0, rows, copy.group) as row, f.loop(*lanes, copy.tile_lanes) as lane:
-        corner = copy.source(row, lane)
-        count = f.value(type.lanes, I64) if whole else lanes[1] - lane
-        starts = (corner + i * stride for i in range(copy.group))
-        vectors = [memory.load(start, type, copy.size, count) for start in starts]
-        for i in range(copy.group):
-            (corner + (i + 8) * stride).prefetch()
-        while len(vectors) > 1:
-            half = len(vectors) // 2
-            vectors = [interleave(vectors[i], vectors[i + half]) for i in range(half)]
-        copy.out(row, lane).store(vectors[0])
-
-
-def _transpose(copy: _PanelCopy, rows: Value, lanes: Value, lane_stride: Value) -> None:
-    """Copy from a source whose rows are contiguous. No shuffle crosses a 128-bit half."""
-    f, units = rows.f, copy.tile_rows // copy.group
-    type, total = uint(128 // units)[units], copy.tile_lanes
-
-    def unpack(a: Value, b: Value, high: int) -> Value:
-        picks = (i - i % units + i % units // 2 + i % 2 * total for i in range(total))
-        return shuffle(a, b, (pick + high * units // 2 for pick in picks))
-
-    with f.loop(0, lanes, total) as lane:
-        first = f.value(0, I64)
-        source, out = Variable(copy.source(first, lane)), Variable(copy.out(first, lane))
-        with f.loop(0, rows // copy.tile_rows) as tile:
-            corner = source.value
-            # A tile reads a quarter of a line per lane, so it fetches for a quarter of the next.
-            share = max(1, total // 4)
-            for i in range(share):
-                (corner + ((tile & 3) * share + (total + i)) * lane_stride).prefetch(2)
-            vectors = [
-                concat([(corner + j * lane_stride).load(type) for j in range(i, total, units)])
-                for i in range(units)
-            ]
-            for _ in range(units.bit_length() - 1):
-                pairs = zip(vectors[: units // 2], vectors[units // 2 :], strict=True)
-                vectors = [unpack(a, b, high) for a, b in pairs for high in (0, 1)]
-            for vector in vectors:
-                out.value.store(vector)
-                out.value += copy.step
-            source.value += 16

@@ -14,7 +14,7 @@ from fewbits.formats.dtypes import FLOAT32, FLOAT64, DType, Format
 from fewbits.formats.packing import Panels
 from fewbits.formats.schemes import WHOLE
 
-SHORTEST_SEGMENT = 128  # values of K
+SEGMENT = 128  # values of K in a segment, when scales change along K
 
 
 class OperandForm(NamedTuple):
@@ -30,13 +30,17 @@ class OperandForm(NamedTuple):
     block: int  # values of K that share a scale
     microscaled: bool
 
+    @property
+    def runs_along_k(self) -> bool:
+        """Whether K is contiguous, once any sub-byte codes have a byte each."""
+        return not self.flipped if self.sub_byte else self.contiguous
+
 
 def form_of(operand: Operand) -> OperandForm:
     codes, scales, sub_byte = operand.codes, operand.scales, operand.sub_byte
+    dense = codes.strides[-1] == codes.dtype.itemsize or codes.shape[-1] == 1
     if sub_byte:
         dense = not operand.flipped and codes.strides[-1] in (0, 1)
-    else:
-        dense = codes.strides[-1] == codes.dtype.itemsize or codes.shape[-1] == 1
     storage = (operand.panels, operand.flipped, dense and not operand.panels, operand.finite)
     scale, block = (scales.format, scales.block[-1]) if scales else (None, WHOLE)
     return OperandForm(codes.dtype, sub_byte, *storage, scale, block, is_microscaled(operand))
@@ -61,11 +65,9 @@ def scaling_of(x: OperandForm, operands: Format, is_weight: bool, blocks: bool =
     """`operands` is what the instruction multiplies. `blocks` allows each block its own sum."""
     if x.scale is None:
         return Scaling.NOTHING
-    if stages_globals(operands):
-        return Scaling.STAGED
-    if x.block % SHORTEST_SEGMENT == 0:
+    if x.block % SEGMENT == 0 and not stages_globals(operands):
         return Scaling.SEGMENT_SUMS
-    if not (is_weight and x.microscaled):
+    if stages_globals(operands) or not (is_weight and x.microscaled):
         return Scaling.STAGED
     # Scaling sums saves a quarter of the work on one row, and adds up to a fifth on many. The
     # bfloat16 instruction finishes a block twice as soon, so there it would cost too much.

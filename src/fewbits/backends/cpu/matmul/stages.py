@@ -14,17 +14,17 @@ from fewbits.backends.cpu.matmul.decoders import Decoder
 from fewbits.backends.cpu.matmul.driver import OperandBlock
 from fewbits.backends.cpu.matmul.instructions import Instruction
 from fewbits.backends.cpu.matmul.loops import Pitches, scale_blocks
-from fewbits.backends.cpu.matmul.reorder import PanelSource, copy_to_panels
+from fewbits.backends.cpu.matmul.reorder import PanelCopy
 from fewbits.backends.cpu.matmul.scaling import stages_globals
 from fewbits.backends.cpu.primitives import panel_width
 from fewbits.backends.shared.types import F32, F64, I32, I64, PTR, U8, code_type, uint
 from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import FLOAT32, DType, Format
-from fewbits.formats.packing import Panels
+from fewbits.formats.packing import K_STEP, Panels
 
 # Staged rows are padded with zeros to a multiple of the microkernels' steps, which divide this.
 ROW_STEP = 64
-PLAIN_ROWS = Panels(32, 1, 1)  # panels that lie side by side, and so make plain rows
+_ROWS = Panels(32, 1, 1)  # panels that lie side by side, and so make plain rows
 
 
 def _begin(f: Function) -> tuple[OperandBlock, Pitches, Value, Value]:
@@ -65,27 +65,27 @@ def unpack(f: Function, target: Target, width: int, packed: Panels | None, flipp
 
 
 @routine
-def reorder_rows(f: Function, target: Target, size: int, packed: PanelSource | None) -> None:
+def reorder_rows(
+    f: Function, target: Target, size: int, packed: Panels | None, flipped: bool
+) -> None:
     """Make the rows of `a` contiguous. `size` is the bytes in a code."""
     block, _, out, pitch = _begin(f)
-    row, rows, k, kc = block.extent
-    source = (block.origin, row, k, rows, kc, block.stride, block.k_stride)
-    panel_step = f.value(size * PLAIN_ROWS.width, I64)
-    copy_to_panels(target, size, PLAIN_ROWS, packed, [*source, out, pitch, panel_step])
+    source = (block.origin, block.row, block.k, block.rows, block.kc, block.stride, block.k_stride)
+    steps = (pitch, f.value(size * _ROWS.width, I64))
+    PanelCopy(target, size, _ROWS, [*source, out, *steps]).emit(packed, turned=not flipped)
     block.update(data=out, stride=pitch)
 
 
 @routine
 def reorder_panels(
-    f: Function, target: Target, size: int, width: int, panels: Panels, packed: PanelSource | None
+    f: Function, target: Target, panels: Panels, width: int, packed: Panels | None, flipped: bool
 ) -> None:
-    """Copy the weight into panels. Codes of a `width` under 8 bits move as whole bytes."""
-    block, _, out, pitch = _begin(f)
-    row, rows, k, kc = block.extent
-    extent = (k * width >> 3, row, bits.byte_count(kc, width), rows)
-    strides = (block.stride if packed else block.k_stride, block.stride)
+    """Copy the weight's codes of `width` bits into panels. Sub-byte ones move as whole bytes."""
+    (block, _, out, pitch), size, width = _begin(f), -(-width // 8), min(8, width)
+    extent = (block.k * width >> 3, block.row, bits.byte_count(block.kc, width), block.rows)
+    source = (block.origin, *extent, block.stride if packed else block.k_stride, block.stride)
     steps = (f.value(panels.group * size * panels.width, I64), pitch * panels.width)
-    copy_to_panels(target, size, panels, packed, [block.origin, *extent, *strides, out, *steps])
+    PanelCopy(target, size, panels, [*source, out, *steps]).emit(packed, turned=flipped)
     block.update(data=out, stride=pitch)
 
 
@@ -110,45 +110,48 @@ def decode_panels(f: Function, target: Target, decoder: Decoder) -> None:
     block, pitches, out, pitch = _begin(f)
     source, stride, block_scales = block.data, block.stride, block.block_scales
     width, size = panel_width(target), decoder.instruction.operands.itemsize
-    padded = (block.kc + (decoder.step - 1)) & -decoder.step
+    turn, scale_size = max(K_STEP, decoder.group), decoder.scale.itemsize if decoder.scale else 0
+    padded = (block.kc + (turn - 1)) & -turn
     with f.loop(0, block.rows, width) as column:
-        line = Variable(block_scales + column * decoder.scale_size)
+        line = Variable(block_scales + column * scale_size)
         with scale_blocks(decoder, pitches, line, f.value(0, I64), padded) as run:
             if decoder.scale:
-                (line.value + width * decoder.scale_size).prefetch(2)
-            scales = decoder.scales(target, line.value, width, of_sums=False)
+                (line.value + width * scale_size).prefetch(2)
+            read = decoder.reader(target, line.value, width)
             with f.loop(*run, decoder.group) as k:
                 address = source + (column * stride + k * (width * decoder.bits // 8))
                 for offset in range(0, width * decoder.group * decoder.bits // 8, 64):
                     (address + (width * stride + offset)).prefetch(2)
                 step = out + (column * pitch + k * (width * size))
-                for i, vector in enumerate(decoder.read_scaled(target, address, width, scales)):
+                for i, vector in enumerate(read(address)):
                     (step + i * vector.type.size).store(vector)
     block.update(data=out, stride=pitch)
 
 
 @routine
-def block_scales(f: Function, target: Target, fmt: Format, as_rows: bool, ready: bool) -> None:
-    """Give the decoder its scales: a float32 row for each output, or else outputs side by side.
-
-    `pack` has made them `ready` in the second order, and then there is nothing to copy.
-    """
+def reorder_scales(f: Function, target: Target, size: int) -> None:
+    """Put the outputs' scales for each block side by side, as `pack` does."""
     block, _, out, pitch = _begin(f)
-    (row, rows, k, kc), origin, grid = block.extent, block.scales, scales.Grid(block.grid)
-    first, count = scales.touched(grid.column.block, k, kc)
+    grid, zero = scales.Grid(block.grid), f.value(0, I64)
+    extent = (zero, zero, scales.touched(grid.column.block, block.k, block.kc)[1], block.rows)
+    source = (block.block_scales, *extent, grid.column.stride, grid.row.stride)
+    PanelCopy(target, size, _ROWS, [*source, out, pitch, f.value(size * _ROWS.width, I64)]).emit()
+    block.update(block_scales=out)
+
+
+@routine
+def decode_scales(f: Function, target: Target, fmt: Format) -> None:
+    """Make a float32 row of its blocks' scales for each output."""
+    block, _, out, pitch = _begin(f)
+    source, grid = block.block_scales, scales.Grid(block.grid)
     stride, step = grid.row.stride, grid.column.stride
-    corner = origin + (row * stride + first * step)
-    if as_rows:
-        with f.loop(0, rows) as n, f.loop(0, count, 16) as i:
-            at = corner + (n * stride + i * step)
-            (at + 8 * stride).prefetch()
-            codes = memory.load(at, code_type(fmt)[16], step, count - i)
-            (out + (n * pitch + 4 * i)).store(decode(target, codes, fmt, FLOAT32))
-    elif not ready:
-        source = (origin, first, row, count, rows, step, stride)
-        panel_step = f.value(fmt.itemsize * PLAIN_ROWS.width, I64)
-        copy_to_panels(target, fmt.itemsize, PLAIN_ROWS, None, [*source, out, pitch, panel_step])
-    block.update(block_scales=corner if ready else out)
+    _, count = scales.touched(grid.column.block, block.k, block.kc)
+    with f.loop(0, block.rows) as n, f.loop(0, count, 16) as i:
+        at = source + (n * stride + i * step)
+        (at + 8 * stride).prefetch()
+        codes = memory.load(at, code_type(fmt)[16], step, count - i)
+        (out + (n * pitch + 4 * i)).store(decode(target, codes, fmt, FLOAT32))
+    block.update(block_scales=out)
 
 
 @routine
@@ -177,11 +180,11 @@ def fold_scales(
 
 
 @routine
-def segment_scales(f: Function, target: Target, fmt: Format | None, with_globals: bool) -> None:
+def segment_scales(f: Function, target: Target, operands: Format, fmt: Format | None) -> None:
     """For each segment of K, a line of every row's scale. With no `fmt`, only the global one."""
     block, pitches, out, pitch = _begin(f)
     (row, rows, k, kc), grid, segment = block.extent, scales.Grid(block.grid), pitches.segment
-    globals = _globals(block, with_globals)
+    globals = _globals(block, not stages_globals(operands))
     with f.loop(0, (kc + segment - 1) // segment) as i:
         if fmt:
             line = block.scales + grid.column.offset(k + i * segment)
