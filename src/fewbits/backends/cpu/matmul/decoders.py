@@ -28,6 +28,7 @@ from fewbits.formats.packing import Bits, Panels
 class Decoder:
     """Decodes any dtype exactly, from whole bytes. The others override what differs."""
 
+    target: Target
     dtype: DType
     instruction: Instruction
     panels: Panels  # the layout that it reads
@@ -50,29 +51,29 @@ class Decoder:
 
     @property
     def bits(self) -> int:
-        """The room that one code takes."""
+        """The room that one code takes in a panel."""
         return 8 * self.dtype.itemsize
 
     @property
     def group(self) -> int:
-        """Values of K in one step of a panel."""
-        return self.panels.group
+        """Values of K in one step of a panel. Sub-byte codes fill whole 32-bit words."""
+        return Bits(self.bits).codes_per(32) if self.bits < 8 else self.panels.group
 
     def load(self, address: Value, lanes: int, count: Value) -> Value:
         """Up to `count` codes from a plain row, one in each lane."""
         return memory.load(address, code_type(self.dtype)[lanes], self.dtype.itemsize, count)
 
-    def convert(self, target: Target, codes: Value) -> Value:
+    def convert(self, codes: Value) -> Value:
         """Operands from codes that have a lane each."""
-        return self.instruction.from_codes(target, codes, self.dtype)
+        return self.instruction.from_codes(self.target, codes, self.dtype)
 
-    def read(self, target: Target, address: Value, lanes: int) -> Iterable[Value]:
+    def read(self, address: Value, lanes: int) -> Iterable[Value]:
         """One step of a panel, as vectors of operands for `lanes` outputs, in order of K."""
         code = code_type(self.dtype)
         if self.group == self.instruction.group:
-            return [self.convert(target, address.load(code[lanes * self.group]))]
+            return [self.convert(address.load(code[lanes * self.group]))]
         words = address.load(uint(code.bits * self.group)[lanes])
-        return [self.convert(target, (words >> code.bits * i).to(code)) for i in range(self.group)]
+        return [self.convert((words >> code.bits * i).to(code)) for i in range(self.group)]
 
     @property
     def format(self) -> Format:
@@ -88,26 +89,19 @@ class Decoder:
         """The decoder of panels that this one has already decoded into scratch."""
         panels = Panels(self.panels.width, self.instruction.group)
         scaling = (self.finite, self.scale, True) if self.scales_sums else (False, None, False)
-        return Decoder(self.instruction.operands, self.instruction, panels, *scaling)
+        return Decoder(self.target, self.instruction.operands, self.instruction, panels, *scaling)
 
-    def scales(self, target: Target, address: Value, lanes: int) -> Value:
+    def scales(self, address: Value, lanes: int) -> Value:
         assert self.scale
         codes = address.load(code_type(self.scale)[lanes])
-        return decode(target, codes, self.scale, FLOAT32, self.finite)
+        return decode(self.target, codes, self.scale, FLOAT32, self.finite)
 
-    def reader(
-        self, target: Target, scales_at: Value, lanes: int
-    ) -> Callable[..., Iterable[Value]]:
+    def reader(self, scales_at: Value, lanes: int) -> Callable[[Value], Iterable[Value]]:
         """`read` for the steps of one block, with its scales if they multiply the codes."""
         if not self.scale or self.scales_sums:
-            return lambda address: self.read(target, address, lanes)
-        scales, plain = (
-            self.scales(target, scales_at, lanes),
-            replace(self, instruction=FLOAT32_FMA),
-        )
-        return lambda address: self.instruction.from_columns(
-            values * scales for values in plain.read(target, address, lanes)
-        )
+            return lambda address: self.read(address, lanes)
+        scales, plain = self.scales(scales_at, lanes), replace(self, instruction=FLOAT32_FMA)
+        return lambda at: self.instruction.from_columns(x * scales for x in plain.read(at, lanes))
 
 
 class ThroughHalf(Decoder):
@@ -120,7 +114,7 @@ class ThroughHalf(Decoder):
         fits = isinstance(weight.dtype, Format) and fits_half(weight.dtype)
         return fits and instruction is FLOAT32_FMA and converts_half(target)
 
-    def convert(self, target: Target, codes: Value) -> Value:
+    def convert(self, codes: Value) -> Value:
         return through_half(codes, self.format, self.finite)
 
 
@@ -141,15 +135,15 @@ class ShiftedBytes(Decoder):
     def layout(cls, target: Target, dtype: DType) -> Panels:
         return Panels(panel_width(target), 4)
 
-    def read(self, target: Target, address: Value, lanes: int) -> Iterable[Value]:
+    def read(self, address: Value, lanes: int) -> Iterable[Value]:
         return by_shifting(address.load(U32[lanes]), self.format)
 
 
 class LookedUpWords(Decoder):
-    """Looks up 4- and 6-bit codes, of which each lane holds 32 bits. Three words hold 16 of 6 bits.
+    """Looks up 4- and 6-bit codes in tables. A lane is 32 bits of one output's codes:
 
-    bit   31  28 27  24       7    4 3    0
-         | k + 7 | k + 6 | ... | k + 1 |   k   |
+    bit  31     28 27     24       7       4 3       0
+        |  k + 7  |  k + 6  | ... |  k + 1  |    k    |    (with 6 bits, 16 codes span 3 words)
     """
 
     @classmethod
@@ -165,17 +159,13 @@ class LookedUpWords(Decoder):
     def bits(self) -> int:
         return self.dtype.bits
 
-    @property
-    def group(self) -> int:
-        return Bits(self.bits).codes_per(32)
-
     def load(self, address: Value, lanes: int, count: Value) -> Value:
         return bits.load(address, self.bits, lanes, 1, count)
 
-    def read(self, target: Target, address: Value, lanes: int) -> Iterable[Value]:
+    def read(self, address: Value, lanes: int) -> Iterable[Value]:
         offsets = range(0, self.group * self.bits * lanes // 8, 4 * lanes)
         words = [(address + offset).load(U32[lanes]) for offset in offsets]
-        return self.instruction.from_columns(bits.decode_words(target, words, self.format))
+        return self.instruction.from_columns(bits.decode_words(self.target, words, self.format))
 
 
 class ShiftedNibbles(LookedUpWords):
@@ -189,7 +179,7 @@ class ShiftedNibbles(LookedUpWords):
         is_quick = instruction is FLOAT32_FMA and subnormals_are_free(target)
         return fits and is_quick and weight.panels is not None
 
-    def read(self, target: Target, address: Value, lanes: int) -> Iterable[Value]:
+    def read(self, address: Value, lanes: int) -> Iterable[Value]:
         words = address.load(U32[lanes])
         low, high = (by_shifting(part, self.format) for part in (words << 4, words))
         return chain.from_iterable(zip(low, high, strict=True))
@@ -201,13 +191,13 @@ DECODERS = [ShiftedNibbles, LookedUpWords, ShiftedBytes, ThroughHalf, Decoder]  
 def decoder_for(
     target: Target, instruction: Instruction, weight: OperandForm, scaling: Scaling, fast: bool
 ) -> Decoder:
-    """The first that accepts the weight. Staged scales need true values, and so no shortcut."""
+    """The first that accepts the weight. `fast` allows a shortcut, unless scales are staged."""
     allowed = (x for x in DECODERS if not x.shortcut or (fast and scaling is not Scaling.STAGED))
     kind = next(x for x in allowed if x.accepts(target, weight, instruction))
-    panels = weight.panels if is_packed_for(target, weight) else None
+    packed = weight.panels if is_packed_for(target, weight) else None
     scale = weight.scale if scaling in (Scaling.CODES, Scaling.BLOCK_SUMS) else None
-    panels, on_sums = panels or kind.layout(target, weight.dtype), scaling is Scaling.BLOCK_SUMS
-    return kind(weight.dtype, instruction, panels, weight.finite, scale, on_sums)
+    panels, on_sums = packed or kind.layout(target, weight.dtype), scaling is Scaling.BLOCK_SUMS
+    return kind(target, weight.dtype, instruction, panels, weight.finite, scale, on_sums)
 
 
 def packed_panels(target: Target, weight: Operand | OperandForm) -> Panels:

@@ -1,12 +1,12 @@
 """The one loop nest. It knows no format, and only calls the routines that its parameters name.
 
-                kc
-  b   nc    .  [##]  .         for each kc of K:
-                                   run the weight's stages on nc x kc
-  a  slab   .  [##]  .             for each slab of the task's mc rows:
-      .     .   .    .                 run a's stages on slab x kc
-                                       for each mr rows: the microkernel, across nc
-totals: mc x nc, in scratch            after the last kc: the epilogue, from totals to out
+          kc
+b   nc | [##]      |     for each kc of K:
+                             run the weight's stages on nc x kc
+       | [##] slab |         for each slab of the task's mc rows:
+a   mc |           |             run a's stages on slab x kc
+       |           |             for each mr rows: the microkernel adds to the mc x nc totals
+       0           K             after the last kc: the epilogue turns totals into outputs
 """
 
 from __future__ import annotations
@@ -139,17 +139,12 @@ def matmul(f: Function, target: Target) -> None:
                 parameters.microkernel.call(pitches.address, *operands, *scales, tile, k, upcoming)
             with f.when((k + kc).eq(parameters.k)):
                 sums = (totals, pitches.totals, rows, nc, given.scale)
-                corners = (
-                    *_corner(bias, parameters.bias, m, n),
-                    *_corner(out, parameters.out, m, n),
-                )
+                bias_at = bias + (m * parameters.bias.row + n * parameters.bias.column)
+                out_at = out + (m * parameters.out.row + n * parameters.out.column)
+                corners = (bias_at, parameters.bias.address, out_at, parameters.out.address)
                 lost.value |= parameters.epilogue.call(*sums, *corners, constants)
     f.exit(lost.value)
 
 
 def _offset(operand: OperandParameters, row: Value, k: Value) -> Value:
     return row * operand.strides.row + (k * operand.bits >> 3) * operand.strides.column
-
-
-def _corner(origin: Value, strides: Strides, m: Value, n: Value) -> tuple[Value, Value]:
-    return origin + (m * strides.row + n * strides.column), strides.address

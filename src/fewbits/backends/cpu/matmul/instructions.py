@@ -26,7 +26,7 @@ class Instruction:
     tiers: tuple[Tier, ...] = TIERS
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
-        return []
+        return call.objections()
 
     def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
         return primitives.multiply_add(target, a, b, sums)
@@ -40,7 +40,7 @@ class Instruction:
         return values.to(self.lane)
 
     def from_columns(self, vectors: Iterator[Value]) -> Iterator[Value]:
-        """Operands from one float32 vector of outputs for each value of K."""
+        """Operands from float32 vectors of outputs, of which there is one for each value of K."""
         return (vector.to(self.lane) for vector in vectors)
 
 
@@ -56,7 +56,7 @@ class _Bfloat16Dot(Instruction):
     tiers = (AVX512_BF16,)
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
-        reasons, swapped = [], orient(call)[1]
+        reasons, swapped = call.objections(), orient(call)[1]
         if "avx512bf16" in device.features and AMD not in device.features:
             reasons.append("on Intel cores the bfloat16 dot product is no faster than FMA")
         for name, operand, is_weight in (("a", call.a, swapped), ("b", call.b, not swapped)):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from fewbits.arrays.buffers import Buffer, Spec, as_buffer
-from fewbits.arrays.devices import Device
 from fewbits.arrays.operands import Operand, OperandData
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.matmul import driver, parameters
-from fewbits.backends.cpu.matmul.instructions import INSTRUCTIONS, Instruction
+from fewbits.backends.cpu.matmul.instructions import INSTRUCTIONS
 from fewbits.backends.cpu.matmul.strategy import choose
 from fewbits.formats.dtypes import FLOAT64, UINT8
 from fewbits.plan.calls import Matmul
@@ -58,13 +56,8 @@ def prepare(call: Matmul, target: Target) -> Runner:
 def _summarize(call: Matmul, target: Target) -> str:
     if not call.work:
         return "there is nothing to multiply"
-    strategy, mr, *_ = choose(orient(call)[0], target)
-    kernel = strategy.kernel
-    return f"{kernel.instruction.description} on {mr}-row tiles; {kernel.description}"
-
-
-def _refuses(instruction: Instruction, call: Matmul, device: Device) -> list[str]:
-    return call.objections() + instruction.refuses(call, device)
+    best, mr, *_ = choose(orient(call)[0], target)
+    return f"{best.kernel.instruction.description} on {mr}-row tiles; {best.kernel.description}"
 
 
 # A tier has one kernel, which also takes the float64 products.
@@ -72,5 +65,5 @@ KERNELS = [
     kernel
     for each in INSTRUCTIONS
     if each.accumulator != FLOAT64
-    for kernel in tiers.kernels(prepare, _summarize, partial(_refuses, each), each.tiers)
+    for kernel in tiers.kernels(prepare, _summarize, each.refuses, each.tiers)
 ]

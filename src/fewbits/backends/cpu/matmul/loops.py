@@ -142,7 +142,7 @@ class _TileSums:
                 self._multiply(block, [codes for _, codes in runs], scales, partials)
                 if decoder.scales_sums:
                     for at, run_sums, run_partials in zip(scales, sums, partials, strict=True):
-                        scale = decoder.scales(self.target, at, lanes)
+                        scale = decoder.scales(at, lanes)
                         for sum, partial in zip(run_sums, run_partials, strict=True):
                             sum.value = multiply_add(self.target, partial.value, scale, sum.value)
             keep = (call.resume | start).ne(0)
@@ -163,7 +163,7 @@ class _TileSums:
         """Add the products of a range of K, over which each run's scales stay the same."""
         target, decoder, instruction = self.target, self.decoder, self.decoder.instruction
         line, turn = panel_width(target) * decoder.bits // 8, max(K_STEP, decoder.group)
-        readers = [decoder.reader(target, at, self.lanes) for at in scales]
+        readers = [decoder.reader(at, self.lanes) for at in scales]
         with self.call.a.f.loop(*block, turn) as k:
             for step, p in product(range(0, turn, decoder.group), range(len(runs))):
                 address = runs[p] + (k + step) * line
@@ -201,10 +201,10 @@ def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> Non
                     codes = decoder.load(at, step, count)
                     if decoder.scale:
                         scales = coarse(lines[j], block, k, step)
-                        values = replace(decoder, instruction=FLOAT32_FMA).convert(target, codes)
+                        values = replace(decoder, instruction=FLOAT32_FMA).convert(codes)
                         b = instruction.from_row(values * scales)
                     else:
-                        b = decoder.convert(target, codes)
+                        b = decoder.convert(codes)
                     for r in range(mr):
                         a = a_at[r].load(instruction.lane[lanes])
                         sums[r, j].value = instruction.accumulate(target, a, b, sums[r, j].value)

@@ -12,7 +12,7 @@ from fewbits.backends.cpu.matmul import driver
 from fewbits.backends.cpu.matmul.epilogue import epilogue
 from fewbits.backends.cpu.matmul.loops import Pitches
 from fewbits.backends.cpu.matmul.stages import ROW_STEP
-from fewbits.backends.cpu.matmul.strategy import Stage, choose
+from fewbits.backends.cpu.matmul.strategy import Strategy, choose
 from fewbits.backends.cpu.memory import strides_of
 from fewbits.backends.cpu.scales import grid_of
 from fewbits.backends.cpu.tiling import Tiling
@@ -26,9 +26,8 @@ _SLACK = 512  # bytes after each region of scratch, for vectors that run past it
 
 def launch(call: Matmul, target: Target) -> Launch:
     strategy, mr, nr, candidates = choose(call, target)
-    for other in candidates:  # compile for every size now, so that a new shape never has to wait
-        for routine in other.routines:
-            _ = routine.address
+    for routine in [routine for other in candidates for routine in other.routines]:
+        _ = routine.address  # compile for every size now, so that a new shape never has to wait
     (*batch, m, n), k, a, b = call.out.shape, call.a.codes.shape[-1], call.a, call.b
     per_weight = 0.03 * strategy.kernel.decoder.bits / 8 + 5 * m / target.vector_bits
     nanoseconds = math.prod(batch) * (n * k * per_weight + 0.1 * m * (n + k) + 150)
@@ -37,37 +36,24 @@ def launch(call: Matmul, target: Target) -> Launch:
     mc, nc = _task_shape((m, n), (mr, nr), (mc, nc), threads)
     segment, kc = min(strategy.segment, kc), min(kc, round_up(k, ROW_STEP))
     # Rows that need no reordering are staged a tile at a time, unless that is too little work.
-    slab = mr if strategy.a.runs_along_k and (k > 64 or n > 256) else 48
-
-    # Scratch holds the totals, and then what each stage writes.
-    pitches = {"totals": round_up(nc * call.accumulator.itemsize, 64) + 64}
-    pitches["block_scales"] = b.scales.grid.strides[-1] if b.scales else 0
-    scratch_size, stages = mc * pitches["totals"] + _SLACK, b""
-    for rows, listed in ((slab, strategy.a_stages), (nc, strategy.b_stages)):
-        for routine, size, k_per_line, pitch_name, padding, once in listed:
-            lines, length = (-(-kc // k_per_line), rows) if k_per_line else (rows, kc)
-            pitch = round_up(math.ceil(length * size), 64) + padding
-            stages += driver.StageParameters.pack(
-                routine=routine.address, once=once, out=scratch_size, pitch=pitch
-            )
-            scratch_size += lines * pitch + _SLACK
-            if pitch_name:
-                pitches[pitch_name] = pitch
-
-    activation, constants = None, []
-    if call.activation:
-        activation, constants = call.activation.without_constants(), call.activation.constants
+    slab = mr if strategy.a.runs_along_k and (k > 64 or n > 256) else round_up(48, mr)
+    totals = round_up(nc * call.accumulator.itemsize, 64) + 64
+    stages, pitches, scratch_size = _lay_out(strategy, slab, nc, kc, start=mc * totals)
+    pitches.setdefault("block_scales", b.scales.grid.strides[-1] if b.scales else 0)
+    activation = call.activation and call.activation.without_constants()
+    constants = call.activation.constants if call.activation else []
     bias_dtype = call.bias.dtype if call.bias else None
     finish = epilogue(target, call.accumulator, bias_dtype, activation, call.out.dtype)
     parameters = driver.MatmulParameters.pack(
-        a=_operand(a, strategy.a_stages),
-        b=_operand(b, strategy.b_stages),
+        a=_operand(a, len(strategy.a_stages)),
+        b=_operand(b, len(strategy.b_stages)),
         bias=strides_of(call.bias.strides if call.bias else (0, 0)),
         out=strides_of(call.out.strides),
         pitches=Pitches.pack(
             segment=segment,
             source_size=kc * a.codes.dtype.itemsize if strategy.a.runs_along_k else 0,
             source=a.codes.strides[-2],
+            totals=totals,
             block=b.scales.block[-1] if b.scales else WHOLE,
             mr=mr,
             **pitches,
@@ -79,24 +65,31 @@ def launch(call: Matmul, target: Target) -> Launch:
         epilogue=finish.code.address,
         constants=len(constants),
     )
-    parameters += stages + struct.pack(f"={len(constants)}Q", *constants)
-    grids = [x.scales and x.scales.grid for x in (a, b)]
-    arrays = (a.codes, grids[0], b.codes, grids[1], call.bias, call.out)
-    tiling = Tiling(
-        call.out.shape, (mc, nc), [x.strides if x else (0,) * len(batch) for x in arrays]
-    )
+    a_grid, b_grid = a.scales and a.scales.grid, b.scales and b.scales.grid
+    arrays, nowhere = (a.codes, a_grid, b.codes, b_grid, call.bias, call.out), (0,) * len(batch)
+    tiling = Tiling(call.out.shape, (mc, nc), [x.strides if x else nowhere for x in arrays])
+    parameters += stages + struct.pack(f"={len(constants)}Q", *constants) + tiling.pack()
     task = driver.matmul(target)
-    return Launch(
-        task,
-        parameters + tiling.pack(),
-        tiling.tasks,
-        nanoseconds,
-        scratch_size,
-        calls=[finish],
-    )
+    return Launch(task, parameters, tiling.tasks, nanoseconds, scratch_size, calls=[finish])
 
 
-def _operand(x: Operand, stages: list[Stage]) -> bytes:
+def _lay_out(
+    strategy: Strategy, slab: int, nc: int, kc: int, start: int
+) -> tuple[bytes, dict[str, int], int]:
+    """Give each stage room in scratch. Return their records, their named pitches and the end."""
+    records, pitches, end, pack = b"", {}, start + _SLACK, driver.StageParameters.pack
+    for rows, stages in ((slab, strategy.a_stages), (nc, strategy.b_stages)):
+        for routine, size, k_per_line, pitch_name, padding, once in stages:
+            lines, length = (-(-kc // k_per_line), rows) if k_per_line else (rows, kc)
+            pitch = round_up(math.ceil(length * size), 64) + padding
+            records += pack(routine=routine.address, once=once, out=end, pitch=pitch)
+            end += lines * pitch + _SLACK
+            if pitch_name:
+                pitches[pitch_name] = pitch
+    return records, pitches, end
+
+
+def _operand(x: Operand, stages: int) -> bytes:
     strides = x.codes.strides
     if x.panels:  # the bytes that each output takes, and each value of K in a panel
         size, length = x.codes.dtype.itemsize, round_up(x.stored.shape[-1], x.panels.multiple)
@@ -105,7 +98,7 @@ def _operand(x: Operand, stages: list[Stage]) -> bytes:
         strides=strides_of(strides),
         bits=x.codes.dtype.bits if x.sub_byte else 8,
         grid=grid_of(x.scales.grid.strides, x.scales.block) if x.scales else _NO_GRID,
-        stages=len(stages),
+        stages=stages,
     )
 
 

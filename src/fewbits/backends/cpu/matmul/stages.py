@@ -65,27 +65,21 @@ def unpack(f: Function, target: Target, width: int, packed: Panels | None, flipp
 
 
 @routine
-def reorder_rows(
-    f: Function, target: Target, size: int, packed: Panels | None, flipped: bool
+def reorder_codes(
+    f: Function, target: Target, width: int, new: Panels | None, old: Panels | None, flipped: bool
 ) -> None:
-    """Make the rows of `a` contiguous. `size` is the bytes in a code."""
+    """Copy codes of `width` bits into `new` panels or plain rows. `old` is how they were packed."""
     block, _, out, pitch = _begin(f)
-    source = (block.origin, block.row, block.k, block.rows, block.kc, block.stride, block.k_stride)
+    (row, rows, k, kc), origin, size = block.extent, block.origin, -(-width // 8)
+    if width < 8:  # they move as whole bytes
+        k, kc = k * width >> 3, bits.byte_count(kc, width)
+    source = (origin, row, k, rows, kc, block.stride, block.k_stride)
     steps = (pitch, f.value(size * _ROWS.width, I64))
-    PanelCopy(target, size, _ROWS, [*source, out, *steps]).emit(packed, turned=not flipped)
-    block.update(data=out, stride=pitch)
-
-
-@routine
-def reorder_panels(
-    f: Function, target: Target, panels: Panels, width: int, packed: Panels | None, flipped: bool
-) -> None:
-    """Copy the weight's codes of `width` bits into panels. Sub-byte ones move as whole bytes."""
-    (block, _, out, pitch), size, width = _begin(f), -(-width // 8), min(8, width)
-    extent = (block.k * width >> 3, block.row, bits.byte_count(block.kc, width), block.rows)
-    source = (block.origin, *extent, block.stride if packed else block.k_stride, block.stride)
-    steps = (f.value(panels.group * size * panels.width, I64), pitch * panels.width)
-    PanelCopy(target, size, panels, [*source, out, *steps]).emit(packed, turned=flipped)
+    if new:  # K runs down a panel, and the operand's rows across it
+        source = (origin, k, row, kc, rows, block.stride if old else block.k_stride, block.stride)
+        steps = (f.value(size * new.width * new.group, I64), pitch * new.width)
+    turned = flipped if new else not flipped
+    PanelCopy(target, size, new or _ROWS, [*source, out, *steps]).emit(old, turned)
     block.update(data=out, stride=pitch)
 
 
@@ -117,7 +111,7 @@ def decode_panels(f: Function, target: Target, decoder: Decoder) -> None:
         with scale_blocks(decoder, pitches, line, f.value(0, I64), padded) as run:
             if decoder.scale:
                 (line.value + width * scale_size).prefetch(2)
-            read = decoder.reader(target, line.value, width)
+            read = decoder.reader(line.value, width)
             with f.loop(*run, decoder.group) as k:
                 address = source + (column * stride + k * (width * decoder.bits // 8))
                 for offset in range(0, width * decoder.group * decoder.bits // 8, 64):
@@ -141,7 +135,7 @@ def reorder_scales(f: Function, target: Target, size: int) -> None:
 
 @routine
 def decode_scales(f: Function, target: Target, fmt: Format) -> None:
-    """Make a float32 row of its blocks' scales for each output."""
+    """Decode the weight's block scales, into a float32 row for each output."""
     block, _, out, pitch = _begin(f)
     source, grid = block.block_scales, scales.Grid(block.grid)
     stride, step = grid.row.stride, grid.column.stride
@@ -155,9 +149,7 @@ def decode_scales(f: Function, target: Target, fmt: Format) -> None:
 
 
 @routine
-def fold_scales(
-    f: Function, target: Target, instruction: Instruction, fmt: Format, is_weight: bool
-) -> None:
+def fold(f: Function, target: Target, instruction: Instruction, fmt: Format, is_b: bool) -> None:
     """Multiply the staged values by their scales, in place. `out` holds one line's scales."""
     block, _, out, _ = _begin(f)
     (row, rows, k, kc), origin, grid = block.extent, block.scales, scales.Grid(block.grid)
@@ -165,8 +157,8 @@ def fold_scales(
     globals, chunk = _globals(block, stages_globals(operands)), width * operands.itemsize
     # A line is a row of `a`, or one value of K in all the weight's panels.
     axes = [(grid.row, row, rows), (grid.column, k, kc)]
-    (across, line0, lines), (along, start, count) = reversed(axes) if is_weight else axes
-    line_step, chunk_step = (chunk, block.stride * width) if is_weight else (block.stride, chunk)
+    (across, line0, lines), (along, start, count) = reversed(axes) if is_b else axes
+    line_step, chunk_step = (chunk, block.stride * width) if is_b else (block.stride, chunk)
     with f.loop(0, lines) as i:
         line = origin + across.offset(line0 + i)
         scales.spread(target, fmt, line, along, globals, start, count, out)

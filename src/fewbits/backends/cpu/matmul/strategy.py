@@ -24,13 +24,15 @@ class Stage(NamedTuple):
 
     routine: Routine
     size: float = 0  # bytes for each value in a line
-    k_per_line: int = 0  # of lines that run across the rows. With 0, each row is a line.
-    pitch_name: str = ""  # the field of `Pitches` that tells the microkernel of them
+    k_per_line: int = 0  # with 0 each row is a line; otherwise lines run across the rows
+    pitch_name: str = ""  # the field of `Pitches` that gives the microkernel their pitch
     padding: int = 64  # for vectors that overrun, and to keep lines out of each other's cache sets
-    once: bool = False
+    once: bool = False  # whether the lines for the first kc serve for all of K
 
 
 class Strategy:
+    """A microkernel's routines, by (mr, nr), and the stages of each operand in order."""
+
     def __init__(self, kernel: Microkernel, a: OperandForm) -> None:
         self.kernel, self.a, b = kernel, a, kernel.weight
         self.tiles = {tile: kernel.routine(*tile) for tile in kernel.tiles()}
@@ -49,10 +51,10 @@ class Strategy:
     def _a_stages(self) -> Iterator[Stage]:
         target, instruction, a = self.kernel.target, self.kernel.instruction, self.a
         if a.sub_byte:
-            yield Stage(stages.unpack(target, a.dtype.bits, a.panels, a.flipped), 1, a.flipped)
+            yield Stage(stages.unpack(target, a.dtype.bits, a.panels, a.flipped), 1, int(a.flipped))
         if not a.runs_along_k:
-            source = (a.dtype.itemsize, None if a.sub_byte else a.panels, a.flipped)
-            yield Stage(stages.reorder_rows(target, *source), a.dtype.itemsize)
+            size, source = a.dtype.itemsize, (None if a.sub_byte else a.panels, a.flipped)
+            yield Stage(stages.reorder_codes(target, 8 * size, None, *source), size)
         decode = stages.decode_rows(target, a.dtype, instruction)
         yield Stage(decode, instruction.operands.itemsize, pitch_name="a")
 
@@ -60,7 +62,7 @@ class Strategy:
         kernel, b = self.kernel, self.kernel.weight
         target, decoder, operands = kernel.target, kernel.decoder, kernel.instruction.operands
         if unpacks := b.sub_byte and decoder.bits == 8:
-            yield Stage(stages.unpack(target, b.dtype.bits, b.panels, b.flipped), 1, b.flipped)
+            yield Stage(stages.unpack(target, b.dtype.bits, b.panels, b.flipped), 1, int(b.flipped))
         if decoder.scale and not kernel.reads_panels:
             yield Stage(stages.decode_scales(target, decoder.scale), 4 / b.block, 0, "block_scales")
         elif decoder.scale and not kernel.in_place:
@@ -68,7 +70,7 @@ class Strategy:
             yield Stage(stages.reorder_scales(target, size), size, b.block, "block_scales")
         if not kernel.in_place:
             source = (None if unpacks else b.panels, b.flipped)
-            reorder = stages.reorder_panels(target, decoder.panels, decoder.bits, *source)
+            reorder = stages.reorder_codes(target, decoder.bits, decoder.panels, *source)
             yield Stage(reorder, decoder.bits / 8, padding=0)
         if kernel.decodes_ahead and b.dtype != operands:
             yield Stage(stages.decode_panels(target, decoder), operands.itemsize, padding=0)
@@ -76,7 +78,7 @@ class Strategy:
     def _scale_stages(self, x: OperandForm, scaling: Scaling, is_weight: bool) -> Iterator[Stage]:
         target, instruction = self.kernel.target, self.kernel.instruction
         if x.scale and scaling is Scaling.STAGED:
-            fold = stages.fold_scales(target, instruction, x.scale, is_weight)
+            fold = stages.fold(target, instruction, x.scale, is_weight)
             yield Stage(fold, 4, WHOLE if is_weight else 0)
         fmt = x.scale if scaling is Scaling.SEGMENT_SUMS else None
         routine = stages.segment_scales(target, instruction.operands, fmt)
