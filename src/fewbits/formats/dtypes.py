@@ -304,6 +304,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(dtype.name)
 
 
+@cache
 def holds(wide: Format, narrow: DType) -> bool:
     """Whether every finite value of `narrow` is a value of `wide`."""
     if isinstance(narrow, Integer):

@@ -19,6 +19,7 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from fewbits.arrays.buffers import Spec
 from fewbits.arrays.devices import Device, Gpu
+from fewbits.caching import cached_property
 from fewbits.errors import NoKernelError, PerformanceWarning, warn
 from fewbits.formats.float_mode import keeping_subnormals
 from fewbits.plan.launches import Commands, Plan
@@ -55,7 +56,7 @@ class Kernel(Generic[Call]):
     summarize: Callable[[Call, Device], str]
     is_foreign: Callable[[Device], bool] = lambda _: False  # for another architecture: not listed
 
-    @property
+    @cached_property
     def on_gpu(self) -> bool:
         return selects(GPU, self.name)
 

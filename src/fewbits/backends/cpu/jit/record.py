@@ -57,7 +57,7 @@ class Record:
     @classmethod
     def pack(cls, **values: float | bytes) -> bytes:
         assert values.keys() == cls._members.keys(), values.keys() ^ cls._members.keys()
-        return cls.layout.pack(*(values[name] for name in cls._members))
+        return cls.layout.pack(*[values[name] for name in cls._members])
 
     @classmethod
     def template(cls, **values: float | bytes | str | Block | Address | Callee | None) -> Block:

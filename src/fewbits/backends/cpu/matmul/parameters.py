@@ -1,0 +1,118 @@
+"""Fitting a strategy to one shape: the block sizes, the tasks, and the bytes that each reads."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import replace
+
+from fewbits.arrays.operands import Operand
+from fewbits.backends.cpu.jit.compiler import Target
+from fewbits.backends.cpu.jit.pool import threads_for
+from fewbits.backends.cpu.launch import CpuLaunch, launch
+from fewbits.backends.cpu.matmul import driver
+from fewbits.backends.cpu.matmul.epilogue import epilogue
+from fewbits.backends.cpu.matmul.loops import Pitches
+from fewbits.backends.cpu.matmul.stages import ROW_STEP
+from fewbits.backends.cpu.matmul.strategy import Strategy, choose
+from fewbits.backends.cpu.memory import strides_of
+from fewbits.backends.cpu.scales import grid_of
+from fewbits.backends.cpu.tiling import Tiling
+from fewbits.formats.packing import round_up
+from fewbits.formats.schemes import WHOLE
+from fewbits.plan.blocks import Block
+from fewbits.plan.calls import Matmul
+
+_NO_GRID = grid_of((0, 0), (WHOLE, WHOLE))
+_SLACK = 512  # bytes after each region of scratch, for vectors that run past its end
+
+
+def launch_of(call: Matmul, target: Target, arguments: Block) -> CpuLaunch:
+    strategy, mr, nr, candidates = choose(call, target)
+    (*batch, m, n), k, a, b = call.out.shape, call.a.codes.shape[-1], call.a, call.b
+    per_weight = 0.03 * strategy.kernel.decoder.bits / 8 + 5 * m / target.vector_bits
+    nanoseconds = math.prod(batch) * (n * k * per_weight + 0.1 * m * (n + k) + 150)
+    mc, nc, kc = strategy.kernel.block_sizes(one_tile=m <= mr)
+    threads = -(-threads_for(nanoseconds) // math.prod(batch))
+    mc, nc = _task_shape((m, n), (mr, nr), (mc, nc), threads)
+    segment, kc = min(strategy.segment, kc), min(kc, round_up(k, ROW_STEP))
+    # Rows that need no reordering are staged a tile at a time, unless that is too little work.
+    slab = mr if strategy.a.runs_along_k and (k > 64 or n > 256) else round_up(48, mr)
+    totals = round_up(nc * call.accumulator.itemsize, 64) + 64
+    stages, pitches, scratch = _lay_out(strategy, slab, nc, kc, start=mc * totals)
+    pitches.setdefault("block_scales", b.scales.grid.strides[-1] if b.scales else 0)
+    activation = call.activation and call.activation.without_constants()
+    constants = call.activation.constants if call.activation else []
+    bias_dtype = call.bias.dtype if call.bias else None
+    finish = epilogue(target, call.accumulator, bias_dtype, activation, call.out.dtype)
+    parameters = driver.MatmulParameters.template(
+        a=_operand(a, len(strategy.a_stages)),
+        b=_operand(b, len(strategy.b_stages)),
+        bias=strides_of(call.bias.strides if call.bias else (0, 0)),
+        out=strides_of(call.out.strides),
+        pitches=Pitches.pack(
+            segment=segment,
+            source_size=kc * a.codes.dtype.itemsize if strategy.a.runs_along_k else 0,
+            source=a.codes.strides[-2],
+            totals=totals,
+            block=b.scales.block[-1] if b.scales else WHOLE,
+            mr=mr,
+            **pitches,
+        ),
+        k=k,
+        kc=kc,
+        slab=slab,
+        microkernel=strategy.tiles[mr, nr],
+        epilogue=finish,
+        constants=len(constants),
+    )
+    a_grid, b_grid = a.scales and a.scales.grid, b.scales and b.scales.grid
+    arrays, nowhere = (a.codes, a_grid, b.codes, b_grid, call.bias, call.out), (0,) * len(batch)
+    tiling = Tiling(call.out.shape, (mc, nc), [x.strides if x else nowhere for x in arrays])
+    parameters += (*stages, struct.pack(f"={len(constants)}Q", *constants), tiling.pack())
+    own = launch(driver.matmul(target), tiling.tasks, arguments, parameters, nanoseconds, scratch)
+    return replace(own, compile_too=tuple(each for other in candidates for each in other.routines))
+
+
+def _lay_out(
+    strategy: Strategy, slab: int, nc: int, kc: int, start: int
+) -> tuple[Block, dict[str, int], int]:
+    """Give each stage room in scratch. Return their records, their named pitches and the end."""
+    records: Block = ()
+    pitches, end = {}, start + _SLACK
+    for rows, stages in ((slab, strategy.a_stages), (nc, strategy.b_stages)):
+        for routine, size, k_per_line, pitch_name, padding, once in stages:
+            lines, length = (-(-kc // k_per_line), rows) if k_per_line else (rows, kc)
+            pitch = round_up(math.ceil(length * size), 64) + padding
+            records += driver.StageParameters.template(
+                routine=routine, once=once, out=end, pitch=pitch
+            )
+            end += lines * pitch + _SLACK
+            if pitch_name:
+                pitches[pitch_name] = pitch
+    return records, pitches, end
+
+
+def _operand(x: Operand, stages: int) -> bytes:
+    strides = x.codes.strides
+    if x.panels:  # the bytes that each output takes, and each value of K in a panel
+        size, length = x.codes.dtype.itemsize, round_up(x.stored.shape[-1], x.panels.multiple)
+        strides = (length * size, x.panels.width * size)
+    return driver.OperandParameters.pack(
+        strides=strides_of(strides),
+        bits=x.codes.dtype.bits if x.sub_byte else 8,
+        grid=grid_of(x.scales.grid.strides, x.scales.block) if x.scales else _NO_GRID,
+        stages=stages,
+    )
+
+
+def _task_shape(
+    extent: tuple[int, int], tile: tuple[int, int], most: tuple[int, int], threads: int
+) -> tuple[int, int]:
+    """(mc, nc): equal tasks of whole tiles, as large as may be while every thread has its share."""
+    tiles = [-(-extent[i] // tile[i]) for i in (0, 1)]
+    cuts = [-(-tiles[i] // max(1, most[i] // tile[i])) for i in (0, 1)]
+    while cuts[0] * cuts[1] % threads and cuts[0] * cuts[1] < 8 * threads and cuts != tiles:
+        longer = extent[0] / cuts[0] > extent[1] / cuts[1]
+        cuts[0 if cuts[1] == tiles[1] or (longer and cuts[0] < tiles[0]) else 1] += 1
+    return -(-tiles[0] // cuts[0]) * tile[0], -(-tiles[1] // cuts[1]) * tile[1]
