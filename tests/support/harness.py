@@ -10,6 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import forkserver
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
@@ -41,15 +42,22 @@ def peak_memory():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def run_python(code, env=None, timeout=240):
-    """The output of a script in a fresh interpreter, which must succeed."""
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, **(env or {})},
-        cwd=Path(__file__).parent,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+def run_python(code, env=None, timeout=240, fork=sys.platform == "linux"):
+    """The output of a script, which must succeed, in a process that has yet to import fewbits.
+
+    With `fork`, NumPy and ml_dtypes are imported already, and scripts run one at a time.
+    """
+    code, env = textwrap.dedent(code), {**os.environ, **(env or {})}
+    if fork:
+        done = forkserver.run(code, env, timeout)
+    else:
+        done = subprocess.run(
+            [sys.executable, "-c", code],
+            env=env,
+            cwd=Path(__file__).parent,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -215,10 +215,9 @@ def test_a_caller_that_flushes_to_zero_keeps_its_mode_and_our_bits(backend):
 
 
 def test_processes_race_to_fill_one_cache(tmp_path):
+    settings = {"FEWBITS_CACHE_DIR": str(tmp_path)}
     with ThreadPoolExecutor(4) as executor:
-        list(
-            executor.map(lambda _: run_python(CAST, {"FEWBITS_CACHE_DIR": str(tmp_path)}), range(4))
-        )
+        list(executor.map(lambda _: run_python(CAST, settings, fork=False), range(4)))
     assert {(file.suffix, file.stat().st_mode & 0o077) for file in tmp_path.iterdir()} == {
         (".o", 0)
     }
@@ -235,7 +234,8 @@ def test_another_cpu_or_version_shares_no_kernel(tmp_path):
 
 def test_a_full_disk_leaves_nothing_behind(tmp_path):
     limit = "\n    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
-    run_python(limit + CAST, {"FEWBITS_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"})
+    settings = {"FEWBITS_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    run_python(limit + CAST, settings, fork=False)
     assert not list(tmp_path.iterdir())
 
 

@@ -32,7 +32,7 @@ def compilations(folder):
 
 
 def test_importing_loads_nothing_heavy():
-    modules = run_python("import sys, fewbits; print(*sys.modules)").split()
+    modules = run_python("import sys, fewbits; print(*sys.modules)", fork=False).split()
     assert not {"torch", "jax", "llvmlite", "triton", "typer", "huggingface_hub"} & set(modules)
 
 
