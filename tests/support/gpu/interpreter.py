@@ -36,12 +36,22 @@ _OPTIONS = dataclasses.replace(
     inner.interpreter_builder.options, sanitize_overflow=False, supported_fp8_dtypes=tuple(FLOATS)
 )
 _find_dtype, _dtypes = inner._get_np_dtype, {}
+_new_block_type, _block_types = tl.block_type.__init__, {}
 
 
 def _numpy_dtype(kind):
     if (name := kind.scalar.name) not in _dtypes:
         _dtypes[name] = _find_dtype(kind)
     return _dtypes[name]
+
+
+def _block_type(self, element, shape):
+    """Triton builds and checks a type for every operand, which takes a third of its time."""
+    key = element.name, *(getattr(size, "value", size) for size in shape)
+    if key not in _block_types:
+        _new_block_type(self, element, shape)
+        _block_types[key] = dict(vars(self))
+    vars(self).update(_block_types[key])
 
 
 def _convert(x, source, target, rounding):
@@ -101,6 +111,7 @@ def _interpreting(allocations):
         patch.setattr(Builder, "create_fma", _fma)
         patch.setattr(inner.interpreter_builder, "options", _OPTIONS)
         patch.setattr(inner, "_get_np_dtype", _numpy_dtype)
+        patch.setattr(tl.block_type, "__init__", _block_type)
         for name, at in {
             "masked_load": (0, 1),
             "masked_store": (0, 2),
