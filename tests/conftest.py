@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 
@@ -6,6 +7,7 @@ import hypothesis
 import machines
 import numpy as np
 import pytest
+import sweeps
 
 import fewbits as fb
 from fewbits.cli import main
@@ -15,7 +17,9 @@ if "FEWBITS_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fewbits-tests-")
     os.environ["FEWBITS_CACHE_DIR"] = _cache.name
 os.environ.pop("FEWBITS_ISA", None)
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # other tests are running on the same cores
+# Other tests are running on the same cores, so no thread should spin. Workers inherit these.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["FEWBITS_CACHE_DIR"], "triton"))
 
 hypothesis.settings.register_profile(
@@ -35,6 +39,22 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.import_plugin("places")
+    sweeps.register(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported lives until exit, so the garbage collector is spared searching it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report leaks at exit
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,6 +65,7 @@ def pytest_collection_modifyitems(items):
             str, getattr(getattr(item, "callspec", None), "params", {}).values()
         ):
             item.add_marker("slow")
+    sweeps.mark_the_slow(items)
 
 
 def pytest_report_header():

@@ -16,6 +16,7 @@ import fewbits as fb
 import fewbits.torch as fbt
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(backend, name):
     CASES[name].check(lambda x: x, lambda x: x)
@@ -43,6 +44,7 @@ def test_the_error_is_at_most_twice_torchs(dtype):
     ).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("queries", "width"), [(1, 133), (3, 128), (70, 133)])
 @pytest.mark.parametrize(
     "kind", ["e4m3fn", "e5m2", "fp8", "fp8-tensor", "fp8-block", "mxfp6", "nvfp4"]
@@ -58,6 +60,7 @@ def test_narrow_keys_and_values(backend, queries, width, kind):
     np.testing.assert_allclose(fb.attention(q, k, v), exact(q, *wide), atol=3e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("queries", [2, 40])
 @pytest.mark.parametrize("keys", [40, 2100])
 def test_what_is_hidden_never_arrives(backend, queries, keys):

@@ -47,6 +47,7 @@ def test_what_is_hidden_never_arrives(moves, dtype):
     Case((1, 18, 8), (1, 20, 8), dtype=dtype).check_hiding(*moves)
 
 
+@pytest.mark.sweep
 @on("sm_90", "cupy sm_80")
 @pytest.mark.parametrize(
     ("scheme", "keys"), [("fp8", 2100), ("fp8-tensor", 70), ("nvfp4", 70), ("mxfp6", 40)]

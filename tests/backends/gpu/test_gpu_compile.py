@@ -28,8 +28,15 @@ MATRIX = {
     "gfx1100": (r"v_wmma\w*f16", None),
     "gfx1201": (r"v_wmma\w*f16", r"v_wmma\w*fp8_fp8"),
 }
-THOROUGH, ALSO_QUICK = ("sm_75", "sm_90", "gfx942"), ("sm_80", "sm_89", "sm_100", "gfx90a")
-MARKS = dict.fromkeys(THOROUGH, pytest.mark.every_triton) | dict.fromkeys(ALSO_QUICK, ())
+THOROUGH = ("sm_75", "sm_90", "gfx942")
+# A kernel takes about a second, so `make test` has one target of each family.
+CASES = [
+    pytest.param("sm_75", False, marks=pytest.mark.every_triton),
+    pytest.param("sm_90", True),
+    pytest.param("gfx942", False),
+    *(pytest.param(t, True, marks=[pytest.mark.slow, pytest.mark.every_triton]) for t in THOROUGH),
+    *(pytest.param(t, False, marks=pytest.mark.slow) for t in support.TARGETS if t not in THOROUGH),
+]
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -119,13 +126,11 @@ def check_arithmetic(name, target, kernel):
         assert re.search(r"math\.fma|arith\.addf", loop)
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(t, marks=MARKS.get(t, pytest.mark.slow)) for t in support.TARGETS]
-)
-def test_every_admitted_kernel_compiles(target, tmp_path):
+@pytest.mark.parametrize(("target", "thorough"), CASES)
+def test_every_admitted_kernel_compiles(target, thorough, tmp_path):
     programs = {}
     with simulated.machine_with(target, run=lambda *_: None) as machine:
-        for function, *arguments in calls(thorough=target in THOROUGH):
+        for function, *arguments in calls(thorough):
             name, machine.launches = fb.explain(function, *arguments).kernel, []
             function(*arguments)
             programs |= {

@@ -33,6 +33,7 @@ def wild(rng, *shape, dtype=np.float32):
 
 
 # The first has every conversion in hardware, and the second has none.
+@pytest.mark.sweep
 @on("sm_90", "gfx942")
 @pytest.mark.parametrize(
     "operation", ["cast", "round_to", "full", "quantize", "dequantize", "pack"]
@@ -91,6 +92,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.every_triton
 @on("sm_90", "cupy sm_75", "sm_61")
 @pytest.mark.parametrize("view", VIEWS)

@@ -5,6 +5,7 @@ import pytest
 from places import on
 
 
+@pytest.mark.sweep
 @on("sm_90", "cupy sm_75", "gfx942", "sm_61")
 @pytest.mark.parametrize("first", range(0, 12, 6))
 def test_random_calls(gpu, first):

@@ -8,6 +8,7 @@ from places import assert_same, on
 import fewbits as fb
 
 
+@pytest.mark.quick("sm_90-NC1HWC0_C04", "sm_90-VNNI", "cupy sm_75-FRACTAL_NZ")
 @on("sm_90", "cupy sm_75")
 @pytest.mark.parametrize("name", ["NC1HWC0_C04", "FRACTAL_NZ", "VNNI", "SCALE_128x4"])
 def test_to_a_layout_and_back(gpu, name, rng):

@@ -47,6 +47,9 @@ def assert_exact(gpu, kernel, a, b, flip_a=False, flip_b=True, pack=False):
     np.testing.assert_array_equal(gpu.get(got), a @ b)
 
 
+@pytest.mark.quick(
+    "sm_90-one row of bfloat16", "sm_90-many rows of float16", "sm_90-bias", "sm_75-bias"
+)
 @on("sm_90", "sm_75")
 @pytest.mark.parametrize(
     "rows",
@@ -73,6 +76,7 @@ def test_the_samples_of_check(gpu, rows, monkeypatch):
 WEIGHTS = [*SCHEMES, "e4m3fn", fb.Scheme("e5m2", (3, 7), "e8m0"), fb.Scheme("e2m1", (2, 48))]
 
 
+@pytest.mark.sweep
 @on("sm_80")
 @pytest.mark.parametrize("weight", WEIGHTS, ids=str)
 @pytest.mark.parametrize(("kernel", "rows"), [("gpu.rows", 3), ("gpu.half", 17), ("gpu.fma", 5)])
@@ -83,6 +87,7 @@ def test_small_integers_are_exact(gpu, rng, kernel, rows, weight):
     assert_exact(gpu, kernel, exact(rng, (rows, 64), "bf16"), exact(rng, (9, 64), weight))
 
 
+@pytest.mark.sweep
 @on("sm_80")
 @pytest.mark.parametrize("weight", ["fp8", "mxfp4", "mxfp6", "fp16"])
 @pytest.mark.parametrize(("kernel", "rows"), [("gpu.rows", 1), ("gpu.half", 70), ("gpu.fma", 5)])
@@ -96,6 +101,7 @@ def test_transposes_and_batches(gpu, rng, kernel, rows, weight):
     assert_exact(gpu, kernel, exact(rng, (9, 32), weight), exact(rng, (rows, 32), kind))
 
 
+@pytest.mark.sweep
 @on("sm_75", "sm_90")
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp6"])
 def test_codes_packed_across_a_few_rows(gpu, rng, scheme):
@@ -106,6 +112,7 @@ def test_codes_packed_across_a_few_rows(gpu, rng, scheme):
         )
 
 
+@pytest.mark.sweep
 @pytest.mark.every_triton
 @on("sm_89", "gfx942")
 @pytest.mark.parametrize(
@@ -117,6 +124,7 @@ def test_fp8_tensor_cores(gpu, rng, a, b):
     assert_exact(gpu, "gpu.fp8", exact(rng, (70, 300), a), exact(rng, (133, 300), b))
 
 
+@pytest.mark.sweep
 @on("sm_90", "gfx942", "sm_80")
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("element", ["e4m3fn", "e5m2", "e4m3fnuz"])
@@ -129,6 +137,7 @@ def test_every_fp8_code_reaches_the_sum(gpu, rows, element):
     np.testing.assert_array_equal(got, np.tile(values_of(weight)[:, 5], (rows, 1)))
 
 
+@pytest.mark.sweep
 @pytest.mark.every_triton
 @on("sm_75", "cupy sm_70")
 @pytest.mark.parametrize(
@@ -151,6 +160,7 @@ def test_panels_narrow_nothing(gpu):
         np.testing.assert_array_equal(gpu.get(got), x.astype(float) @ values_of(q).T)
 
 
+@pytest.mark.sweep
 @on("sm_90", "sm_75", "sm_61")
 @pytest.mark.parametrize("rows", [1, 12])
 def test_the_epilogue(gpu, rng, rows):

@@ -27,6 +27,7 @@ def test_momentum_sgd_update(gpu, name, wide, rng):
         assert_same(gpu.get(got), wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.every_triton
 @on("sm_90", "cupy gfx942")
 @pytest.mark.parametrize("kernel", ["gpu", "cpu"])

@@ -49,6 +49,7 @@ def exponent_by_hand(peak, fi, rule):
     }[rule]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", ["floor", "ceil", "rceil", "even"])
 @pytest.mark.parametrize("scheme", MX)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
@@ -127,6 +128,7 @@ def test_the_order_of_bits(backend):
     assert six.data.shape == (4,)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scheme", [*MX, "nvfp4", *GENERAL], ids=str)
 @pytest.mark.parametrize("backend_name", ["generic", "avx2", "avx512"])
 def test_any_shape_agrees_with_the_reference(backend_name, rng, scheme):
@@ -157,6 +159,7 @@ def test_zero_tiny_and_huge_blocks_stay_finite(backend, scheme):
         assert values[0, 0] >= 0.5 * size or size < 1
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("scale", [None, 1])
 @pytest.mark.parametrize("scheme", [*MX, "nvfp4"])

@@ -34,6 +34,7 @@ def test_stochastic_rounding_follows_the_logical_index(backend, x):
     assert_same(out.ravel(), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", ["float32", "float64", "bfloat16", "int64"])
 @pytest.mark.parametrize(
     "name", ["float32", "float16", "e4m3fn", "e5m2fnuz", "e2m1", "e8m0", "int8"]

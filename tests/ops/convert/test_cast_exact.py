@@ -19,6 +19,7 @@ def overflow_rules(name):
     return (True, False) if INFOS[name].num_nans else (False,)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("carrier", [np.float32, np.float64])
 @pytest.mark.parametrize("name", [name for name in GFLOATS if name != "float64"])
 def test_every_midpoint_and_its_neighbours(backend, name, carrier):
@@ -30,6 +31,7 @@ def test_every_midpoint_and_its_neighbours(backend, name, carrier):
             assert_same(actual, oracles.rounded(INFOS[name], x, mode, saturate), x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", NARROW)
 def test_every_code_to_every_format(backend, source):
     """A kernel is a decoder and an encoder, so beyond 16 bits the modes take turns."""
@@ -39,6 +41,7 @@ def test_every_code_to_every_format(backend, source):
             assert_same(fb.cast(x, name, rounding=mode), oracles.rounded(INFOS[name], x, mode), x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", ["float64", "float32", *NARROW])
 def test_e8m0_follows_ml_dtypes(backend, source):
     if source in NARROW:
@@ -92,6 +95,7 @@ def awkward_integers(dtype):
     return np.array(sorted(v for v in values if limits.min <= v <= limits.max), dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", ["int64", "uint64", "int32"])
 @pytest.mark.parametrize("name", ["float64", "float32", "bfloat16", "float8_e5m2"])
 def test_integers_round_once(backend, source, name):
@@ -104,6 +108,7 @@ def test_integers_round_once(backend, source, name):
         assert_same(fb.cast(x, name, rounding=mode), np.clip(expected, -fi.max, fi.max), x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", ["int8", "uint16", "int64"])
 def test_small_integers_to_every_format(backend, source):
     x = np.arange(-300, 300).astype(source)
@@ -117,6 +122,7 @@ def test_booleans_are_zero_and_one(backend):
     assert fb.cast(x, "e2m1").tolist() == fb.cast(x, "int16").tolist() == [0, 1, 1, 1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", INTEGERS)
 @pytest.mark.parametrize("carrier", [np.float32, np.float64])
 def test_floats_to_integers(backend, name, carrier):
@@ -134,6 +140,7 @@ def test_floats_to_integers(backend, name, carrier):
     assert fb.cast(specials, name).tolist() == [0, limits.max, limits.min]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", INTEGERS)
 def test_integers_clamp(backend, source):
     x = awkward_integers(source)
@@ -144,6 +151,7 @@ def test_integers_clamp(backend, source):
         ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("exponent", "mantissa", "bias", "specials", "signed"),
     [
@@ -176,6 +184,7 @@ def test_round_to_user_formats(backend, exponent, mantissa, bias, specials, sign
             assert_same(actual, stored, x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NARROW)
 def test_round_to_is_a_cast_there_and_back(backend, name):
     x = every_code("bfloat16").astype(np.float32)

@@ -19,6 +19,7 @@ def any_bits(rng, shape, dtype):
     return rng.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MAPS)
 def test_every_layout_is_its_index_map(backend, name, rng):
     number, shape, _ = MAPS[name]
@@ -68,6 +69,7 @@ def test_low_ranks_and_empty_arrays(backend, name, shape, wanted, rng):
     np.testing.assert_array_equal(fb.from_layout(b), x, strict=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*has no NaN")
 @pytest.mark.parametrize("dtype", [*FLOATS, "int8", "int64"])
 def test_a_cast_in_the_same_pass(dtype, rng):

@@ -30,6 +30,7 @@ def by_hand(x, scheme):
     return scales, codes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scheme", [*SCHEMES, *CUSTOM], ids=str)
 @pytest.mark.parametrize("shape", [(160, 224), (1, 1), (3, 70001), (300, 3)])
 def test_scales_and_codes(backend, rng, scheme, shape):
@@ -44,6 +45,7 @@ def test_scales_and_codes(backend, rng, scheme, shape):
     assert_same(fb.dequantize(adopted, "bf16"), dequantized(q).astype("bfloat16"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp6", "nvfp4"])
 @given(x=views())
 def test_any_view_is_as_its_contiguous_copy(backend, scheme, x):

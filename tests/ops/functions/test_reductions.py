@@ -42,6 +42,7 @@ def test_each_over_any_axes(rng, name):
 SHAPES = [(3, 9000), (9000, 3), (2, 300001), (300, 2100), (40000, 17), (2, 70, 3, 600), (1, 1)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_way_of_cutting_the_work(backend, rng, shape):
     whole = rng.integers(-4, 5, shape).astype("float8_e4m3fn")
@@ -100,6 +101,7 @@ def test_result_types():
         assert (fb.max(x).dtype, fb.max(x), fb.sum(x), fb.any(x).dtype) == (x.dtype, 1, 3, bool)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["uint64", "int64", "uint32", "int8", "float64"])
 def test_extremes_of_wide_types(backend, rng, dtype):
     x = rng.integers(0, 2**64, (3, 50), np.uint64).astype(dtype)
@@ -138,6 +140,7 @@ def test_nothing_to_reduce(backend):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("axis", [-1, 0])
 def test_softmax_and_its_kin(backend, rng, axis):
     x = (30 * rng.standard_normal((40, 45))).astype(np.float16)

@@ -52,6 +52,7 @@ def ulps(got, exact):
     return np.where(same, 0, np.nan_to_num(abs(got - exact) / np.spacing(abs(near)), nan=np.inf))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_16_bit_input_is_correctly_rounded(backend, dtype):
     x = every_code(dtype)
@@ -60,6 +61,7 @@ def test_every_16_bit_input_is_correctly_rounded(backend, dtype):
         assert_same(getattr(fb, name)(x), functions.correctly_rounded(name, dtype), x)
 
 
+@pytest.mark.quick("float8_e4m3fn", "float4_e2m1fn")
 @pytest.mark.parametrize("dtype", [name for name in oracles.NARROW[2:] if name != oracles.E8M0])
 def test_every_narrower_input_is_correctly_rounded(dtype):
     x = every_code(dtype)
@@ -131,6 +133,7 @@ def test_functions_of_two_floats(backend, rng):
         assert_same(got, wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
 def test_arithmetic_on_every_pair_of_codes(backend, dtype):
     a, b, fi = every_code(dtype)[:, None], every_code(dtype), oracles.INFOS[dtype]
@@ -153,6 +156,7 @@ def test_neighbours(dtype):
     assert (wide(fb.spacing(fb.negative(positive[1:-1]))) == -np.diff(wide(positive))[1:]).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
 def test_integers_behave_as_in_numpy(backend, rng, dtype):
     limits = np.iinfo(dtype)
@@ -325,6 +329,7 @@ def test_every_entry_is_public_and_pickles():
     assert not {"sum", "max", "abs", "all"} & set(fb.__all__)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("channels", "dtype"), [(3, "int8"), (5, "float32"), (6, "float16")])
 def test_a_few_channels_are_moved_to_either_end(backend, channels, dtype, rng):
     for shape in ((2, channels, 11_003), (2, 11_003, channels)):
@@ -366,6 +371,7 @@ def test_a_nan_in_the_last_of_many_short_rows_is_reported():
         fb.add(x, x[0], dtype="e2m1")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(259, 301), (3, 30_000), (30_000, 3), (5, 130, 131)])
 def test_large_transposed_operands(backend, shape, rng):
     x = guarded(rng.integers(-9, 9, shape[::-1]).astype("float16")).T

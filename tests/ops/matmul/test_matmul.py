@@ -38,6 +38,7 @@ def assert_within_bound(actual, a, b, epsilon=2.0**-24):
     assert (error <= bound).all(), (error / bound).max()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [*FLOATS, *SCHEMES])
 def test_every_weight_format(matmul_backend, rng, kind):
     weight = make(rng, (70, 300), kind)
@@ -48,12 +49,14 @@ def test_every_weight_format(matmul_backend, rng, kind):
         assert_within_bound(y, values(x), values(weight).T, 2.0 ** (-53 if precise else -24))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [*FLOATS, *SCHEMES, "int8", "int32", "bool"])
 def test_every_activation_format(matmul_backend, rng, kind):
     x, weight = make(rng, (7, 300), kind), make(rng, (70, 300), "fp8-block")
     assert_within_bound(fb.linear(x, weight, out_dtype="float32"), values(x), values(weight).T)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     [name for name in NARROW if name.startswith("float8")] + ["float6_e2m3fn", "float4_e2m1fn"],
@@ -71,6 +74,7 @@ def test_every_code_is_decoded_exactly(matmul_backend, name):
                 assert_same(fb.linear(x, w, out_dtype="float32")[-1], wide(usable) + 0.0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("element", ["e2m1", "e2m3", "e3m2", "e4m3fn"])
 @pytest.mark.parametrize("scale", ["e8m0", "e4m3fn"])
 def test_every_code_times_every_scale(matmul_backend, element, scale):
@@ -88,6 +92,7 @@ def test_every_code_times_every_scale(matmul_backend, element, scale):
             assert_same(y[:16].T + 0, dequantized(q) + 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["mxfp8", "mxfp6", "nvfp4"])
 def test_block_scales_in_every_orientation(matmul_backend, rng, kind):
     flips = itertools.product([False, True], repeat=2)
@@ -140,9 +145,12 @@ def problems(draw):
     return operands
 
 
-@settings(max_examples=400)
-@given(problem=problems())
-def test_small_integers_are_exact_in_any_arrangement(matmul_backend, problem):
+@pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.slow)])
+def test_small_integers_are_exact_in_any_arrangement(matmul_backend, examples):
+    settings(max_examples=examples)(given(problems())(assert_exact))()
+
+
+def assert_exact(problem):
     (_, _, flip_a, left), (_, _, flip_b, right) = problem
     a, b = (fb.pack(x) if packed else x for x, packed, _, _ in problem)
     expected = left @ right
@@ -152,6 +160,7 @@ def test_small_integers_are_exact_in_any_arrangement(matmul_backend, problem):
     assert np.array_equal(out, expected * 0.5 + bias)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["float16", "float64", "float8_e5m2"])
 @pytest.mark.parametrize(("flip_a", "flip_b"), list(itertools.product([False, True], repeat=2)))
 def test_larger_than_every_block(matmul_backend, rng, kind, flip_a, flip_b):
@@ -189,6 +198,7 @@ def test_unlike_scaling_recipes_meet(matmul_backend, rng, blocks):
         assert_within_bound(y, values(rows), values(weight).T)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("x_kind", ["bfloat16", "float32"])
 @pytest.mark.parametrize("kind", ["fp8", *SCHEMES[2:], "bfloat16", "float16", "float4_e2m1fn"])
 def test_a_row_gives_the_same_bits_in_any_batch(tier, rng, threads, kind, x_kind):
@@ -220,6 +230,7 @@ def test_threads_change_nothing(tier, rng, threads, m):
     assert len(results) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["fp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("power", [-100, -20, 9, 60, 110])
 def test_activations_of_any_magnitude(matmul_backend, rng, power, kind):

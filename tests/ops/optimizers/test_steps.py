@@ -55,6 +55,7 @@ def test_a_worked_example_at_any_length(backend, nesterov, wide, wanted):
         assert [set(x.view(np.uint16).tolist()) for x in (g, m, p)] == [{code} for code in wanted]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("wide", BOTH)
 def test_every_rounding_of_the_table(backend, name, wide, rng):
@@ -102,6 +103,7 @@ def take_step(kind, arrays, update, **options):
     return fb.adamw_step(p, g, m, v, max_exp_avg_sq=peak, maximize=True, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "name", "update"),
     [
