@@ -3,27 +3,45 @@ VENV ?= .venv
 PYTHONS ?= python3.11 python3.12 python3.13
 SEEDS ?= cpu 0 3000
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-# pip is spared compiling every module, so Python must keep those that it imports.
+# The installer is spared compiling every module, so Python must keep those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST_TRITON := $(VENV)/triton-3.6.0
+
+# uv installs the tests' packages in a quarter of pip's time. It reads none of pip's settings, so
+# those that say where packages are, such as a CPU build of torch, are handed on.
+from_pip = $(shell $(BIN)/python -m pip config list | \
+	sed -nE "s/^[^=]*\.$(1)='(.+)'/\1/p" | sed 's/\\n/ /g' | head -n 1)
+UV_INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --prerelease disallow \
+	$(foreach key,index-url find-links constraint,$(addprefix --$(key)=,$(call from_pip,$(key))))
 
 ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
 	matmul/test_matmul optimizers/test_steps test_fuzz
 
+.PHONY: test-quick test-oldest-triton
 .PHONY: demo test test-all test-arm test-install fuzz lint bench gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
 
-test: lint $(OLDEST_TRITON)
-	$(BIN)/pytest -n auto --maxprocesses 8 -m "not slow"
-	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest -n auto --maxprocesses 8 tests/backends/gpu -m every_triton
+# Side by side, so that no core waits for mypy, or for the last test of a run.
+test: $(VENV)/.with-test
+	$(MAKE) --no-print-directory --jobs 3 lint test-quick test-oldest-triton
+
+test-quick: $(VENV)/.with-test
+	$(PYTEST) -m "not slow"
+
+# Its output is held back, to keep it out of the other run's.
+test-oldest-triton: $(VENV)/.with-test $(OLDEST_TRITON)
+	output=$$(PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest --quiet tests/backends/gpu \
+		-m "every_triton and not slow" 2>&1); status=$$?; printf '\n%s\n' "$$output"; exit $$status
 
 test-all: test $(VENV)/.with-test-all
-	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
+	$(PYTEST) -m slow
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) tests/backends/gpu -m "every_triton and slow"
 
 # Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.
 test-arm: $(ARM_PYTHON)
@@ -52,14 +70,21 @@ gpu-test:
 gpu-bench:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
 
-$(OLDEST_TRITON): | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ triton==3.6.0
+$(OLDEST_TRITON): | $(BIN)/uv
+	$(UV_INSTALL) --no-deps --target $@ triton==3.6.0
 
 $(ARM_PYTHON): | $(BIN)/python
 	tests/arm/install.sh $(VENV)/arm $(BIN)/python
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile "uv>=0.13,<0.14"
+
+$(VENV)/.with-test: pyproject.toml | $(BIN)/uv
+	$(UV_INSTALL) --editable ".[test]"
+	touch $@
 
 # Installs the project with one of its extras.
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
