@@ -1,4 +1,9 @@
-"""Codes of 4 and 6 bits, side by side in bytes."""
+"""Codes of 4 and 6 bits, packed into bytes from the least significant bit up.
+
+        byte 2     byte 1     byte 0
+4 bits  ffffeeee   ddddcccc   bbbbaaaa
+6 bits  ddddddcc   ccccbbbb   bbaaaaaa
+"""
 
 from __future__ import annotations
 
@@ -22,14 +27,11 @@ def byte_count(count: Value, bits: ValueLike) -> Value:
 
 
 def unpack(stored: Value, bits: int) -> Value:
-    """Bytes as a code per byte."""
+    """Spread packed codes out, one to each byte: `bbbbaaaa` becomes `0000bbbb 0000aaaa`."""
     codes = Bits(bits).codes_per(8)
     size = codes * bits // 8
-    picks = (
-        start + min(i, size - 1)
-        for start in range(0, stored.type.lanes, size)
-        for i in range(codes)
-    )
+    starts = range(0, stored.type.lanes, size)
+    picks = (start + min(i, size - 1) for start in starts for i in range(codes))
     words, mask = shuffle(stored, stored, picks).view(uint(8 * codes)), (1 << bits) - 1
     fields = (words << (8 - bits) * i & mask << 8 * i for i in range(codes))
     joined: Value = reduce(operator.or_, fields)
@@ -37,7 +39,7 @@ def unpack(stored: Value, bits: int) -> Value:
 
 
 def pack(lanes: Value, bits: int) -> Value:
-    """The inverse of `unpack`."""
+    """Pack codes that have a byte each: `0000bbbb 0000aaaa` becomes `bbbbaaaa`."""
     codes = Bits(bits).codes_per(8)
     words, mask = lanes.view(uint(8 * codes)), (1 << bits) - 1
     fields = (words >> (8 - bits) * i & mask << bits * i for i in range(codes))
@@ -53,7 +55,7 @@ def load(address: Value, bits: int, lanes: int, stride: ValueLike, count: Value)
 
 
 def store(address: Value, codes: Value, bits: int, stride: Value, count: Value) -> None:
-    """The first `count` codes, and zeros up to the end of their last byte."""
+    """Store the first `count` codes, and zeros up to the end of their last byte."""
     f, lanes, kept = address.f, codes.type.lanes, Variable(codes)
     with f.when(count < lanes, rare=True):
         kept.value = select(memory.first_lanes(count, lanes), codes, 0)
@@ -61,7 +63,10 @@ def store(address: Value, codes: Value, bits: int, stride: Value, count: Value) 
 
 
 def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterator[Value]:
-    """Each lane of `words`, taken in order, is a run of codes. Yield the runs' values in turn."""
+    """Decode packed codes in 32-bit lanes: yield every lane's first code, then its second, ...
+
+    A lane's bits run on from one of `words` into the same lane of the next.
+    """
     if has_nibble_lookup(target) and fmt.bits == 4:
         yield from _by_byte_tables(target, words[0], fmt)
         return
@@ -80,18 +85,13 @@ def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterato
 
 
 def _by_byte_tables(target: Target, words: Value, fmt: Format) -> Iterator[Value]:
-    """Look up both bytes of a bfloat16. No shuffle crosses a 128-bit half."""
+    """Decode 4-bit codes by looking up both bytes of a bfloat16, within 128-bit halves."""
     table, size = [bfloat16_code(code, fmt) for code in range(16)], words.type.size
     # Gather the lanes' lower halves before their upper ones, so that interleaving puts them back.
     order = (i & -16 | (i & 6) << 1 | (i & 8) >> 2 | i & 1 for i in range(size))
     stored = shuffle(words.view(U8), words.view(U8), order)
-    halves = [
-        [
-            nibble_lookup(target, [code >> shift & 0xFF for code in table], nibbles & 15)
-            for shift in (0, 8)
-        ]
-        for nibbles in (stored, stored >> 4)
-    ]
+    tables = [[code >> shift & 0xFF for code in table] for shift in (0, 8)]  # low and high bytes
+    halves = [[nibble_lookup(target, t, x & 15) for t in tables] for x in (stored, stored >> 4)]
     for upper in (0, 8):
         picks = [(i & -16) + upper + i % 16 // 2 + i % 2 * size for i in range(size)]
         even, odd = (shuffle(low, high, picks).view(U32) for low, high in halves)

@@ -1,4 +1,4 @@
-"""The shared codecs on CPU vectors, and the ways of decoding that only those have."""
+"""The shared codecs on CPU vectors, and the faster ways of decoding that only a CPU has."""
 
 from __future__ import annotations
 
@@ -12,27 +12,12 @@ from fewbits.arrays.devices import AMD
 from fewbits.backends.cpu import primitives
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value, ValueLike, concat, interleave, shuffle
-from fewbits.backends.cpu.primitives import (
-    byte_lookup,
-    float_lookup,
-    has_byte_lookup,
-    scale_bytes,
-)
 from fewbits.backends.shared import decode as portable
 from fewbits.backends.shared.decode import field_mask
 from fewbits.backends.shared.types import F32, U8, U16, U32, Type
 from fewbits.backends.shared.values import Isa, select
-from fewbits.formats.dtypes import (
-    BFLOAT16,
-    E2M1,
-    FLOAT32,
-    DType,
-    Format,
-    holds,
-    max_code,
-    nan_code,
-    sign_bit,
-)
+from fewbits.formats import dtypes
+from fewbits.formats.dtypes import BFLOAT16, E2M1, FLOAT32, DType, Format, sign_bit
 from fewbits.formats.rounding import Rounding
 
 
@@ -57,15 +42,10 @@ class Vectors(Isa[Value]):
 
     def decode(self, codes: Value, dtype: DType) -> Value | None:
         if dtype == E2M1 and self.target.vector_bits == 512 and codes.type.lanes >= 16:
-            return float_lookup(table_of(E2M1, 16), codes.to(U32))
+            return primitives.float_lookup(table_of(E2M1, 16), codes.to(U32))
         # On Intel's cores a look-up of 128 bytes takes three times as long.
         is_quick = AMD in self.target.features and codes.type[1] == U8 and not codes.type.lanes % 64
-        if (
-            is_quick
-            and has_byte_lookup(self.target)
-            and _has_table(dtype)
-            and holds(BFLOAT16, dtype)
-        ):
+        if is_quick and _has_table(dtype, self.target) and dtypes.holds(BFLOAT16, dtype):
             return concat([x for part in codes.split(64) for x in _by_table(part, dtype)])
         return None
 
@@ -73,11 +53,11 @@ class Vectors(Isa[Value]):
         is_plain = (values.type[1], fmt, rounding) == (F32, BFLOAT16, ("nearest", "none"))
         if not is_plain or self.target.vector_bits < 512 or values.type.lanes % 32:
             return None
-        # Part the halves first, and there are half as many registers to round.
+        # With the upper and lower halves apart, there are half as many registers to round.
         halves = values.view(U16)
         low, high = (shuffle(halves, halves, range(i, halves.type.lanes, 2)) for i in (0, 1))
         rounded = select((low | high & 1) > 0x8000, high + 1, high)
-        return select(values.ne(values), nan_code(fmt), rounded)
+        return select(values.ne(values), dtypes.nan_code(fmt), rounded)
 
 
 def decode(target: Target, codes: Value, dtype: DType, work: Format, finite: bool = False) -> Value:
@@ -85,13 +65,16 @@ def decode(target: Target, codes: Value, dtype: DType, work: Format, finite: boo
 
 
 def by_shifting(words: Value, fmt: Format) -> list[Value]:
-    """The finite code at the top of each byte, as float32 values too small by 2^(127 - bias).
+    """Decode the finite code at the top of each byte, to float32s too small by 2^(127 - bias).
+
+        e4m3     s eeee mmm
+        float32  s 0000eeee mmm00000000000000000000
 
     The fields only move into place, so subnormals stay subnormal. A multiply makes the first move:
     it extends the sign as it goes, and does not compete with shifts for a port.
     """
     step, mask = 1 << fmt.exponent_bits, field_mask(fmt, FLOAT32)
-    even, odd = (scale_bytes(words, *factors).view(U32) for factors in ((step, 0), (0, step)))
+    even, odd = (primitives.scale_bytes(words, *by).view(U32) for by in ((step, 0), (0, step)))
     return [(part & mask).view(F32) for part in (even << 16, odd << 16, even, odd)]
 
 
@@ -99,25 +82,26 @@ def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
     """The bfloat16 codes of a dtype that bfloat16 holds."""
     if dtype == BFLOAT16:
         return codes
-    if not (has_byte_lookup(target) and _has_table(dtype)):
+    if not _has_table(dtype, target):
         return (decode(target, codes, dtype, FLOAT32).view(U32) >> 16).to(U16)
     return concat([interleave(*_bytes_of(part, dtype)).view(U16) for part in codes.split(64)])
 
 
-def _has_table(dtype: DType) -> TypeGuard[Format]:
-    return isinstance(dtype, Format) and dtype.signed and dtype.specials != "fnuz"
+def _has_table(dtype: DType, target: Target) -> TypeGuard[Format]:
+    is_regular = isinstance(dtype, Format) and dtype.signed and dtype.specials != "fnuz"
+    return is_regular and primitives.has_byte_lookup(target)
 
 
 def _bytes_of(codes: Value, fmt: Format) -> tuple[Value, Value]:
     """The low and the high bytes of 64 values as bfloat16."""
     # A look-up reads seven bits, which leaves out the sign of an 8-bit format and nothing else.
     table = [bfloat16_code(index, fmt) for index in range(128)]
-    low, high = (byte_lookup([code >> by & 0xFF for code in table], codes) for by in (0, 8))
+    low, high = (primitives.byte_lookup([x >> by & 0xFF for x in table], codes) for by in (0, 8))
     return low, high | (codes & 0x80) if fmt.bits == 8 else high
 
 
 def _by_table(codes: Value, fmt: Format) -> Iterator[Value]:
-    """64 values as four vectors. After the first shuffle, none crosses a 128-bit part."""
+    """Decode 64 codes to four float32 vectors. Only the first shuffle crosses 128-bit parts."""
     order = (i // 16 * 4 + i % 8 // 2 + i % 2 * 16 + (i & 8) * 4 for i in range(64))
     low, high = _bytes_of(shuffle(codes, codes, order), fmt)
     for upper in (0, 8):
@@ -134,8 +118,8 @@ def table_of(fmt: Format, count: int) -> tuple[float, ...]:
 
 def bfloat16_code(code: int, fmt: Format) -> int:
     sign, magnitude = 0x8000 if code & sign_bit(fmt) else 0, code % sign_bit(fmt)
-    if magnitude > max_code(fmt):
-        return 0x7F80 if fmt.has_infinity and magnitude == max_code(fmt) + 1 else 0x7FC0
+    if magnitude > (largest := dtypes.max_code(fmt)):
+        return 0x7F80 if fmt.has_infinity and magnitude == largest + 1 else 0x7FC0
     exponent = max(magnitude >> fmt.mantissa_bits, 1)
     significand = magnitude - ((exponent - 1) << fmt.mantissa_bits)
     fraction, power = math.frexp(math.ldexp(significand, exponent - fmt.bias - fmt.mantissa_bits))

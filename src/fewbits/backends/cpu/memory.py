@@ -35,13 +35,13 @@ def _can_mask(f: Function, type: Type) -> bool:
 
 
 def _mask(count: Value, lanes: int) -> Value:
-    """`first_lanes`, by way of an integer."""
+    """The mask that `first_lanes` gives, made from an integer's bits, as AVX-512 holds masks."""
     bits = select(count < lanes, (1 << maximum(count, 0)) - 1, -1)
     return bits.to(uint(lanes)).view(MASK)
 
 
 def _short_load(address: Value, type: Type, count: Value) -> Value | None:
-    """The first `count` of adjoining lanes, if there is a way that needs no loop over them."""
+    """A masked load of the first `count` contiguous lanes, or None if the target has none."""
     f, words = address.f, type.size // 4
     if _can_mask(f, type):
         return address.load_where(_mask(count, type.lanes), type)

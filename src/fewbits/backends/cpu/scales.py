@@ -55,14 +55,17 @@ def grid_of(strides: Shape, block: Shape) -> bytes:
 
 
 def touched(block: Value, start: Value, count: Value) -> tuple[Value, Value]:
-    """The first block of `count` elements from `start`, and how many there are."""
+    """The first block that `count` elements from `start` touch, and how many blocks they touch."""
     first = start // block
     return first, (start + count - 1) // block - first + 1
 
 
 @contextmanager
 def blocks(block: Value, start: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """Loop over the blocks of `count` elements from `start`: (number, first, stop), all from 0."""
+    """Loop over the blocks that `count` elements from `start` touch.
+
+    Yields (number, first, stop). Blocks count from the first of them, and elements from `start`.
+    """
     f, step = block.f, minimum(block, count)
     number, first, stop = f.variable(0), f.variable(0), Variable(block - start % block)
     with f.repeat(lambda: first.value < count):
@@ -91,7 +94,10 @@ def spread(
     invert: bool = False,
     per_block: bool = False,
 ) -> None:
-    """Write a float32 per element or per block, for `count` elements from `start` along a line."""
+    """Decode the scales of `count` elements from `start`, along a line of the grid, into `out`.
+
+    It writes a float32 for each element, or one `per_block`. With `invert`, they are reciprocals.
+    """
     f, block, stride = line.f, axis.block, axis.stride
     first, total = touched(block, start, count)
     decoded, step, as_is = f.stack(F32[OVERRUN]), minimum(block, count), block.eq(1) | per_block

@@ -1,4 +1,4 @@
-"""Optimizer steps: one launch for any number of parameters, each cut into tiles."""
+"""Optimizer steps: one launch for any number of a model's weights, each cut into tiles."""
 
 from __future__ import annotations
 
@@ -30,29 +30,27 @@ _KEY = 8 * len(Rates._fields)  # the arguments are the rates, the key, and then 
 
 
 class _Entry(Record):
-    """The plan is a count, one of these for each parameter, and then their shapes."""
+    """The task's parameters are a count, one of these for each weight, and then their shapes."""
 
     first_task = Field()
     salt = Field(U64)
     first_index = Field()
-    shape = Field()  # where in the plan its row strides, column strides and tiling are
+    shape = Field()  # the offset of its row strides, column strides and tiling
 
 
-def _find(plan: Value, task: Value) -> tuple[Value, _Entry]:
-    """The last parameter whose first task is not after this one."""
-    f = plan.f
-    low, high = f.variable(0), Variable(plan.load(I64))
+def _find(parameters: Value, task: Value) -> tuple[Value, _Entry]:
+    """The number and the entry of the weight that a task belongs to, by binary search."""
+    f = parameters.f
+    low, high = f.variable(0), Variable(parameters.load(I64))
 
     def entry(number: Value) -> _Entry:
-        return _Entry(plan + (8 + number * _Entry.layout.size))
+        return _Entry(parameters + (8 + number * _Entry.layout.size))
 
     with f.repeat(lambda: high.value - low.value > 1):
         middle = low.value + high.value >> 1
         is_after = entry(middle).first_task > task
-        low.value, high.value = (
-            select(is_after, low.value, middle),
-            select(is_after, middle, high.value),
-        )
+        new = select(is_after, low.value, middle), select(is_after, middle, high.value)
+        low.value, high.value = new
     return low.value, entry(low.value)
 
 
@@ -66,39 +64,33 @@ def _stepped(
     key: Value,
 ) -> dict[Role, Value]:
     """The new codes of a vector whose indices go from `first` in steps of `along`."""
-    lanes = codes["param"].type.lanes
+    isa, lanes = Vectors(target), codes["param"].type.lanes
 
     def part(some: dict[Role, Value], numbers: range) -> dict[Role, Value]:
-        index = first.f.vector(U32, numbers) * along + first
-        return arithmetic.step(
-            Vectors(target), rule, some, lambda name: rates[name].splat(len(numbers)), index, key
-        )
+        index, width = first.f.vector(U32, numbers) * along + first, len(numbers)
+        return arithmetic.step(isa, rule, some, lambda name: rates[name].splat(width), index, key)
 
     if any(fmt != BFLOAT16 for _, fmt in rule.formats):
         return part(codes, range(lanes))
     # Taken as the two halves of words, bfloat16 codes widen and narrow with no shuffle.
-    even, odd = (
-        part(
-            {role: x.view(U32) >> 16 * i & 0xFFFF for role, x in codes.items()}, range(i, lanes, 2)
-        )
-        for i in (0, 1)
-    )
+    halves = ({role: x.view(U32) >> 16 * i & 0xFFFF for role, x in codes.items()} for i in (0, 1))
+    even, odd = (part(half, range(i, lanes, 2)) for i, half in enumerate(halves))
     return {role: (even[role].to(U32) | odd[role].to(U32) << 16).view(U16) for role in even}
 
 
 @routine
 def step(f: Function, target: Target, rule: Rule) -> None:
-    arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
-    (number, entry), lanes, count = _find(plan, task), target.vector_bits // 16, len(rule.formats)
-    addresses, shape = arguments + (_KEY + 8 + number * (8 * count)), plan + entry.shape
+    arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    number, entry = _find(parameters, task)
+    lanes, count = target.vector_bits // 16, len(rule.formats)
+    addresses = arguments + (_KEY + 8 + number * (8 * count))
+    shape = parameters + entry.shape
     bases = [*((addresses + 8 * i).load(PTR) for i in range(count)), entry.first_index]
     tile = locate(shape + 16 * len(bases), task - entry.first_task, bases)
     strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
     downs, alongs = strides[: len(bases)], strides[len(bases) :]
-    rates = {
-        name: (arguments + 8 * i).load(F64).to(float_type(rule.work))
-        for i, name in enumerate(Rates._fields)
-    }
+    work = float_type(rule.work)
+    rates = {name: (arguments + 8 * i).load(F64).to(work) for i, name in enumerate(Rates._fields)}
     key = (arguments + _KEY).load(U64) + entry.salt
     sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
     is_dense = reduce(and_, map(Value.eq, alongs, sizes))
@@ -109,10 +101,8 @@ def step(f: Function, target: Target, rule: Rule) -> None:
             at = start + j * along
             for offset in range(0, lanes * fmt.itemsize, 64):
                 (at + (_PREFETCH_AHEAD + offset)).prefetch()
-            places[role], codes[role] = (
-                (at, along),
-                memory.load(at, code_type(fmt)[lanes], along, left),
-            )
+            places[role] = at, along
+            codes[role] = memory.load(at, code_type(fmt)[lanes], along, left)
         first = (starts[-1] + j * alongs[-1]).to(U32)
         results = _stepped(target, rule, codes, rates, first, alongs[-1].to(U32), key)
         for role, result in results.items():
@@ -130,7 +120,7 @@ def step(f: Function, target: Target, rule: Rule) -> None:
 
 @lru_cache(maxsize=4096)
 def _shape_of(specs: tuple[Spec, ...]) -> tuple[bytes, int]:
-    """And its number of tasks."""
+    """A weight's packed strides and tiling, and its number of tasks."""
     walk = step_walk(specs)
     tiling = tiling_of(walk, specs[1].dtype.itemsize, scaled=False, source=1)
     strides = [each[axis] for axis in (-2, -1) for each in walk.strides]

@@ -87,9 +87,8 @@ def tiling_of(walk: Walk, source_size: int, scaled: bool, source: int = 0) -> Ti
     gathers = walk.strides[source][-1] != source_size and walk.shape[-2] > 1
     most = _SCALED_COLUMNS * (1 if walk.shape[-2] >= 8 else 4) if scaled else _TILE
     columns = max(1, min(walk.shape[-1], 128 if gathers else most))
-    return Tiling(
-        walk.shape, ((_TILE // 4 if gathers else _TILE) // columns, columns), walk.strides
-    )
+    rows = (_TILE // 4 if gathers else _TILE) // columns
+    return Tiling(walk.shape, (rows, columns), walk.strides)
 
 
 def whole_blocks(walk: Walk, source_size: int) -> Tiling | None:

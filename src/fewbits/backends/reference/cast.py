@@ -11,7 +11,6 @@ from fewbits.formats.dtypes import working_format
 from fewbits.formats.packing import Bits
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast
-from fewbits.plan.dispatch import Kernel
 
 _CHUNK = 1 << 16
 
@@ -21,9 +20,8 @@ def cast(call: Cast, slots: Slots) -> bool:
     if not call.source.size:
         return False
     shape = call.source.shape or (1,)
-    array = np.atleast_1d(
-        source.numpy(as_bytes(call.source) if call.sub_byte_source else call.source)
-    )
+    stored = as_bytes(call.source) if call.sub_byte_source else call.source
+    array = np.atleast_1d(source.numpy(stored))
     if call.sub_byte_source:
         array = Bits(call.source.dtype.bits).unpack(array, shape[-1])
     result = np.empty(shape, np.uint8) if call.sub_byte_out else np.atleast_1d(out.numpy(call.out))
@@ -59,4 +57,4 @@ def _scaled(call: Cast, values: Values, scales: Values) -> Values:
     return np.where(np.isinf(values), quotient, finite).astype(np.float64)
 
 
-KERNEL: Kernel[Cast] = kernel(cast)
+KERNEL = kernel(cast)

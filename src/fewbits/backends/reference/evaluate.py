@@ -14,7 +14,6 @@ from fewbits.formats.layout import Shape
 from fewbits.formats.rounding import Rounding, for_store
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Evaluate
-from fewbits.plan.dispatch import Kernel
 from fewbits.plan.graph import Graph, Step, identity
 
 
@@ -23,10 +22,9 @@ def _values(array: Values, dtype: DType) -> Values:
 
 
 def _widened(values: Values) -> Values:
-    """As `numbers` takes them."""
-    return np.atleast_1d(
-        values.astype({"f": float, "b": np.uint8}.get(values.dtype.kind, values.dtype))
-    )
+    """Floats as float64 and booleans as bytes, which is how `numbers` takes them."""
+    wide = {"f": float, "b": np.uint8}.get(values.dtype.kind, values.dtype)
+    return np.atleast_1d(values.astype(wide))
 
 
 def _narrow(values: Values, dtype: DType, rounding: Rounding) -> Values:
@@ -80,26 +78,25 @@ class Evaluation:
                 self.lost |= numbers.loses_nan(values := _widened(operands[0]), dtype)
                 return numbers.round_to(values, dtype, rounding, values).reshape(operands[0].shape)
             case "apply":
-                wide = self.precise or step.detail.precision != "exact"
-                arguments = (
-                    x.astype(float) if wide and x.dtype.kind == "f" else x for x in operands
-                )
-                result = np.asarray(step.detail.reference(*arguments))
-                if self.precise and operands[0].dtype == np.float32:
-                    # Poles are all near zero. Further out, infinity is only float64's overflow.
-                    far = np.isfinite(operands[0]) & (abs(operands[0]) > 1)
-                    result = np.where(far & np.isinf(result), np.sign(result) * FLOAT64.max, result)
-                return result
+                return self._apply(step, operands)
         whole = np.broadcast_to(operands[0], self.shape).astype(step.work.name)
         if step.kind == "reduce":
-            initial = identity(step.detail, step.work)
-            return np.asarray(
-                getattr(np, step.detail)(whole, self.axes, keepdims=True, initial=initial)
-            )
+            reduce, initial = getattr(np, step.detail), identity(step.detail, step.work)
+            return np.asarray(reduce(whole, self.axes, keepdims=True, initial=initial))
         last = range(-len(self.axes), 0)
         moved = np.moveaxis(whole, self.axes, last)
         sums = moved.reshape(*moved.shape[: whole.ndim - len(self.axes)], count).cumsum(-1)
         return np.moveaxis(sums.reshape(moved.shape), last, self.axes)
+
+    def _apply(self, step: Step, operands: Sequence[Values]) -> Values:
+        wide = self.precise or step.detail.precision != "exact"
+        arguments = (x.astype(float) if wide and x.dtype.kind == "f" else x for x in operands)
+        result = np.asarray(step.detail.reference(*arguments))
+        if self.precise and operands[0].dtype == np.float32:
+            # Poles are all near zero. Further out, infinity is only float64's overflow.
+            far = np.isfinite(operands[0]) & (abs(operands[0]) > 1)
+            return np.where(far & np.isinf(result), np.sign(result) * FLOAT64.max, result)
+        return result
 
     def narrowed(self, values: Values, dtype: DType, rounding: Rounding) -> Values:
         self.lost |= numbers.loses_nan(values, dtype)
@@ -109,15 +106,12 @@ class Evaluation:
 def evaluate(call: Evaluate, slots: Slots) -> bool:
     arrays = [slots[name].numpy() for name in call.slots[: len(call.inputs)]]
     scalars = [slots[name] for name in call.slots[len(call.array_slots) :]]
-    run = Evaluation(
-        call.graph, arrays, scalars, call.shape, call.axes, call.graph.is_lone_function
-    )
-    results = [
-        run.narrowed(run.values[o.step], o.dtype, for_store(o.dtype)) for o in call.graph.outputs
-    ]
+    graph = call.graph
+    run = Evaluation(graph, arrays, scalars, call.shape, call.axes, graph.is_lone_function)
+    results = [run.narrowed(run.values[o.step], o.dtype, for_store(o.dtype)) for o in graph.outputs]
     for result, name, spec in zip(results, call.writes, call.outputs, strict=True):
         slots[name].numpy(spec)[...] = result
     return run.lost
 
 
-KERNEL: Kernel[Evaluate] = kernel(evaluate)
+KERNEL = kernel(evaluate)

@@ -17,7 +17,7 @@ def sigmoid(z: Values) -> Values:
 
 
 def _gated(z: Values, gate: Values) -> Values:
-    """Near zero, the gate's slope is all that can break a tie."""
+    """`z * gate`. Near zero the gate rounds to 1/2, so it is nudged to break ties correctly."""
     gate = np.where(gate == 0.5, 0.5 + np.sign(z) * 2.0**-53, gate)
     return np.where(z == -np.inf, -0.0, z * gate)
 

@@ -7,7 +7,6 @@ import numpy as np
 from fewbits.backends.reference import kernel, numbers
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Relayout
-from fewbits.plan.dispatch import Kernel
 
 
 def relayout(call: Relayout, slots: Slots) -> bool:
@@ -20,12 +19,10 @@ def relayout(call: Relayout, slots: Slots) -> bool:
     codes, lost = whole[positions.ravel()], False
     if old != new:
         values = numbers.values_of(codes.view(old.name), old)
-        codes, lost = (
-            numbers.narrow(values, new, call.rounding, codes),
-            numbers.loses_nan(values, new),
-        )
+        codes = numbers.narrow(values, new, call.rounding, codes)
+        lost = numbers.loses_nan(values, new)
     numbers.bits(out.numpy(call.out.spec))[...] = call.out.placement.pack(numbers.bits(codes))
     return lost
 
 
-KERNEL: Kernel[Relayout] = kernel(relayout)
+KERNEL = kernel(relayout)

@@ -16,7 +16,6 @@ from fewbits.formats.packing import Bits
 from fewbits.formats.rounding import for_store
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Matmul
-from fewbits.plan.dispatch import Kernel
 
 _STRIP = 1 << 21  # elements
 
@@ -31,9 +30,8 @@ def codes_of(data: OperandData) -> Values:
     if operand.sub_byte:
         length = operand.codes.shape[-2 if operand.flipped else -1]
         codes = Bits(operand.codes.dtype.bits).unpack(codes, length)
-    return np.broadcast_to(
-        codes.swapaxes(-1, -2) if operand.flipped else codes, operand.codes.shape
-    )
+    oriented = codes.swapaxes(-1, -2) if operand.flipped else codes
+    return np.broadcast_to(oriented, operand.codes.shape)
 
 
 def strip_of(data: OperandData, codes: Values, rows: slice, at: Shape = ()) -> Values:
@@ -63,14 +61,12 @@ def matmul(call: Matmul, slots: Slots) -> bool:
         if bias and call.bias:
             offsets = numbers.values_of(bias.numpy(call.bias)[..., rows, columns], call.bias.dtype)
             z += offsets.astype(call.accumulator.name)
-        if call.activation:
-            z = Evaluation(call.activation, [z], precise=True).values[
-                call.activation.outputs[0].step
-            ]
+        if graph := call.activation:
+            z = Evaluation(graph, [z], precise=True).values[graph.outputs[0].step]
             z = np.broadcast_to(z.astype(float), result[..., rows, columns].shape)
         lost |= numbers.loses_nan(z, dtype)
         result[..., rows, columns] = numbers.narrow(z, dtype, for_store(dtype), z)
     return lost
 
 
-KERNEL: Kernel[Matmul] = kernel(matmul)
+KERNEL = kernel(matmul)

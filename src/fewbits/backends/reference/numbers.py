@@ -9,16 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits.arrays.operands import Globals
-from fewbits.formats.dtypes import (
-    FLOAT64,
-    DType,
-    Format,
-    Integer,
-    max_code,
-    nan_code,
-    numpy_dtype,
-    sign_bit,
-)
+from fewbits.formats import dtypes
+from fewbits.formats.dtypes import FLOAT64, DType, Format, Integer, max_code, sign_bit
 from fewbits.formats.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding
 
 Values: TypeAlias = NDArray[Any]
@@ -98,7 +90,7 @@ def _split(values: Values, fmt: Format) -> tuple[Values, Values]:
 
 
 def round_to(values: Values, fmt: Format, rounding: Rounding, random: Values) -> Values:
-    """The values of `fmt`, as float64."""
+    """Round to the values of `fmt`, which are returned as float64."""
     mode, saturation = rounding
     size, rest = _split(values, fmt)
     negative = np.signbit(values)
@@ -130,7 +122,8 @@ def _codes_of(values: Values, fmt: Format) -> Values:
     codes = (exponent + fmt.bias - 1) * 2**fmt.mantissa_bits + steps
     codes = np.where(np.isinf(values), max_code(fmt) + 1, codes).astype(np.uint64)
     codes += np.signbit(values) * np.uint64(sign_bit(fmt))
-    return np.where(np.isnan(values), np.uint64(nan_code(fmt)), codes).astype(f"u{fmt.itemsize}")
+    codes = np.where(np.isnan(values), np.uint64(dtypes.nan_code(fmt)), codes)
+    return codes.astype(f"u{fmt.itemsize}")
 
 
 def _to_integer(values: Values, dtype: Integer, mode: Mode, random: Values) -> Values:
@@ -148,10 +141,11 @@ def _to_integer(values: Values, dtype: Integer, mode: Mode, random: Values) -> V
 
 
 def narrow(values: Values, dtype: DType, rounding: Rounding, random: Values) -> Values:
-    """An array of `dtype`."""
+    """Round to an array of `dtype`. Only stochastic rounding reads `random`."""
     if isinstance(dtype, Integer):
         return _to_integer(values, dtype, rounding.mode, random)
-    return _codes_of(round_to(values, dtype, rounding, random), dtype).view(numpy_dtype(dtype))
+    codes = _codes_of(round_to(values, dtype, rounding, random), dtype)
+    return codes.view(dtypes.numpy_dtype(dtype))
 
 
 def loses_nan(values: Values, dtype: DType) -> bool:

@@ -7,7 +7,6 @@ from fewbits.backends.reference import kernel
 from fewbits.formats.packing import Panels
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
-from fewbits.plan.dispatch import Kernel
 
 
 def pack(call: Pack, slots: Slots) -> bool:
@@ -18,4 +17,4 @@ def pack(call: Pack, slots: Slots) -> bool:
     return True  # not known to be finite
 
 
-KERNEL: Kernel[Pack] = kernel(pack)
+KERNEL = kernel(pack)

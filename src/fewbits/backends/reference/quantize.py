@@ -12,20 +12,19 @@ from fewbits.formats.rounding import Rounding
 from fewbits.formats.schemes import ScaleRule
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Quantize
-from fewbits.plan.dispatch import Kernel
 
 
-def _per_block(call: Quantize, sizes: Values) -> Values:
+def _per_block(call: Quantize, magnitudes: Values) -> Values:
     """The maximum of each block."""
-    if not sizes.size:
-        return np.zeros(call.scales.grid.shape, sizes.dtype)
+    if not magnitudes.size:
+        return np.zeros(call.scales.grid.shape, magnitudes.dtype)
     for axis, block in enumerate(call.scales.block):
-        sizes = np.maximum.reduceat(sizes, range(0, sizes.shape[axis], block), axis)
-    return sizes
+        magnitudes = np.maximum.reduceat(magnitudes, range(0, magnitudes.shape[axis], block), axis)
+    return magnitudes
 
 
-def _power_of_two(peaks: Values, element: Format, rule: ScaleRule) -> Values:
-    fraction, exponent = np.frexp(peaks)
+def _power_of_two(absmax: Values, element: Format, rule: ScaleRule) -> Values:
+    fraction, exponent = np.frexp(absmax)
     significand, places = 2 * fraction, 2**element.mantissa_bits
     steps_up = {
         "floor": False,
@@ -38,26 +37,25 @@ def _power_of_two(peaks: Values, element: Format, rule: ScaleRule) -> Values:
 
 def quantize(call: Quantize, slots: Slots) -> None:
     source, grid = slots["source"], slots["grid"]
-    sizes = np.abs(numbers.values_of(source.numpy(), call.source.dtype).astype(np.float64))
-    peaks = _per_block(call, np.where(np.isfinite(sizes), sizes, 0))
-    if call.global_fit and peaks.any():
+    magnitudes = np.abs(numbers.values_of(source.numpy(), call.source.dtype).astype(np.float64))
+    absmax = _per_block(call, np.where(np.isfinite(magnitudes), magnitudes, 0))
+    if call.global_fit and absmax.any():
         top, lowest, highest = call.global_fit
-        slots["factor"] = float(np.float32(np.clip(peaks.max() / top, lowest, highest)))
+        slots["factor"] = float(np.float32(np.clip(absmax.max() / top, lowest, highest)))
     fmt, (top, lowest, highest) = call.scales.format, call.fit
     if call.given:
         scales = numbers.values_of(grid.numpy(call.scales.grid), fmt)
     else:
         work = np.dtype(working_format(call.source.dtype).name).type
-        scales = peaks.astype(work) / (work(top) * work(slots["factor"]))
+        scales = absmax.astype(work) / (work(top) * work(slots["factor"]))
         if call.rule:
-            scales = _power_of_two(peaks, call.element, call.rule)
-        scales = np.where(peaks > 0, np.clip(scales.astype(np.float64), lowest, highest), 1)
+            scales = _power_of_two(absmax, call.element, call.rule)
+        scales = np.where(absmax > 0, np.clip(scales.astype(np.float64), lowest, highest), 1)
     if not call.element.has_nan:
-        scales = np.where(_per_block(call, ~np.isfinite(sizes)), np.nan, scales)
-    grid.numpy(call.scales.grid)[...] = numbers.narrow(
-        scales, fmt, Rounding("nearest", "all"), scales
-    )
+        scales = np.where(_per_block(call, ~np.isfinite(magnitudes)), np.nan, scales)
+    codes = numbers.narrow(scales, fmt, Rounding("nearest", "all"), scales)
+    grid.numpy(call.scales.grid)[...] = codes
     cast(call.encode, slots)
 
 
-KERNEL: Kernel[Quantize] = kernel(quantize)
+KERNEL = kernel(quantize)

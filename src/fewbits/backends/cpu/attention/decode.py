@@ -1,17 +1,17 @@
-"""A few queries on a long sequence. A task reads each key once, for its whole group of heads.
+"""Attention for decoding: a few queries on a long sequence of keys.
 
-Too few to fill the lanes, the queries stay rows, and the keys go across the lanes instead.
+A task reads each key once for its whole group of heads. The queries are too few to fill the lanes,
+so they stay rows, and each lane of the scores belongs to a key.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 from fewbits.backends.cpu import scales
 from fewbits.backends.cpu.attention.parts import TILE_ROWS
-from fewbits.backends.cpu.attention.task import AttentionTask, AttentionVariant
+from fewbits.backends.cpu.attention.task import AttentionTask, AttentionVariant, Scaler
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, reduce, shuffle
@@ -26,18 +26,16 @@ MOST_ROWS = 16
 
 
 def _lane_per_vector(vectors: list[Value]) -> Value:
-    """The sum of each of as many vectors as there are lanes."""
+    """A vector whose lane i is the sum of all the lanes of `vectors[i]`."""
     lanes = vectors[0].type.lanes
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [
-            shuffle(a, b, range(0, 2 * lanes, 2)) + shuffle(a, b, range(1, 2 * lanes, 2))
-            for a, b in pairs
-        ]
+        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        vectors = [shuffle(a, b, even) + shuffle(a, b, odd) for a, b in pairs]
     return vectors[0]
 
 
-class Reading(NamedTuple):
+class Streamed(NamedTuple):
     """Keys or values that are decoded in registers, straight from their rows."""
 
     dtype: DType
@@ -45,44 +43,38 @@ class Reading(NamedTuple):
 
 
 def _rows(
-    t: AttentionTask, name: str, how: Reading | None, first: Value, count: Value
+    t: AttentionTask, name: str, streamed: Streamed | None, first: Value, count: Value
 ) -> tuple[Value, Value]:
     """The address of a block's rows, and the bytes between them."""
-    if how:
+    if streamed:
         return t.at(name, 0, first), t.matrix[name].row
-    t.stage(name, 0, first, count, t.area["near"])
-    return t.area["near"], t.matrix[name].pitch
+    t.stage(name, 0, first, count, t.area["rows"])
+    return t.area["rows"], t.matrix[name].pitch
 
 
 def _scaler(
-    t: AttentionTask, name: str, how: Reading | None, first: Value, count: Value
-) -> Callable[[Value], Value]:
-    """What applies a block's scales to a vector with a lane for each of its rows."""
-    if not (how and how.scale):
+    t: AttentionTask, name: str, streamed: Streamed | None, first: Value, count: Value
+) -> Scaler:
+    """A function that applies a block's scales to a vector with a lane for each of its rows."""
+    if not (streamed and streamed.scale):
         return lambda values: values
-    grid, globals = t.origin[f"{name}_grid"], t.given.v if name == "v" else t.given.k
-    scales.spread(
-        t.isa.target, how.scale, grid, t.matrix[name].grid.row, globals, first, count, t.area["far"]
-    )
-    factors = t.area["far"].load(F32[t.lanes])
+    grid, globals = t.origin[f"{name}_grid"], t.args.v if name == "v" else t.args.k
+    axis, out = t.matrix[name].grid.row, t.area["other_rows"]
+    scales.spread(t.target, streamed.scale, grid, axis, globals, first, count, out)
+    factors = out.load(F32[t.lanes])
     return lambda values: values * factors
 
 
-def _dots(t: AttentionTask, how: Reading | None, rows: Value, first: Value, count: Value) -> None:
-    """Of the queries with a block of keys. Meanwhile the same keys' values are fetched."""
-    f, target, area, v = t.f, t.isa.target, t.area, t.matrix["v"]
-    lanes, dtype = target.vector_bits // 32, how.dtype if how else FLOAT32
-    (source, step), pitch, keys = (
-        _rows(t, "k", how, first, count),
-        t.matrix["q"].pitch,
-        lanes // TILE_ROWS,
-    )
+def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count: Value) -> None:
+    """Write the dot products of the queries with a block of keys, and prefetch its values."""
+    f, target, area, v = t.f, t.target, t.area, t.matrix["v"]
+    lanes, dtype = target.vector_bits // 32, k.dtype if k else FLOAT32
+    source, step = _rows(t, "k", k, first, count)
+    pitch, keys = t.matrix["q"].pitch, lanes // TILE_ROWS
     values, v_row, v_step = t.at("v", 0, first), v.row, v.column
     with f.loop(0, rows, TILE_ROWS) as top, f.loop(0, count, keys) as j:
-        sums, queries = (
-            [f.variable(0, F32[lanes]) for _ in range(lanes)],
-            area["panel"] + top * pitch,
-        )
+        sums = [f.variable(0, F32[lanes]) for _ in range(lanes)]
+        queries = area["panel"] + top * pitch
         lines = [source + minimum(j + i, count - 1) * step for i in range(keys)]
         with f.loop(0, t.matrix["k"].width, t.lanes) as d:
             for i, line in enumerate(lines):
@@ -99,59 +91,55 @@ def _dots(t: AttentionTask, how: Reading | None, rows: Value, first: Value, coun
 
 @routine
 def few_queries(
-    f: Function, target: Target, recipe: AttentionVariant, k: Reading | None, v: Reading | None
+    f: Function, target: Target, variant: AttentionVariant, k: Streamed | None, v: Streamed | None
 ) -> None:
-    t = AttentionTask(f, target, recipe)
-    given, area, panel, line = t.given, t.area, F32[t.lanes], 4 * t.lanes
-    rows, pitch, queries = given.group * given.queries, t.matrix["out"].pitch, t.matrix["q"].pitch
+    t = AttentionTask(f, target, variant)
+    args, area, panel, line = t.args, t.area, F32[t.lanes], 4 * t.lanes
+    rows, pitch, queries = args.group * args.queries, t.matrix["out"].pitch, t.matrix["q"].pitch
     padded, ones = rows + (TILE_ROWS - 1) & -TILE_ROWS, f.stack(panel)
     ones.store(f.value(1, panel))
-    # Each row has a line of scores, one of bias, one of its running totals, and a peak.
-    totals, peaks = area["upstream"], area["other_panel"]
-    with f.loop(0, given.group) as head:
-        t.stage("q", head, t.null, given.queries, area["panel"] + head * given.queries * queries)
-    start, stop = t.visible_keys(t.null, given.queries - 1)
+    # Each row has a line of scores, a line of bias, a line of partial sums, and one maximum.
+    row_sum, row_max = area["upstream"], area["other_panel"]
+    with f.loop(0, args.group) as head:
+        t.stage("q", head, t.zero, args.queries, area["panel"] + head * args.queries * queries)
+    start, stop = t.visible_keys(t.zero, args.queries - 1)
     with f.loop(rows * queries, padded * queries, line) as offset:
         (area["panel"] + offset).store(f.value(0, panel))
-    with t.attempts([(area["sums"], padded * pitch), (totals, rows * line)]) as product:
+    with t.attempts([(area["sums"], padded * pitch), (row_sum, rows * line)]) as product:
         with f.loop(0, rows) as r:
-            (peaks + 4 * r).store(f.value(HIDDEN, F32))
+            (row_max + 4 * r).store(f.value(HIDDEN, F32))
         with f.loop(start, stop, t.lanes) as j:
             exit_if_cancelled(t.job)
-            count, shows = minimum(stop - j, t.lanes), f.variable(0)
-            with f.loop(0, given.group) as head, f.loop(0, given.queries) as i:
+            count, visible = minimum(stop - j, t.lanes), f.variable(0)
+            with f.loop(0, args.group) as head, f.loop(0, args.queries) as i:
                 bias = t.bias(head, i, j, count, along_keys=True)
-                (area["bias"] + (head * given.queries + i) * line).store(bias)
-                shows.value |= t.anywhere(bias.ne(HIDDEN)).to(I64)
-            with f.when(shows.value.ne(0)):
+                (area["bias"] + (head * args.queries + i) * line).store(bias)
+                visible.value |= t.anywhere(bias.ne(HIDDEN)).to(I64)
+            with f.when(visible.value.ne(0)):
                 _dots(t, k, rows, j, count)
                 by_key, by_value = _scaler(t, "k", k, j, count), _scaler(t, "v", v, j, count)
-                with f.loop(0, given.group) as head, f.loop(0, given.queries) as i:
-                    r = head * given.queries + i
+                with f.loop(0, args.group) as head, f.loop(0, args.queries) as i:
+                    r = head * args.queries + i
                     at = area["scores"] + r * line
-                    scores = biased(
-                        t.scoring.scores(by_key(at.load(panel))),
-                        (area["bias"] + r * line).load(panel),
-                    )
-                    _raise_peak(
-                        t, scores, peaks + 4 * r, totals + r * line, area["sums"] + r * pitch
-                    )
-                    weights = t.decay(scores - base_of((peaks + 4 * r).load(F32)))
-                    (totals + r * line).store((totals + r * line).load(panel) + weights)
-                    at.store(
-                        marked(scores, t.dropped(head, i, j, along_keys=True)(by_value(weights)))
-                    )
+                    plain = t.scoring.scores(by_key(at.load(panel)))
+                    scores = biased(plain, (area["bias"] + r * line).load(panel))
+                    running = row_max + 4 * r, row_sum + r * line, area["sums"] + r * pitch
+                    _update_row_max(t, scores, *running)
+                    weights = t.decay(scores - base_of((row_max + 4 * r).load(F32)))
+                    (row_sum + r * line).store((row_sum + r * line).load(panel) + weights)
+                    drop = t.dropout(head, i, j, along_keys=True)
+                    at.store(marked(scores, drop(by_value(weights))))
                 (source, step), size = _rows(t, "v", v, j, count), v.dtype.itemsize if v else 4
                 with f.loop(0, t.matrix["v"].width, t.lanes) as d:
                     sums = (area["sums"] + 4 * d, pitch, rows, count, ones)
                     ahead = t.at("k", 0, j + t.lanes, d), t.matrix["k"].row
                     product.call(area["scores"], line, 4, source + d * size, step, *sums, *ahead)
-    with f.loop(0, given.group) as head, f.loop(0, given.queries) as i:
-        r = head * given.queries + i
-        total = reduce((totals + r * line).load(panel), operator.add)
+    with f.loop(0, args.group) as head, f.loop(0, args.queries) as i:
+        r = head * args.queries + i
+        total = reduce((row_sum + r * line).load(panel), operator.add)
         _multiply(t, area["sums"] + r * pitch, pitch, inverse(total))
         t.emit("out", head, i, 1, area["sums"] + r * pitch)
-        t.at("statistics", head, i, 0).store((peaks + 4 * r).load(F32))
+        t.at("statistics", head, i, 0).store((row_max + 4 * r).load(F32))
         t.at("statistics", head, i, 1).store(total)
 
 
@@ -160,11 +148,13 @@ def _multiply(t: AttentionTask, address: Value, size: Value | int, factor: Value
         (address + offset).store((address + offset).load(F32[t.lanes]) * factor)
 
 
-def _raise_peak(t: AttentionTask, scores: Value, peak: Value, totals: Value, sums: Value) -> None:
-    """If a score passes the row's peak, fade what has been summed so far."""
-    before = peak.load(F32)
+def _update_row_max(
+    t: AttentionTask, scores: Value, at: Value, row_sum: Value, sums: Value
+) -> None:
+    """If a score exceeds the row max that is stored `at`, raise that and rescale the sums."""
+    before = at.load(F32)
     with t.f.when(t.anywhere(scores > before), rare=True):
-        peak.store(after := reduce(maximum(before.splat(t.lanes), scores), maximum))
-        fade = t.decay((before - after).splat(t.lanes))
-        _multiply(t, totals, 4 * t.lanes, fade)
-        _multiply(t, sums, t.matrix["out"].pitch, fade)
+        at.store(after := reduce(maximum(before.splat(t.lanes), scores), maximum))
+        correction = t.decay((before - after).splat(t.lanes))
+        _multiply(t, row_sum, 4 * t.lanes, correction)
+        _multiply(t, sums, t.matrix["out"].pitch, correction)

@@ -1,4 +1,4 @@
-"""The attention kernels: their plans and their arguments."""
+"""Attention on the CPU: which routines a call launches, and with what arguments."""
 
 from __future__ import annotations
 
@@ -9,14 +9,7 @@ from collections.abc import Sequence
 from fewbits.arrays.buffers import Spec
 from fewbits.arrays.operands import Operand
 from fewbits.backends.cpu import scales, tiers
-from fewbits.backends.cpu.attention import decode, parts, tiles
-from fewbits.backends.cpu.attention.task import (
-    AREAS,
-    ARRAYS,
-    BLOCK,
-    AttentionArguments,
-    AttentionVariant,
-)
+from fewbits.backends.cpu.attention import decode, parts, task, tiles
 from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.primitives import panel_width
@@ -27,7 +20,8 @@ from fewbits.plan.blocks import Address, Block, Scalar
 from fewbits.plan.calls import Attention
 from fewbits.plan.launches import Commands
 
-_GROWING = ("k", "v", "k_grid", "v_grid", "mask")  # whose strides are in slots
+_Strides = dict[str, Sequence[int | str]]
+_GROWING = ("k", "v", "k_grid", "v_grid", "mask")  # these grow with the keys: strides are slots
 _NO_GRID: Block = (scales.grid_of((0, 0), (1, 1)),)
 
 
@@ -39,17 +33,14 @@ def _pitch(spec: Spec, target: Target) -> int:
     return 4 * round_up(spec.shape[-1], panel_width(target))
 
 
-def _reading(operand: Operand, target: Target) -> decode.Reading | None:
-    """Dense rows of whole panels need no staging."""
+def _streamed(operand: Operand, target: Target) -> decode.Streamed | None:
+    """How to decode the operand straight from its rows, or None if it must be staged."""
     codes, own = operand.codes, operand.scales
     dense = codes.strides[-1] == codes.dtype.itemsize and not operand.sub_byte
-    if (
-        not dense
-        or codes.shape[-1] % panel_width(target)
-        or (own and own.block[-1] < codes.shape[-1])
-    ):
+    in_blocks = own and own.block[-1] < codes.shape[-1]
+    if not dense or in_blocks or codes.shape[-1] % panel_width(target):
         return None
-    return decode.Reading(codes.dtype, own.format if own else None)
+    return decode.Streamed(codes.dtype, own.format if own else None)
 
 
 def _operands(call: Attention) -> dict[str, Operand]:
@@ -59,7 +50,7 @@ def _operands(call: Attention) -> dict[str, Operand]:
 
 
 def _arrays(call: Attention) -> dict[str, Spec]:
-    """Those of `ARRAYS` that the call has."""
+    """Those of `task.ARRAYS` that the call has."""
     read = _operands(call)
     specs = {"out": call.out, "mask": call.mask, "statistics": call.statistics, "delta": call.delta}
     specs |= {name: operand.codes for name, operand in read.items()}
@@ -68,19 +59,17 @@ def _arrays(call: Attention) -> dict[str, Spec]:
     return {name: spec for name, spec in specs.items() if spec}
 
 
-def _strides(call: Attention, span: int) -> dict[str, Sequence[int | str]]:
-    """Each array's, as numbers or as the names of slots."""
+def _strides(call: Attention, span: int) -> _Strides:
+    """The strides of each of `task.ARRAYS`, as numbers or as the names of slots."""
     rank = len(call.q.shape)
-    strides: dict[str, Sequence[int | str]] = dict.fromkeys(ARRAYS, (0,) * rank)
+    strides: _Strides = dict.fromkeys(task.ARRAYS, (0,) * rank)
     for name, spec in _arrays(call).items():
         in_slots = [call.stride_slot(name, axis) for axis in range(rank)]
         strides[name] = in_slots if name in _GROWING else spec.strides
     return strides | {"index": call.noise_strides, "first": (0,) * (rank - 4) + (span, 0, 0, 0)}
 
 
-def _access(
-    call: Attention, target: Target, name: str, strides: dict[str, Sequence[int | str]]
-) -> Block:
+def _access(call: Attention, target: Target, name: str, strides: _Strides) -> Block:
     move, spec, grid = None, None, _NO_GRID
     if operand := _operands(call).get(name):
         spec, own = operand.codes, operand.scales
@@ -102,17 +91,18 @@ def _access(
     )
 
 
-def _launch(call: Attention, target: Target, task: Routine, shape: tuple[int, int]) -> CpuLaunch:
+def _launch(call: Attention, target: Target, routine: Routine, shape: tuple[int, int]) -> CpuLaunch:
     """A task for each row of `shape`, and each panel along it."""
     *batch, group, queries, _ = call.q.shape
     span = round_up(call.span, call.SPAN_STEP)  # with room for the keys to grow
     present, strides, decoding = _arrays(call), _strides(call, span), _is_decoding(call)
     tiling = Tiling((*batch, *shape), (1, panel_width(target)), list(strides.values()))
     # The extra cache line keeps the areas out of each other's cache sets.
-    area = BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * BLOCK) + 64
-    streamed = (call.v.codes.dtype if _reading(call.v, target) else FLOAT32) if decoding else None
-    arguments: Block = tuple(Address(name) if name in present else bytes(8) for name in ARRAYS[:-2])
-    arguments += AttentionArguments.template(
+    area = task.BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * task.BLOCK) + 64
+    values = _streamed(call.v, target)
+    streamed = (values.dtype if values else FLOAT32) if decoding else None
+    arguments: Block = tuple(Address(x) if x in present else bytes(8) for x in task.BUFFERS)
+    arguments += task.AttentionArguments.template(
         k=scales.GlobalScales.of("k", call.k),
         v=scales.GlobalScales.of("v", call.v),
         **{name: name for name in ("scale", "softcap", "boost", "threshold", "key")},
@@ -124,17 +114,16 @@ def _launch(call: Attention, target: Target, task: Routine, shape: tuple[int, in
         queries=queries,
         span=span,
     )
-    for name in ARRAYS:
+    for name in task.ARRAYS:
         arguments += _access(call, target, name, strides)
-    arguments += tuple(
-        Scalar(word) if isinstance(word, str) else struct.pack("=q", word)
-        for word in tiling.words()
-    )
-    return launch(task, tiling.tasks, arguments, (), 0.03 * call.work, area * len(AREAS))
+    words = (Scalar(x) if isinstance(x, str) else struct.pack("=q", x) for x in tiling.words())
+    scratch = area * len(task.AREAS)
+    return launch(routine, tiling.tasks, (*arguments, *words), (), 0.03 * call.work, scratch)
 
 
 def _prepare(call: Attention, target: Target) -> Commands:
-    variant = AttentionVariant(call.mask.dtype if call.mask else None, call.softcap, call.dropout)
+    mask = call.mask.dtype if call.mask else None
+    variant = task.AttentionVariant(mask, call.softcap, call.dropout)
     group, queries = call.q.shape[-3:-1]
     if call.gradients:
         return [
@@ -142,17 +131,16 @@ def _prepare(call: Attention, target: Target) -> Commands:
             _launch(call, target, tiles.key_gradients(target, variant), (1, call.keys)),
         ]
     if _is_decoding(call):
-        readings = _reading(call.k, target), _reading(call.v, target)
-        return [_launch(call, target, decode.few_queries(target, variant, *readings), (1, 1))]
+        reads = _streamed(call.k, target), _streamed(call.v, target)
+        return [_launch(call, target, decode.few_queries(target, variant, *reads), (1, 1))]
     return [_launch(call, target, tiles.forward(target, variant), (group, queries))]
 
 
 def _summarize(call: Attention, target: Target) -> str:
     if _is_decoding(call):
-        return (
-            f"decoding: each key is read once for its group of heads, in {call.q.shape[-4]} splits"
-        )
-    return f"online softmax in float32, in tiles of {panel_width(target)} x {BLOCK}"
+        splits = call.q.shape[-4]
+        return f"decoding: each key is read once for its group of heads, in {splits} splits"
+    return f"online softmax in float32, in tiles of {panel_width(target)} x {task.BLOCK}"
 
 
 KERNELS = tiers.kernels(_prepare, _summarize, lambda call, _: call.objections())

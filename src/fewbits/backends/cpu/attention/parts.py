@@ -19,7 +19,7 @@ from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import FLOAT32, DType, Format
 from fewbits.formats.rounding import for_store
 
-TILE_ROWS = 4  # of a panel each, which makes half of the registers accumulators
+TILE_ROWS = 4  # each is a panel wide, so half of the registers are accumulators
 
 
 class MatrixAccess(Record):
@@ -37,14 +37,10 @@ class MatrixAccess(Record):
 @routine
 def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_blocks: bool) -> None:
     """Decode `rows` rows from `first`. Scales change along a row only if it is `in_blocks`."""
-    record, codes, first, rows, out, grid, factors, spare = f.parameters(
-        PTR, PTR, I64, I64, *[PTR] * 4
-    )
-    matrix, globals, lanes = (
-        MatrixAccess(record),
-        scales.GlobalScales(factors),
-        min(panel_width(target), 32),
-    )
+    types = PTR, PTR, I64, I64, PTR, PTR, PTR, PTR
+    record, codes, first, rows, out, grid, factors, spare = f.parameters(*types)
+    matrix, globals = MatrixAccess(record), scales.GlobalScales(factors)
+    lanes = min(panel_width(target), 32)
     width, pitch, row_step, step = matrix.width, matrix.pitch, matrix.row, matrix.column
     sub_byte, is_own = scale is not None and dtype.bits < 8, matrix.grid.row.block.eq(1)
     if scale and not in_blocks:
@@ -66,10 +62,10 @@ def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_bl
             else:
                 found = memory.load(at, code_type(dtype)[lanes], step, width - j)
             values = decode(target, found, dtype, FLOAT32)
-            if scale:
-                values *= (
-                    (spare + 4 * j).load(F32[lanes]) if in_blocks else (spare + 4 * r).load(F32)
-                )
+            if scale and in_blocks:
+                values *= (spare + 4 * j).load(F32[lanes])
+            elif scale:
+                values *= (spare + 4 * r).load(F32)
             (line + 4 * j).store(values)
             with f.when(width - j < lanes, rare=True):
                 (line + 4 * j).store(select(memory.first_lanes(width - j, lanes), values, 0.0))
@@ -79,7 +75,7 @@ def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_bl
 
 @routine
 def emit(f: Function, target: Target, dtype: DType) -> None:
-    """The inverse of `stage`."""
+    """Round `rows` staged rows to `dtype`, and store them in the array from row `first`."""
     record, codes, first, rows, staged = f.parameters(PTR, PTR, I64, I64, PTR)
     matrix, lanes = MatrixAccess(record), min(panel_width(target), 32)
     with f.loop(0, rows) as r, f.loop(0, matrix.width, lanes) as j:
@@ -93,33 +89,33 @@ def emit(f: Function, target: Target, dtype: DType) -> None:
 def product(
     f: Function, target: Target, marks: Literal["a", "b"] | None, streamed: DType | None
 ) -> None:
-    """`c = keep * c + a @ b`, a panel wide. A -0 in the operand that `marks` skips its term.
+    """The microkernel: `c = rescale * c + a @ b`, where `b` and `c` are a panel wide.
 
-    Each row of `c` is multiplied by the one panel at `keep`, or starts from zero if that is null.
-    `b` may be `streamed` codes. Then it is also given memory to ask for, and the step through that.
+    `rescale` points to one panel of factors, or is null to overwrite `c`. A -0 in the operand that
+    `marks` names is a hidden weight, whose term is skipped. If `b` is `streamed`, it holds codes of
+    that dtype, and two more arguments give an address to prefetch and its step.
     """
-    a, a_row, a_step, b, b_step, c, c_row, rows, depth, keep, *ahead = f.parameters(
-        PTR, I64, I64, PTR, I64, PTR, I64, I64, I64, PTR, *[PTR, I64] * bool(streamed)
-    )
+    types = [PTR, I64, I64, PTR, I64, PTR, I64, I64, I64, PTR] + ([PTR, I64] if streamed else [])
+    a, a_row, a_step, b, b_step, c, c_row, rows, kc, rescale, *ahead = f.parameters(*types)
     panel = F32[panel_width(target)]
     with f.loop(0, rows, TILE_ROWS) as top:
         sums, lines = [f.variable(0, panel) for _ in range(TILE_ROWS)], a + top * a_row
-        with f.loop(0, depth) as k:
+        with f.loop(0, kc) as k:
             codes = (b + k * b_step).load(code_type(streamed or FLOAT32)[panel.lanes])
             right, column = decode(target, codes, streamed or FLOAT32, FLOAT32), lines + k * a_step
-            for offset in (0, 64) * bool(streamed):
-                (ahead[0] + k * ahead[1] + offset).prefetch(2)
+            if streamed:
+                for offset in (0, 64):
+                    (ahead[0] + k * ahead[1] + offset).prefetch(2)
             for r, total in enumerate(sums):
                 left = (column + r * a_row).load(F32).splat(panel.lanes)
                 added = multiply_add(target, left, right, total.value)
                 if marks:
-                    added = select(
-                        (left if marks == "a" else right).view(U32).eq(1 << 31), total.value, added
-                    )
+                    is_hidden = (left if marks == "a" else right).view(U32).eq(1 << 31)
+                    added = select(is_hidden, total.value, added)
                 total.value = added
-        with f.when(keep.to(I64).ne(0)):
+        with f.when(rescale.to(I64).ne(0)):
             for r, total in enumerate(sums):
                 before = (c + (top + r) * c_row).load(panel)
-                total.value = multiply_add(target, before, keep.load(panel), total.value)
+                total.value = multiply_add(target, before, rescale.load(panel), total.value)
         for r, total in enumerate(sums):
             (c + (top + r) * c_row).store(total.value)

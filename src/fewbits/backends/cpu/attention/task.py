@@ -1,10 +1,10 @@
-"""What one task of any attention kernel is given, and the steps that they share."""
+"""What a task of any attention kernel reads, and the steps that all those kernels share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from fewbits.backends.cpu import memory, scales
 from fewbits.backends.cpu.attention.parts import MatrixAccess
@@ -21,40 +21,18 @@ from fewbits.backends.shared.types import F32, F64, I32, I64, PTR, U32, U64, cod
 from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import DType
 
+Scaler: TypeAlias = Callable[[Value], Value]
 BLOCK = 64  # rows that are staged at a time
 
-# The arguments are an address for each of these, the `AttentionArguments`, a `MatrixAccess` for
-# each of these, and the tiling. The last two have no address. They are numbers that move as one
-# does: the noise's index, and a split's first key.
-ARRAYS = (
-    "q",
-    "k",
-    "v",
-    "k_grid",
-    "v_grid",
-    "mask",
-    "out",
-    "statistics",
-    "delta",
-    "d_q",
-    "d_k",
-    "d_v",
-    "index",
-    "first",
-)
-# Areas of scratch, each of BLOCK rows of the widest pitch.
-AREAS = (
-    "near",
-    "far",
-    "panel",
-    "other_panel",
-    "sums",
-    "other_sums",
-    "scores",
-    "upstream",
-    "bias",
-    "spare",
-)
+_INPUTS = ("q", "k", "v", "k_grid", "v_grid", "mask")
+# The arguments are an address for each of `BUFFERS`, the `AttentionArguments`, a `MatrixAccess` for
+# each of `ARRAYS`, and the tiling. "index" (of the dropout noise) and "first" (a split's first key)
+# are plain numbers, which advance by strides just as addresses do.
+BUFFERS = (*_INPUTS, "out", "statistics", "delta", "d_q", "d_k", "d_v")
+ARRAYS = (*BUFFERS, "index", "first")
+# Areas of scratch, each of BLOCK rows of the widest pitch. The gradients need two of some.
+_PAIRED = ("rows", "other_rows", "panel", "other_panel", "sums", "other_sums")
+AREAS = (*_PAIRED, "scores", "upstream", "bias", "spare")
 
 
 class AttentionVariant(NamedTuple):
@@ -70,39 +48,40 @@ class AttentionArguments(Record):
     v = Nested(scales.GlobalScales)
     scale = Field(F64)
     softcap = Field(F64)
-    boost = Field(F64)
-    threshold = Field()
+    boost = Field(F64)  # 1 / (1 - dropout)
+    threshold = Field()  # dropout keeps a weight whose noise is at least this
     key = Field(U64)
     product = Field(PTR)
-    careful_product = Field(PTR)
-    area = Field()
-    group = Field()
+    careful_product = Field(PTR)  # slower, but skips hidden terms
+    area = Field()  # bytes in each of `AREAS`
+    group = Field()  # query heads for each key head
     queries = Field()
     keys = Field()
-    span = Field()
-    low = Field()
+    span = Field()  # keys in each split
+    low = Field()  # query i sees key j if low <= j - i <= high
     high = Field()
 
 
 class AttentionTask:
-    def __init__(self, f: Function, target: Target, recipe: AttentionVariant) -> None:
+    def __init__(self, f: Function, target: Target, variant: AttentionVariant) -> None:
         address, self.job, number, scratch = f.parameters(PTR, PTR, I64, PTR)
-        self.f, self.recipe, self.isa, self.lanes = f, recipe, Vectors(target), panel_width(target)
-        self.given = AttentionArguments(address + 8 * (len(ARRAYS) - 2))
+        self.f, self.variant, self.target = f, variant, target
+        self.isa, self.lanes = Vectors(target), panel_width(target)
+        self.args = AttentionArguments(address + 8 * len(BUFFERS))
         self.matrix = {
-            name: MatrixAccess(self.given.end + i * MatrixAccess.layout.size)
+            name: MatrixAccess(self.args.end + i * MatrixAccess.layout.size)
             for i, name in enumerate(ARRAYS)
         }
-        bases = [(address + 8 * i).load(PTR) for i in range(len(ARRAYS) - 2)]
-        self.tile = locate(self.matrix[ARRAYS[-1]].end, number, [*bases, *[f.value(0, I64)] * 2])
+        bases = [(address + 8 * i).load(PTR) for i in range(len(BUFFERS))]
+        self.zero = f.value(0, I64)
+        self.tile = locate(self.matrix[ARRAYS[-1]].end, number, [*bases, self.zero, self.zero])
         self.origin = dict(zip(ARRAYS, self.tile.origins, strict=True))
-        self.area = {name: scratch + i * self.given.area for i, name in enumerate(AREAS)}
-        self.null = f.value(0, I64)
-        scale, cap = (x.to(F32) for x in (self.given.scale, self.given.softcap))
-        self.scoring = Scoring(self.isa, scale, cap if recipe.softcap else None)
+        self.area = {name: scratch + i * self.args.area for i, name in enumerate(AREAS)}
+        scale, cap = (x.to(F32) for x in (self.args.scale, self.args.softcap))
+        self.scoring = Scoring(self.isa, scale, cap if variant.softcap else None)
 
     def decay(self, x: Value) -> Value:
-        """Subnormal weights would slow every product that they enter, and add nothing."""
+        """exp(x), flushed to 0 early: subnormal weights add nothing, and slow every product."""
         return select(x < -70.0, 0.0, exponentials.decay(self.isa, x, least=-71.0))
 
     def at(self, name: str, head: ValueLike, row: ValueLike, column: ValueLike = 0) -> Value:
@@ -110,38 +89,29 @@ class AttentionTask:
         return self.origin[name] + (matrix.head * head + matrix.row * row + matrix.column * column)
 
     def stage(self, name: str, head: ValueLike, first: Value, rows: ValueLike, out: Value) -> None:
-        matrix, globals = self.matrix[name], self.given.v if name == "v" else self.given.k
+        """Decode `rows` rows of an array into float32 scratch at `out`."""
+        matrix, globals = self.matrix[name], self.args.v if name == "v" else self.args.k
         grid = self.origin.get(f"{name}_grid", out)
-        matrix.move.call(
-            matrix.address,
-            self.at(name, head, 0),
-            first,
-            rows,
-            out,
-            grid,
-            globals.address,
-            self.area["spare"],
-        )
+        move, source, spare = matrix.move, self.at(name, head, 0), self.area["spare"]
+        move.call(matrix.address, source, first, rows, out, grid, globals.address, spare)
 
-    def emit(
-        self, name: str, head: ValueLike, first: Value, rows: ValueLike, staged: Value
-    ) -> None:
+    def emit(self, name: str, head: Value, first: Value, rows: ValueLike, staged: Value) -> None:
         matrix = self.matrix[name]
         matrix.move.call(matrix.address, self.at(name, head, 0), first, rows, staged)
 
     def visible_keys(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The range of this split that the queries from `first` to `last` may see."""
-        start, given = self.origin["first"], self.given
-        stop = minimum(minimum(start + given.span, given.keys), last + given.high + 1)
-        return maximum(start, first + given.low), stop
+        start, args = self.origin["first"], self.args
+        stop = minimum(minimum(start + args.span, args.keys), last + args.high + 1)
+        return maximum(start, first + args.low), stop
 
     def bias(self, head: Value, i: Value, j: Value, count: Value, along_keys: bool) -> Value:
-        """For `count` lanes, which run along the keys from `j` or else the queries from `i`."""
+        """What the mask and the window add to `count` scores, from query `i` and key `j` on."""
         f, lanes, steps = self.f, self.lanes, self.f.vector(I32, range(self.lanes))
         distance = (j - i).to(I32) + (steps if along_keys else -steps)
-        inside = (distance >= self.given.low.to(I32)) & (distance <= self.given.high.to(I32))
+        inside = (distance >= self.args.low.to(I32)) & (distance <= self.args.high.to(I32))
         bias = f.value(0, F32[lanes])
-        if dtype := self.recipe.mask:
+        if dtype := self.variant.mask:
             at, type = self.at("mask", head, i, j), code_type(dtype)
             step = self.matrix["mask"].column if along_keys else self.matrix["mask"].row
             codes = Variable(at.load(type).splat(lanes))
@@ -150,34 +120,31 @@ class AttentionTask:
             bias = bias_of(self.isa, codes.value, dtype)
         return select(inside & memory.first_lanes(count, lanes), bias, HIDDEN)
 
-    def dropped(
-        self, head: Value, i: Value, j: Value, along_keys: bool
-    ) -> Callable[[Value], Value]:
-        """Dropout, for a vector as in `bias`. The mark of a hidden weight survives it."""
-        if not self.recipe.dropout:
+    def dropout(self, head: Value, i: Value, j: Value, along_keys: bool) -> Scaler:
+        """Dropout for the weights from query `i` and key `j` on. A hidden weight stays -0."""
+        if not self.variant.dropout:
             return lambda values: values
-        steps = self.f.vector(I64, range(self.lanes)) * (
-            1 if along_keys else self.matrix["index"].row
-        )
-        random = noise((steps + self.at("index", head, i, j)).to(U64), self.given.key)
-        kept = random >= self.given.threshold.to(U32)
-        return lambda values: values * select(kept, self.given.boost.to(F32).splat(self.lanes), 0.0)
+        steps = self.f.vector(I64, range(self.lanes))
+        steps *= 1 if along_keys else self.matrix["index"].row
+        random = noise((steps + self.at("index", head, i, j)).to(U64), self.args.key)
+        kept = random >= self.args.threshold.to(U32)
+        return lambda values: values * select(kept, self.args.boost.to(F32).splat(self.lanes), 0.0)
 
     def anywhere(self, mask: Value) -> Value:
         return mask.view(uint(self.lanes)).ne(0)
 
     @contextmanager
     def attempts(self, sums: list[tuple[Value, Value]]) -> Iterator[Value]:
-        """Zero these (address, bytes), and run the body with a product.
+        """Zero `sums`, each an (address, bytes), and run the body with the quick product routine.
 
-        If a NaN comes of it, that may be from a hidden row, so do it again with the careful one.
+        A NaN in the sums may be 0 times a hidden row, so the body then reruns with the careful one.
         """
         f, panel, attempt = self.f, F32[self.lanes], self.f.variable(0)
         with f.repeat(lambda: attempt.value < 2):
             for address, size in sums:
                 with f.loop(0, size, panel.size) as offset:
                     (address + offset).store(f.value(0, panel))
-            yield select(attempt.value.eq(0), self.given.product, self.given.careful_product)
+            yield select(attempt.value.eq(0), self.args.product, self.args.careful_product)
             step = f.variable(2)
             for address, size in sums:
                 with f.loop(0, size, panel.size) as offset:

@@ -19,7 +19,7 @@ _BAND, _LARGEST_BAND = 1 << 22, 1 << 24  # bytes; on Zen 4, smaller bands are sl
 
 
 def is_transposed(spec: Spec) -> bool:
-    """And large enough to be worth compiling for."""
+    """Whether a copy of the array is a transpose, and large enough to be worth compiling for."""
     return transpose.crosses(copying(spec))
 
 
@@ -41,7 +41,7 @@ class Bands(NamedTuple):
 
     @staticmethod
     def of(spec: Spec, grains: Mapping[int, int]) -> Bands | None:
-        """Along the longest of these axes, each of which may be cut at multiples of its grain."""
+        """Cut the longest axis in `grains`, at multiples of its grain. None if a band is huge."""
         if not grains:
             return None
         axis = max(grains, key=lambda i: spec.shape[i] // grains[i])

@@ -34,7 +34,7 @@ Factors: TypeAlias = Callable[[Value], Value | None]
 
 
 class CastArguments(Record):
-    """Followed by whatever the plan's `choose` needs."""
+    """What changes from call to call. When quantizing, what `choose` needs comes after it."""
 
     source = Field(PTR)
     out = Field(PTR)
@@ -51,38 +51,39 @@ class CastParameters(Record):
     index = Nested(Strides)
     grid = Nested(scales.Grid)
     ahead = Field()  # bytes to prefetch
-    stream = Field()
+    stream = Field()  # whether to use non-temporal stores
     # If not null, fills a line of the grid just before it is read. It is called with (arguments,
-    # plan, the source's corner, rows, first column, columns, the line, scratch).
+    # parameters, the source's corner, rows, first column, columns, the line, scratch).
     choose = Field(PTR)
 
 
 class _CastVariant(NamedTuple):
     """The part of a `Cast` that the code is specialized on."""
 
-    how: Conversion
+    conversion: Conversion
     coarse: bool
     sub_byte_source: bool
     sub_byte_out: bool
 
 
 def _along(index: Value, step: Value, dtype: DType, sub_byte: bool) -> Value:
+    """The offset in bytes of element `index` of a row."""
     return (index * dtype.bits >> 3 if sub_byte else index) * step
 
 
-def _factors(recipe: _CastVariant, block: Value, column: Value, line: Value, lanes: int) -> Factors:
-    """How to read the scales of the vector at an offset from `column`."""
-    if not recipe.how.scale:
+def _factors(variant: _CastVariant, block: Value, left: Value, line: Value, lanes: int) -> Factors:
+    """A function that gives the scales of the vector `j` columns from the tile's `left` edge."""
+    if not variant.conversion.scale:
         return lambda _: None
-    if not recipe.coarse:
+    if not variant.coarse:
         return lambda j: (line + 4 * j).load(F32[lanes])
-    return lambda j: scales.coarse(line, block, (column & (block - 1)) + j, lanes)
+    return lambda j: scales.coarse(line, block, (left & (block - 1)) + j, lanes)
 
 
 def _row(
     target: Target,
-    recipe: _CastVariant,
-    plan: CastParameters,
+    variant: _CastVariant,
+    parameters: CastParameters,
     key: Value,
     starts: tuple[Value, Value, Value],
     columns: Value,
@@ -90,35 +91,36 @@ def _row(
     lost: Variable,
 ) -> None:
     """Convert one row of a tile, given where its source, output and logical index start."""
-    f, lanes, (source, out, index) = key.f, _lanes(target, recipe), starts
-    source_step, out_step, index_step = plan.source.column, plan.out.column, plan.index.column
-    size, ahead = recipe.how.out.itemsize, plan.ahead
+    f, lanes, (source, out, index) = key.f, _lanes(target, variant), starts
+    source_step, out_step = parameters.source.column, parameters.out.column
+    index_step, ahead = parameters.index.column, parameters.ahead
+    conversion, size = variant.conversion, variant.conversion.out.itemsize
     # To stream, a short first vector brings the output to alignment. That would cut across blocks
     # and bytes, so scaled casts, whose output is always new memory, leave the code out.
     alignment = min(64, lanes * size)
     misalignment = out.to(I64) & (alignment - 1)
-    stream = plan.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not recipe.how.scale)
+    stream = parameters.stream.ne(0) & (misalignment & (size - 1)).eq(0) & (not conversion.scale)
     head = ((0 - misalignment) & (alignment - 1)) // size
     done, step = f.variable(0), Variable(select(stream & (head > 0), head, lanes))
     with f.repeat(lambda: done.value < columns):
         j = done.value
         count = minimum(step.value, columns - j)
-        codes_at = source + _along(j, source_step, recipe.how.source, recipe.sub_byte_source)
-        out_at = out + _along(j, out_step, recipe.how.out, recipe.sub_byte_out)
-        for offset in range(0, lanes * recipe.how.source.itemsize, 64):
+        codes_at = source + _along(j, source_step, conversion.source, variant.sub_byte_source)
+        out_at = out + _along(j, out_step, conversion.out, variant.sub_byte_out)
+        for offset in range(0, lanes * conversion.source.itemsize, 64):
             (codes_at + ahead + offset).prefetch()
-        if recipe.sub_byte_source:
-            codes = bits.load(codes_at, recipe.how.source.bits, lanes, source_step, count)
+        if variant.sub_byte_source:
+            codes = bits.load(codes_at, conversion.source.bits, lanes, source_step, count)
         else:
-            codes = memory.load(codes_at, code_type(recipe.how.source)[lanes], source_step, count)
+            codes = memory.load(codes_at, code_type(conversion.source)[lanes], source_step, count)
         random = None
-        if recipe.how.rounding.mode == "stochastic":
+        if conversion.rounding.mode == "stochastic":
             offsets = f.vector(I64, range(lanes)) * index_step
             random = noise((offsets + (index + j * index_step)).to(U64), key)
         watch = partial(memory.note_nan, lost, count)
-        result = convert(Vectors(target), recipe.how, codes, factors(j), random, watch)
-        if recipe.sub_byte_out:
-            bits.store(out_at, result, recipe.how.out.bits, out_step, count)
+        result = convert(Vectors(target), conversion, codes, factors(j), random, watch)
+        if variant.sub_byte_out:
+            bits.store(out_at, result, conversion.out.bits, out_step, count)
         else:
             streamed = stream & count.eq(lanes)
             with f.when(streamed):
@@ -128,47 +130,43 @@ def _row(
         done.value, step.value = j + count, f.value(lanes, I64)
 
 
-def tile_of(arguments: CastArguments, plan: CastParameters, task: Value) -> TaskTile:
-    """The origins are those of the source, the output, the grid and the logical index."""
+def tile_of(arguments: CastArguments, parameters: CastParameters, task: Value) -> TaskTile:
+    """A task's tile, with its origins in the source, the output, the grid and the logical index."""
     bases = [arguments.source, arguments.out, arguments.grid, task.f.value(0, I64)]
-    return locate(plan.end, task, bases)
+    return locate(parameters.end, task, bases)
 
 
 @routine
-def cast(f: Function, target: Target, recipe: _CastVariant) -> None:
-    address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
-    arguments, plan = CastArguments(address), CastParameters(plan_address)
-    top, rows, column, columns, (source, out, grid, index) = tile_of(arguments, plan, task)
-    source += _along(column, plan.source.column, recipe.how.source, recipe.sub_byte_source)
-    out += _along(column, plan.out.column, recipe.how.out, recipe.sub_byte_out)
-    index += column * plan.index.column
-    factors = _factors(recipe, plan.grid.column.block, column, scratch, _lanes(target, recipe))
+def cast(f: Function, target: Target, variant: _CastVariant) -> None:
+    address, fixed, task, scratch = f.parameters(PTR, PTR, I64, PTR)
+    arguments, parameters = CastArguments(address), CastParameters(fixed)
+    conversion, lanes = variant.conversion, _lanes(target, variant)
+    top, rows, left, columns, (source, out, grid, index) = tile_of(arguments, parameters, task)
+    source += _along(left, parameters.source.column, conversion.source, variant.sub_byte_source)
+    out += _along(left, parameters.out.column, conversion.out, variant.sub_byte_out)
+    index += left * parameters.index.column
+    factors = _factors(variant, parameters.grid.column.block, left, scratch, lanes)
     lost = f.variable(0)
-    with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
-        if recipe.how.scale:
-            line = grid + plan.grid.row.offset(top + first)
-            with f.when(plan.choose.to(I64).ne(0)):
-                band = (source + (top + first) * plan.source.row, stop - first, column, columns)
-                plan.choose.call(address, plan_address, *band, line, scratch)
-            along = (line, plan.grid.column, arguments.globals, column, columns, scratch)
-            scales.spread(target, recipe.how.scale, *along, recipe.how.inverts, recipe.coarse)
+    with scales.blocks(parameters.grid.row.block, top, rows) as (_, first, stop):
+        if conversion.scale:
+            line = grid + parameters.grid.row.offset(top + first)
+            with f.when(parameters.choose.to(I64).ne(0)):
+                band = (source + (top + first) * parameters.source.row, stop - first, left, columns)
+                parameters.choose.call(address, fixed, *band, line, scratch)
+            along = (line, parameters.grid.column, arguments.globals, left, columns, scratch)
+            scales.spread(target, conversion.scale, *along, conversion.inverts, variant.coarse)
         with f.loop(top + first, top + stop) as row:
-            starts = (
-                source + row * plan.source.row,
-                out + row * plan.out.row,
-                index + row * plan.index.row,
-            )
-            _row(target, recipe, plan, arguments.key, starts, columns, factors, lost)
+            reads = source + row * parameters.source.row
+            starts = reads, out + row * parameters.out.row, index + row * parameters.index.row
+            _row(target, variant, parameters, arguments.key, starts, columns, factors, lost)
     f.exit(lost.value)
 
 
-def _lanes(target: Target, recipe: _CastVariant) -> int:
-    """Enough to fill a register with the narrowest codes, or two on the slower paths."""
-    narrowest = min(recipe.how.source.itemsize, recipe.how.out.itemsize, 2)
-    quick = (
-        recipe.how.rounding.mode == "nearest"
-        and recipe.how.source.itemsize < 8 > recipe.how.out.itemsize
-    )
+def _lanes(target: Target, variant: _CastVariant) -> int:
+    """Lanes: a register of the narrowest codes, or two of float32 on the slower paths."""
+    sizes = variant.conversion.source.itemsize, variant.conversion.out.itemsize
+    narrowest = min(*sizes, 2)
+    quick = variant.conversion.rounding.mode == "nearest" and max(sizes) < 8
     return target.vector_bits // (8 * narrowest if quick else 16)
 
 
@@ -186,7 +184,7 @@ def launch_of(
     arguments: Block,
     choose: Routine | None = None,
 ) -> CpuLaunch:
-    """For any routine that walks over the tiles of a cast."""
+    """Launch a routine that reads `CastParameters`, with a task for each tile of a cast."""
     (source, out, grid, index), (rows, columns) = walk.strides, tiling.tile
     size = call.out.dtype.itemsize
     dense = out[-1] == size and columns >= 2048
@@ -209,15 +207,10 @@ def launch_of(
 
 def arguments_of(call: Cast) -> Block:
     factor, divisor = ("factor", "divisor") if call.scales else NO_GLOBALS
-    return CastArguments.template(
-        source="source",
-        out="out",
-        grid="grid" if call.scales else None,
-        key="key" if call.rounding.mode == "stochastic" else 0,
-        globals=scales.GlobalScales.template(
-            factor=factor, divisor=1.0 if call.divide else divisor
-        ),
-    )
+    globals = scales.GlobalScales.template(factor=factor, divisor=1.0 if call.divide else divisor)
+    grid = "grid" if call.scales else None
+    key = "key" if call.rounding.mode == "stochastic" else 0
+    return CastArguments.template(source="source", out="out", grid=grid, key=key, globals=globals)
 
 
 def prepare(call: Cast, target: Target) -> Commands:

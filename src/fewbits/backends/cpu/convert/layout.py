@@ -31,30 +31,26 @@ def _prepare(call: Relayout, target: Target) -> Commands:
 
 
 @routine
-def gather(f: Function, target: Target, how: Conversion, counts: tuple[int, ...]) -> None:
-    """The first operand is a position. The plan ends with `counts` pairs for `stored_at`."""
-    (source, tile, reads, writes, table), lost, code = (
-        begin(f),
-        f.variable(0),
-        code_type(how.source),
-    )
+def gather(f: Function, target: Target, conversion: Conversion, counts: tuple[int, ...]) -> None:
+    """Convert elements that are found one by one, from their logical positions.
+
+    The parameters end with a table for `stored_at`, with `counts[i]` pairs for axis i.
+    """
+    source, tile, reads, writes, table = begin(f)
+    lost, code = f.variable(0), code_type(conversion.source)
     numbers = ((table + 8 * i).load(U64) for i in range(2 * sum(counts)))
     axes = [[(next(numbers), next(numbers)) for _ in range(count)] for count in counts]
     staged, end = f.stack(code[_GATHERED]), tile.column + tile.columns
     staged.store(f.value(0, code[_GATHERED]))
     with f.loop(tile.row, tile.row + tile.rows) as i, f.loop(tile.column, end, _GATHERED) as j:
-        first, step, count = (
-            tile.origins[0] + i * reads.row,
-            reads.column,
-            minimum(end - j, _GATHERED),
-        )
+        first, step = tile.origins[0] + i * reads.row, reads.column
+        count = minimum(end - j, _GATHERED)
         with f.loop(0, count) as k:
             offset = stored_at((first + (j + k) * step).to(U64), axes).to(I64)
             (staged + k * code.size).store((source + offset).load(code))
-        result = converted(target, how, staged.load(code[_GATHERED]), lost, count)
-        memory.store(
-            tile.origins[1] + (i * writes.row + j * writes.column), result, writes.column, count
-        )
+        result = converted(target, conversion, staged.load(code[_GATHERED]), lost, count)
+        out = tile.origins[1] + (i * writes.row + j * writes.column)
+        memory.store(out, result, writes.column, count)
     f.exit(lost.value)
 
 
@@ -78,11 +74,8 @@ def _by_way_of_rows(call: Relayout, target: Target) -> Commands:
     unblock = _prepare(replace(call, view=View.whole(shape), out=plain), target)
     parts = boxes.gathered_boxes(call, dtype.itemsize)
     finish = [move for box in parts for move in moves(box, target)]
-    return [
-        Allocate("rows", plain.spec),
-        *bound(unblock, out="rows"),
-        *bound(finish, source="rows"),
-    ]
+    allocate = Allocate("rows", plain.spec)
+    return [allocate, *bound(unblock, out="rows"), *bound(finish, source="rows")]
 
 
 def _summarize_gather(call: Relayout, _: Target) -> str:

@@ -1,7 +1,7 @@
-"""Quantization: a scaled cast that chooses each band's scales just before it needs them.
+"""Quantization: a scaled cast that chooses the scales of a band of rows just before encoding it.
 
 So the source is read from memory once. Only a block too large for the cache, or a global scale,
-takes a survey beforehand.
+needs a survey: an earlier pass that finds the absmax of every block.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.arrays.operands import Scales
 from fewbits.backends.cpu import memory, scales, tiers
 from fewbits.backends.cpu.convert import cast
-from fewbits.backends.cpu.convert.absmax import SHORT_BLOCKS, raise_peaks
+from fewbits.backends.cpu.convert.absmax import SHORT_BLOCKS, update_absmax
 from fewbits.backends.cpu.convert.bands import Bands, as_copied, copy
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Target, routine
@@ -34,52 +34,43 @@ from fewbits.plan.walk import LARGE, Walk, merged, walk_of, with_long_rows
 _SHORT_RUN = 256  # elements
 
 
-class _Context(Record):
-    """Follows the cast's arguments."""
+class _ChooseArguments(Record):
+    """What `choose` and `survey` need. It follows the cast's arguments."""
 
-    raise_peaks = Field(PTR)
+    update_absmax = Field(PTR)
     finite_only = Field()
-    surveyed = Field(PTR)  # the whole grid's peaks, or null
+    surveyed = Field(PTR)  # the absmax of every block, or null if there was no survey
     lowest = Field(F64)
     highest = Field(F64)
 
-
-def _measure(
-    context: _Context,
-    plan: cast.CastParameters,
-    work: Format,
-    band: tuple[Value, ...],
-    peaks: Value,
-) -> None:
-    """Write the peak of each block in a band: (its corner, rows, first column, columns)."""
-    f, block = peaks.f, plan.grid.column.block
-    with f.loop(0, scales.touched(block, *band[2:])[1] * work.itemsize, 64) as offset:
-        (peaks + offset).store(f.value(0, U8[64]))
-    context.raise_peaks.call(plan.source.address, *band, block, context.finite_only, peaks)
+    def measure(
+        self, parameters: cast.CastParameters, work: Format, band: list[Value], out: Value
+    ) -> None:
+        """Write the absmax of each block in a band: (its corner, rows, first column, columns)."""
+        f, block = out.f, parameters.grid.column.block
+        with f.loop(0, scales.touched(block, *band[2:])[1] * work.itemsize, 64) as offset:
+            (out + offset).store(f.value(0, U8[64]))
+        self.update_absmax.call(parameters.source.address, *band, block, self.finite_only, out)
 
 
 @routine
 def survey(f: Function, target: Target, work: Format) -> None:
-    """Raise the peaks, which stand in for the grid, by one tile."""
-    address, plan_address, task, scratch = f.parameters(PTR, PTR, I64, PTR)
-    arguments, plan, word = (
-        cast.CastArguments(address),
-        cast.CastParameters(plan_address),
-        sint(work.bits),
-    )
-    top, rows, column, columns, (source, _, peaks, _) = cast.tile_of(arguments, plan, task)
-    start, count = scales.touched(plan.grid.column.block, column, columns)
-    with scales.blocks(plan.grid.row.block, top, rows) as (_, first, stop):
-        corner = source + ((top + first) * plan.source.row + column * plan.source.column)
-        _measure(
-            _Context(arguments.end), plan, work, (corner, stop - first, column, columns), scratch
-        )
-        line = peaks + plan.grid.row.offset(top + first)
+    """Fold one tile into the absmax of each block. That array takes the place of the grid."""
+    address, fixed, task, scratch = f.parameters(PTR, PTR, I64, PTR)
+    arguments, parameters = cast.CastArguments(address), cast.CastParameters(fixed)
+    top, rows, left, columns, (source, _, absmax, _) = cast.tile_of(arguments, parameters, task)
+    start, count = scales.touched(parameters.grid.column.block, left, columns)
+    word = sint(work.bits)
+    with scales.blocks(parameters.grid.row.block, top, rows) as (_, first, stop):
+        corner = source + ((top + first) * parameters.source.row + left * parameters.source.column)
+        context = _ChooseArguments(arguments.end)
+        context.measure(parameters, work, [corner, stop - first, left, columns], scratch)
+        line = absmax + parameters.grid.row.offset(top + first)
         with f.loop(0, count) as i:
-            entry = line + (start + i) * plan.grid.column.stride
-            peak = (scratch + i * work.itemsize).load(word)
-            with f.when(peak > entry.atomic_load(word)):
-                entry.atomic("umax", peak)
+            entry = line + (start + i) * parameters.grid.column.stride
+            largest = (scratch + i * work.itemsize).load(word)
+            with f.when(largest > entry.atomic_load(word)):
+                entry.atomic("umax", largest)
 
 
 @routine
@@ -92,35 +83,34 @@ def choose(
     rule: ScaleRule | None,
     given: bool,
 ) -> None:
-    """Fill the part of a line of the grid that a band uses."""
-    address, plan_address, *band, line, scratch = f.parameters(PTR, PTR, PTR, *[I64] * 3, PTR, PTR)
-    arguments, plan = cast.CastArguments(address), cast.CastParameters(plan_address)
-    context, stride, real = _Context(arguments.end), plan.grid.column.stride, float_type(work)
-    start, count = scales.touched(plan.grid.column.block, *band[2:])
+    """Choose the scales that one band of rows uses, and write them to its line of the grid."""
+    address, fixed, *band, line, scratch = f.parameters(PTR, PTR, PTR, I64, I64, I64, PTR, PTR)
+    arguments, parameters = cast.CastArguments(address), cast.CastParameters(fixed)
+    context, stride = _ChooseArguments(arguments.end), parameters.grid.column.stride
+    start, count = scales.touched(parameters.grid.column.block, *band[2:])
     line += start * stride
     local, ratio = context.surveyed.to(I64).eq(0), work.itemsize // fmt.itemsize
     with f.when(local):
-        _measure(context, plan, work, tuple(band), scratch)
-    peaks = select(
-        local, scratch, context.surveyed + (line.to(I64) - arguments.grid.to(I64)) * ratio
-    )
+        context.measure(parameters, work, band, scratch)
+    surveyed = context.surveyed + (line.to(I64) - arguments.grid.to(I64)) * ratio
+    absmax, real = select(local, scratch, surveyed), float_type(work)
     step, lanes = select(local, work.itemsize, stride * ratio), 16
     with f.loop(0, count, lanes) as i:
-        peak = memory.load(peaks + i * step, sint(work.bits)[lanes], step, count - i)
+        largest = memory.load(absmax + i * step, sint(work.bits)[lanes], step, count - i)
         if given:
             codes = memory.load(line + i * stride, code_type(fmt)[lanes], stride, count - i)
         elif rule:
-            codes = power_of_two(peak, work, element, rule)
+            codes = power_of_two(largest, work, element, rule)
         else:
             top = arguments.globals.factor.to(real) * element.max
             limits = context.lowest.to(real), context.highest.to(real)
-            codes = fitted(Vectors(target), peak, top, *limits, fmt)
-        codes = select(peak > max_code(work), nan_code(fmt), codes)
+            codes = fitted(Vectors(target), largest, top, *limits, fmt)
+        codes = select(largest > max_code(work), nan_code(fmt), codes)
         memory.store(line + i * stride, codes, stride, count - i)
 
 
 def _survey(call: Cast, target: Target, finite_only: bool) -> Commands:
-    """Fill the slot "peaks" with those of the source's blocks, strided as the grid is."""
+    """Fill the slot "absmax" with that of each block of the source, strided as the grid is."""
     assert call.scales
     source, (grid, block), work = call.source, call.scales, working_format(call.source.dtype)
     strides = tuple(stride // grid.dtype.itemsize * work.itemsize for stride in grid.strides)
@@ -129,22 +119,21 @@ def _survey(call: Cast, target: Target, finite_only: bool) -> Commands:
     walk = walk_of(call)
     tiling = tiling_of(walk, source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
     arguments = cast.CastArguments.template(
-        source="source", out=None, grid="peaks", key=0, globals=bytes(16)
-    ) + _context(target, call, walk, finite_only, Fit(0, 0, 0))
-    return [
-        Allocate("peaks", contiguous(work, (spec.span[1] // work.itemsize,)), zeroed=True),
-        cast.launch_of(survey(target, work), call, walk, tiling, arguments),
-    ]
+        source="source", out=None, grid="absmax", key=0, globals=bytes(16)
+    )
+    arguments += _context(target, call, walk, finite_only, Fit(0, 0, 0))
+    allocate = Allocate("absmax", contiguous(work, (spec.span[1] // work.itemsize,)), zeroed=True)
+    return [allocate, cast.launch_of(survey(target, work), call, walk, tiling, arguments)]
 
 
 def _context(
     target: Target, call: Cast, walk: Walk, finite_only: bool, fit: Fit, surveyed: bool = False
 ) -> Block:
     short_block = walk.block[-1] if walk.block[-1] in SHORT_BLOCKS else None
-    return _Context.template(
-        raise_peaks=raise_peaks(target, call.source.dtype, short_block),
+    return _ChooseArguments.template(
+        update_absmax=update_absmax(target, call.source.dtype, short_block),
         finite_only=finite_only,
-        surveyed="peaks" if surveyed else None,
+        surveyed="absmax" if surveyed else None,
         lowest=fit.lowest,
         highest=fit.highest,
     )
@@ -159,9 +148,9 @@ def _find_global_scale(call: Quantize, fit: Fit, target: Target) -> Commands:
     reading = with_long_rows(Cast(source, source, call.encode.rounding, whole))
 
     def choose_factor(slots: Slots) -> None:
-        peak = slots["peaks"].owner
-        if peak.view(f"u{peak.itemsize}").any():  # as an integer, in case subnormals flush
-            scale = min(max(peak.item() / fit.top, fit.lowest), fit.highest)
+        largest = slots["absmax"].owner
+        if largest.view(f"u{largest.itemsize}").any():  # as an integer, in case subnormals flush
+            scale = min(max(largest.item() / fit.top, fit.lowest), fit.highest)
             slots["factor"] = float(np.float32(scale))
 
     return [*_survey(reading, target, True), InPython("the global scale", choose_factor)]
@@ -173,7 +162,7 @@ def _with_cast(call: Quantize, encode: Cast) -> Quantize:
 
 
 def _encode(call: Quantize, target: Target) -> Commands:
-    """All but the global scale."""
+    """Choose the blocks' scales and encode the elements. Any global scale is already known."""
     call = _with_cast(call, with_long_rows(call.encode))
     encode, element, walk = call.encode, call.element, walk_of(call.encode)
     work, size = working_format(call.source.dtype), call.source.dtype.itemsize
@@ -190,7 +179,7 @@ def _encode(call: Quantize, target: Target) -> Commands:
 
 
 def _bands(call: Quantize) -> Bands | None:
-    """For a large source that would be gathered, or read in short runs. Noise goes by position."""
+    """Bands to copy a large, badly strided source in. Not with noise, which depends on position."""
     source, block = call.source, call.scales.block
     if source.size < LARGE or call.encode.rounding.mode == "stochastic":
         return None
@@ -205,24 +194,17 @@ def _encode_in_bands(call: Quantize, target: Target, bands: Bands) -> Commands:
     height = block[bands.axis]
 
     def one_band(count: int) -> Commands:
-        source, scales = bands.part(call.source, count), bands.part(grid, -(-count // height))
-        encode = replace(
-            call.encode,
-            source=as_copied(source),
-            out=bands.part(codes, count),
-            scales=Scales(scales, block),
-        )
+        source, out = bands.part(call.source, count), bands.part(codes, count)
+        own = Scales(bands.part(grid, -(-count // height)), block)
+        encode = replace(call.encode, source=as_copied(source), out=out, scales=own)
         rest = _encode(_with_cast(call, encode), target)
         return copy(source, target, "source", "band") + bound(rest, source="band")
 
     commands: Commands = []
     for start, band in bands.each(one_band):
-        commands += bound(
-            band,
-            source=bands.at("source", call.source, start),
-            out=bands.at("out", codes, start),
-            grid=bands.at("grid", grid, start // height),
-        )
+        source, out = bands.at("source", call.source, start), bands.at("out", codes, start)
+        line = bands.at("grid", grid, start // height)
+        commands += bound(band, source=source, out=out, grid=line)
     return commands
 
 

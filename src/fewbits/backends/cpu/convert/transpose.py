@@ -30,26 +30,27 @@ _TILE_WIDTH, _TILE_SIZE = 2048, 1 << 18  # bytes of the result, measured on Zen 
 
 
 class _Patch(NamedTuple):
-    """What is transposed at once: the source runs along its rows, and the result along its columns.
+    """The block that is transposed at once, in registers.
 
-    It moves units of `run` elements, which lie together on both sides.
+    The source is contiguous from row to row, and the result from column to column. Each entry is a
+    unit of `run` elements, which are contiguous on both sides.
     """
 
-    how: Conversion
+    conversion: Conversion
     run: int
     rows: int
     columns: int
     one_load: bool  # whether its columns adjoin in the source
-    one_store: bool
+    one_store: bool  # whether its rows adjoin in the result
 
 
 def begin(f: Function) -> tuple[Value, TaskTile, Strides, Strides, Value]:
-    """The source, the tile, the strides of both sides, and whatever follows in the plan.
+    """Read what `launch_of` packed: the source, the tile, both sides' strides, and `more`.
 
     The tile's origins are an offset into the source, and the address of the result.
     """
-    arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
-    reads, writes = Strides(plan), Strides(plan + Strides.layout.size)
+    arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    reads, writes = Strides(parameters), Strides(parameters + Strides.layout.size)
     tile = locate(writes.end + 8, task, [arguments.load(I64), (arguments + 8).load(PTR)])
     return (arguments + 16).load(PTR), tile, reads, writes, writes.end + (8 + writes.end.load(I64))
 
@@ -57,15 +58,18 @@ def begin(f: Function) -> tuple[Value, TaskTile, Strides, Strides, Value]:
 def launch_of(
     task: Routine, box: boxes.Box, tiling: Tiling, nanoseconds: float, more: bytes = b""
 ) -> CpuLaunch:
-    """For a routine that starts with `begin`."""
+    """Launch a routine that starts with `begin`. `more` is appended to its parameters."""
     arguments = (struct.pack("=q", box.source), Address("out", box.out), Address("source"))
     packed = tiling.pack()
     parameters = (*map(strides_of, tiling.strides), struct.pack("=q", len(packed)), packed, more)
     return launch(task, tiling.tasks, arguments, parameters, nanoseconds)
 
 
-def converted(target: Target, how: Conversion, codes: Value, lost: Variable, count: Value) -> Value:
-    return convert(Vectors(target), how, codes, None, None, partial(memory.note_nan, lost, count))
+def converted(
+    target: Target, conversion: Conversion, codes: Value, lost: Variable, count: Value
+) -> Value:
+    watch = partial(memory.note_nan, lost, count)
+    return convert(Vectors(target), conversion, codes, None, None, watch)
 
 
 def _transposed(vectors: list[Value], patch: _Patch) -> list[Value]:
@@ -84,18 +88,12 @@ def _transposed(vectors: list[Value], patch: _Patch) -> list[Value]:
     for _ in range(min(patch.rows, patch.columns).bit_length() - 1):
         if patch.columns <= patch.rows:
             zipped = picks([i // 2 + i % 2 * count // 2 for i in range(count)])
-            vectors = [
-                shuffle(a, b, p)
-                for a, b in zip(vectors, vectors[half:], strict=False)
-                for p in zipped
-            ]
+            pairs = zip(vectors[:half], vectors[half:], strict=False)
+            vectors = [shuffle(a, b, p) for a, b in pairs for p in zipped]
         else:
             parted = picks([*range(0, count, 2), *range(1, count, 2)])
-            vectors = [
-                shuffle(a, b, p)
-                for p in parted
-                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
+            neighbours = list(zip(vectors[::2], vectors[1::2], strict=True))
+            vectors = [shuffle(a, b, p) for p in parted for a, b in neighbours]
     return vectors
 
 
@@ -107,38 +105,32 @@ def _recut(vectors: list[Value], lanes: int) -> list[Value]:
 
 @routine
 def transpose(f: Function, target: Target, patch: _Patch) -> None:
-    (base, tile, reads, writes, _), how, lost = begin(f), patch.how, f.variable(0)
-    size = patch.run * patch.rows * patch.columns
-    lanes = min(size & -size, max(patch.run, target.vector_bits // 8 // how.source.itemsize))
+    base, tile, reads, writes, _ = begin(f)
+    conversion, lost = patch.conversion, f.variable(0)
+    size, itemsize = patch.run * patch.rows * patch.columns, conversion.source.itemsize
+    lanes = min(size & -size, max(patch.run, target.vector_bits // 8 // itemsize))
     loaded = lanes if patch.one_load else patch.run * patch.rows
     stored = lanes if patch.one_store else patch.run * patch.columns
-    source_row, source_column, out_row, out_column = (
-        reads.row,
-        reads.column,
-        writes.row,
-        writes.column,
-    )
-    load_step = loaded * how.source.itemsize if patch.one_load else source_column
-    store_step = stored * how.out.itemsize if patch.one_store else out_row
+    source_row, source_column = reads.row, reads.column
+    out_row, out_column = writes.row, writes.column
+    load_step = loaded * itemsize if patch.one_load else source_column
+    store_step = stored * conversion.out.itemsize if patch.one_store else out_row
     base += tile.origins[0]
     with (
         f.loop(tile.row, tile.row + tile.rows, patch.rows) as i,
         f.loop(tile.column, tile.column + tile.columns, patch.columns) as j,
     ):
-        source, out = (
-            base + (i * source_row + j * source_column),
-            tile.origins[1] + (i * out_row + j * out_column),
-        )
+        source = base + (i * source_row + j * source_column)
+        out = tile.origins[1] + (i * out_row + j * out_column)
         places = [source + k * load_step for k in range(size // loaded)]
         below = patch.rows * source_row + (tile.column - j) * source_column
         is_last = j + patch.columns >= tile.column + tile.columns
         to_next = select(is_last, below, patch.columns * source_column)
         for at in places:
             (at + to_next).prefetch()
-        vectors = _transposed(
-            _recut([at.load(code_type(how.source)[loaded]) for at in places], lanes), patch
-        )
-        vectors = [converted(target, how, x, lost, f.value(lanes, I64)) for x in vectors]
+        vectors = [at.load(code_type(conversion.source)[loaded]) for at in places]
+        vectors = _transposed(_recut(vectors, lanes), patch)
+        vectors = [converted(target, conversion, x, lost, f.value(lanes, I64)) for x in vectors]
         for k, vector in enumerate(_recut(vectors, stored)):
             (out + k * store_step).store(vector)
     f.exit(lost.value)
@@ -157,8 +149,8 @@ def _with_axes(call: Cast, axes: Sequence[Axis]) -> Cast:
     return replace(call, source=source, out=out)
 
 
-def _plan_patch(call: Cast) -> tuple[_Patch, list[Axis], list[Axis]] | None:
-    """With the axes outside a unit, which end with the rows and the columns, and those inside."""
+def _choose_patch(call: Cast) -> tuple[_Patch, list[Axis], list[Axis]] | None:
+    """A patch, the axes outside its unit (ending with its rows and columns), and those inside."""
     sizes, shape = (call.source.dtype.itemsize, call.out.dtype.itemsize), call.source.shape
     order = sorted(range(len(shape)), key=lambda i: -call.out.strides[i])
     axes, inside = merged(shape, (call.source.strides, call.out.strides), order), []
@@ -166,12 +158,8 @@ def _plan_patch(call: Cast) -> tuple[_Patch, list[Axis], list[Axis]] | None:
         inside = [axes.pop()]
     run = inside[0].length if inside else 1
     unit = run * max(sizes)
-    if (
-        not axes
-        or run.bit_count() != 1
-        or unit > 4 * _LINE
-        or axes[-1].strides[1] != run * sizes[1]
-    ):
+    can_store = axes and axes[-1].strides[1] == run * sizes[1]
+    if not can_store or run.bit_count() != 1 or unit > 4 * _LINE:
         return None
     across = axes.pop()
     down = next((a for a in axes if a.strides[0] == run * sizes[0]), Axis(1, (0, 0)))
@@ -197,7 +185,7 @@ def moves(box: boxes.Box, target: Target) -> Commands:
         source, out = Address("source", source_at), Address("out", out_at)
         return bound(cast.prepare(call, target), source=source, out=out)
 
-    if (found := _plan_patch(box.cast)) is None:
+    if (found := _choose_patch(box.cast)) is None:
         return plain(*box)
     patch, axes, inside = found
     edges: Commands = []
@@ -205,11 +193,8 @@ def moves(box: boxes.Box, target: Target) -> Commands:
         (length, (read, written)), whole = axes[i], axes[i].length // step * step
         if whole < length:
             axes[i] = Axis(length - whole, (read, written))
-            edges += plain(
-                _with_axes(box.cast, axes + inside),
-                box.source + whole * read,
-                box.out + whole * written,
-            )
+            edge = _with_axes(box.cast, axes + inside)
+            edges += plain(edge, box.source + whole * read, box.out + whole * written)
         axes[i] = Axis(whole, (read, written))
     call, unit = _with_axes(box.cast, axes), patch.run * box.cast.out.dtype.itemsize
     columns = min(axes[-1].length, max(patch.columns, _TILE_WIDTH // unit))
@@ -222,12 +207,12 @@ def crosses(call: Cast) -> bool:
     """Whether the cast kernel would gather its source, and enough to be worth compiling for."""
     if call.work < LARGE or call.scales or call.rounding.mode == "stochastic":
         return False
-    found = _plan_patch(call)
+    found = _choose_patch(call)
     return found is not None and found[0].run == 1
 
 
 def prepare(call: Cast, target: Target) -> Commands:
-    """Any cast."""
+    """The commands for any cast: a transpose where that pays, and otherwise the cast kernel."""
     return moves(boxes.Box(call, 0, 0), target) if crosses(call) else cast.prepare(call, target)
 
 

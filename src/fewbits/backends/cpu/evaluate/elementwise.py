@@ -7,24 +7,19 @@ from functools import cache, lru_cache, partial
 import numpy as np
 
 from fewbits.arrays.buffers import Buffer, as_buffer
-from fewbits.backends.cpu.evaluate.operands import (
-    GraphVariant,
-    Operands,
-    arguments_of,
-    pack_strides,
-)
+from fewbits.backends.cpu.evaluate.operands import GraphVariant, Operands, pack_strides
 from fewbits.backends.cpu.jit.compiler import Routine, Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value
-from fewbits.backends.cpu.launch import CpuLaunch, launch
+from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.memory import Strides
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared.types import I64, PTR, uint
 from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import Integer
-from fewbits.plan.blocks import Address, Block
+from fewbits.plan.blocks import Address
 from fewbits.plan.calls import Evaluate
 from fewbits.plan.graph import Graph
-from fewbits.plan.launches import Commands, InPython, Plan
+from fewbits.plan.launches import Commands, InPython, Launch, Plan
 from fewbits.plan.walk import map_walk
 
 PREFETCH_AHEAD = 2048  # bytes, measured on Ice Lake
@@ -32,12 +27,12 @@ _UNROLL = 8
 
 
 @routine
-def elementwise(f: Function, target: Target, recipe: GraphVariant) -> None:
-    arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
-    operands, graph = Operands(target, recipe, arguments, plan), recipe.graph
+def elementwise(f: Function, target: Target, variant: GraphVariant) -> None:
+    arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    operands, graph = Operands(target, variant, arguments, parameters), variant.graph
     top, rows, left, columns, origins = locate(operands.end, task, operands.bases)
     roots = [output.step for output in graph.outputs]
-    repeated = [i for i, same in enumerate(recipe.repeated) if same]
+    repeated = [i for i, same in enumerate(variant.repeated) if same]
     numbers = operands.at(operands.root(), origins, columns)
     numbers.values(graph.steady(roots))
     with f.loop(top, top + rows) as row:
@@ -46,18 +41,17 @@ def elementwise(f: Function, target: Target, recipe: GraphVariant) -> None:
         along_row.values(graph.steady(roots, repeated))
         with f.loop(left, left + columns, operands.lanes) as j:
             places, count = operands.moved(start, operands.columns, j), left + columns - j
-            operands.store(
-                operands.at(along_row, places, count, ahead=PREFETCH_AHEAD), places, count
-            )
+            evaluator = operands.at(along_row, places, count, ahead=PREFETCH_AHEAD)
+            operands.store(evaluator, places, count, closing=False)
     f.exit(operands.lost.value)
 
 
 @routine
 def look_up(f: Function, target: Target, source_size: int, out_size: int) -> None:
-    """The arguments are a source, an output and a table. Gathers are no quicker than this."""
-    arguments, plan, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    """`out[i] = table[source[i]]`, one element at a time: gather instructions are no quicker."""
+    arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
     source, out, table = ((arguments + 8 * i).load(PTR) for i in range(3))
-    reads, writes = Strides(plan), Strides(plan + Strides.layout.size)
+    reads, writes = Strides(parameters), Strides(parameters + Strides.layout.size)
     tile = locate(writes.end + Strides.layout.size, task, [source, out, f.value(0, I64)])
     read_step, write_step = reads.column, writes.column
     dense = read_step.eq(source_size) & write_step.eq(out_size)
@@ -78,15 +72,14 @@ def look_up(f: Function, target: Target, source_size: int, out_size: int) -> Non
             one(source + j * read_step, out + j * write_step)
 
 
-def _launch(
-    call: Evaluate, target: Target, arguments: Block, task: Routine | None = None
-) -> CpuLaunch:
+def _launch(call: Evaluate, target: Target, task: Routine | None = None, *more: Address) -> Launch:
     walk, source = map_walk(call)
     tiling = tiling_of(walk, (call.inputs + call.outputs)[source].dtype.itemsize, False, source)
     rows, columns = ([strides[axis] for strides in walk.strides] for axis in (-2, -1))
     task = task or elementwise(target, GraphVariant.of(call, columns))
     cost = 0.05 * call.work * (3 + len(call.graph.steps))
-    return launch(task, tiling.tasks, arguments, (pack_strides(rows, columns), tiling.pack()), cost)
+    parameters = (pack_strides(rows, columns), tiling.pack())
+    return launch(task, tiling.tasks, (*Operands.arguments(call), *more), parameters, cost)
 
 
 @lru_cache(maxsize=256)
@@ -95,25 +88,22 @@ def _table(graph: Graph, target: Target) -> Buffer:
     size = graph.steps[0].detail[1].itemsize
     codes = as_buffer("table", np.arange(1 << 8 * size, dtype=f"u{size}"))
     table = as_buffer("table", np.empty(codes.spec.size, f"u{graph.outputs[0].dtype.itemsize}"))
-    call = Evaluate(
-        "table", graph, codes.spec.shape, (), (codes.spec,), (table.spec,), (table.spec,)
-    )
-    Plan([_launch(call, target, arguments_of(call))]).run({"x0": codes, "x1": table})
+    outputs = (table.spec,)
+    call = Evaluate("table", graph, codes.spec.shape, (), (codes.spec,), outputs, outputs)
+    Plan([_launch(call, target)]).run({"x0": codes, "x1": table})
     return table
 
 
 def is_tabulated(graph: Graph) -> bool:
-    """A table could not tell that a NaN was lost."""
+    """Whether results come from a table. Not if one could be a lost NaN, which must be flagged."""
     dtype = graph.outputs[0].dtype
     return graph.is_lone_function and (isinstance(dtype, Integer) or dtype.has_nan)
 
 
 def prepare(call: Evaluate, target: Target) -> Commands:
     if not is_tabulated(call.graph):
-        return [_launch(call, target, arguments_of(call))]
+        return [_launch(call, target)]
     task = look_up(target, *(spec.dtype.itemsize for spec in call.inputs + call.outputs))
     table = cache(partial(_table, call.graph, target))  # spares each call the hashing of a graph
-    return [
-        InPython("the table, made once", lambda slots: slots.update(table=table())),
-        _launch(call, target, (*arguments_of(call), Address("table")), task),
-    ]
+    fetch = InPython("the table, made once", lambda slots: slots.update(table=table()))
+    return [fetch, _launch(call, target, task, Address("table"))]

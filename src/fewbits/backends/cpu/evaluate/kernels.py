@@ -37,10 +37,8 @@ def _direct(call: Evaluate, target: Target) -> Commands:
 
 def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -> Commands:
     def one_band(count: int) -> Commands:
-        inputs, outputs = (
-            tuple(bands.part(spec, count) for spec in specs)
-            for specs in (call.inputs, call.outputs)
-        )
+        inputs = tuple(bands.part(spec, count) for spec in call.inputs)
+        outputs = tuple(bands.part(spec, count) for spec in call.outputs)
         shape = inputs[copied[0]].shape
         part = replace(call, shape=shape, inputs=inputs, outputs=outputs)
         return _with_copies(part, target, copied)
@@ -54,7 +52,7 @@ def _in_bands(call: Evaluate, target: Target, bands: Bands, copied: list[int]) -
 
 
 def _in_the_result(call: Evaluate, target: Target, i: int) -> Commands:
-    """Transpose one input into the room of the only result, and work there. Bands are slower."""
+    """Transpose input `i` into the only result, and work there in place. Bands are slower."""
     (out,), (result,), spec = call.outputs, call.writes, call.inputs[i]
     move = transpose.prepare(copying(spec, out), target)
     there = replace(spec, strides=out.broadcast_to(out.shape).strides)
@@ -66,11 +64,8 @@ def _prepare(call: Evaluate, target: Target) -> Commands:
     """Where the result runs across an input, transposing that is quicker than gathering it."""
     whole = [spec for spec in call.outputs if spec.shape == call.shape]
     in_order = any(spec.strides[-1:] == (spec.dtype.itemsize,) for spec in whole)
-    copied = [
-        i
-        for i, spec in enumerate(call.inputs)
-        if in_order and spec.shape == call.shape and is_transposed(spec)
-    ]
+    full_size = (i for i, spec in enumerate(call.inputs) if spec.shape == call.shape)
+    copied = [i for i in full_size if in_order and is_transposed(call.inputs[i])]
     (out, *others), sizes = call.outputs, [call.inputs[i].dtype.itemsize for i in copied]
     has_room = sizes == [out.dtype.itemsize] and not (others or call.graph.outputs[0].closing)
     if has_room and not call.in_place:

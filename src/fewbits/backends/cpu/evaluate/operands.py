@@ -1,7 +1,7 @@
 """A graph's arrays and scalars, as a kernel reads and writes them.
 
-The operands are the inputs, the outputs and the index. The arguments are the address of each of the
-first two kinds, and then the scalars.
+The operands are the inputs, the outputs and the logical index, which advances by strides as an
+address does. The arguments are the addresses of the inputs and outputs, and then the scalars.
 """
 
 from __future__ import annotations
@@ -36,17 +36,9 @@ class GraphVariant(NamedTuple):
 
     def lanes(self, target: Target) -> int:
         """Two registers of float32, or four where they are packed into one of bytes."""
-        to_bytes = any(
-            isinstance(o.dtype, Format) and o.dtype.bits <= 8 for o in self.graph.outputs
-        )
+        dtypes = (output.dtype for output in self.graph.outputs)
+        to_bytes = any(isinstance(dtype, Format) and dtype.bits <= 8 for dtype in dtypes)
         return target.vector_bits // (8 if to_bytes and not self.graph.is_lone_function else 16)
-
-
-def arguments_of(call: Evaluate) -> Block:
-    steps = (step for step in call.graph.steps if step.kind == "scalar")
-    works = sorted((step.detail, step.work) for step in steps)
-    scalars = (Scalar(f"s{i}", "d" if isinstance(work, Format) else "q") for i, work in works)
-    return (*map(Address, call.array_slots), *scalars)
 
 
 def pack_strides(rows: Sequence[int], columns: Sequence[int]) -> bytes:
@@ -56,15 +48,21 @@ def pack_strides(rows: Sequence[int], columns: Sequence[int]) -> bytes:
 class Operands:
     """Vectors run along the columns. `strides` is the address of what `pack_strides` gave."""
 
-    def __init__(
-        self, target: Target, recipe: GraphVariant, arguments: Value, strides: Value
-    ) -> None:
-        f, self.target, self.recipe, self.lanes = arguments.f, target, recipe, recipe.lanes(target)
-        arrays = len(recipe.repeated) + len(recipe.graph.outputs)
+    def __init__(self, target: Target, variant: GraphVariant, arguments: Value, strides: Value):
+        f, self.target, self.variant = arguments.f, target, variant
+        self.lanes = variant.lanes(target)
+        arrays = len(variant.repeated) + len(variant.graph.outputs)
         records = [Strides(strides + i * Strides.layout.size) for i in range(arrays + 1)]
         self.bases = [*((arguments + 8 * i).load(PTR) for i in range(arrays)), f.value(0, I64)]
         self.rows, self.columns = [r.row for r in records], [r.column for r in records]
         self.end, self._scalars, self.lost = records[-1].end, arguments + 8 * arrays, f.variable(0)
+
+    @staticmethod
+    def arguments(call: Evaluate) -> Block:
+        steps = (step for step in call.graph.steps if step.kind == "scalar")
+        works = sorted((step.detail, step.work) for step in steps)
+        scalars = (Scalar(f"s{i}", "d" if isinstance(work, Format) else "q") for i, work in works)
+        return (*map(Address, call.array_slots), *scalars)
 
     def with_lanes(self, lanes: int) -> Operands:
         other = copy.copy(self)
@@ -73,7 +71,7 @@ class Operands:
 
     def root(self) -> Evaluator[Value]:
         """An evaluator that knows nothing yet."""
-        graph, model = self.recipe.graph, self.end.f.value(0, I64[self.lanes])
+        graph, model = self.variant.graph, self.end.f.value(0, I64[self.lanes])
         isa = Vectors(self.target)
         return Evaluator(isa, graph, model, self._number, precise=graph.is_lone_function)
 
@@ -91,7 +89,7 @@ class Operands:
         other: Callable[..., Value] | None = None,
         ahead: int = 0,
     ) -> Evaluator[Value]:
-        """For the vector of `count` lanes at these places. `other` supplies any other leaves."""
+        """An evaluator for the `count` lanes at `places`. `other` gives reductions' leaves."""
 
         def leaf(number: int, step: Step, *operands: Value) -> Value:
             if step.kind == "scalar":
@@ -99,31 +97,30 @@ class Operands:
             if step.kind == "index":
                 return count.f.vector(I64, range(self.lanes)) * self.columns[-1] + places[-1]
             if step.kind == "input":
-                return self._load(step.detail[0], step.detail[1], places, count, ahead)
+                i, dtype = step.detail
+                return self._load(i, dtype, places[i], count, ahead)
             assert other
             return other(number, step, *operands)
 
         return outer.inside(leaf, partial(memory.note_nan, self.lost, count))
 
-    def _load(
-        self, i: int, dtype: DType, places: Sequence[Value], count: Value, ahead: int
-    ) -> Value:
+    def _load(self, i: int, dtype: DType, address: Value, count: Value, ahead: int) -> Value:
         type = code_type(dtype)[self.lanes]
-        if self.recipe.repeated[i]:
-            return places[i].load(type[1]).splat(self.lanes)
-        for offset in range(ahead, ahead + type.size * bool(ahead), 64):
-            (places[i] + offset).prefetch()
-        return memory.load(places[i], type, self.columns[i], count)
+        if self.variant.repeated[i]:
+            return address.load(type[1]).splat(self.lanes)
+        if ahead:
+            for offset in range(ahead, ahead + type.size, 64):
+                (address + offset).prefetch()
+        return memory.load(address, type, self.columns[i], count)
 
     def store(
-        self,
-        evaluator: Evaluator[Value],
-        places: Sequence[Value],
-        count: Value,
-        closing: bool = False,
+        self, evaluator: Evaluator[Value], places: Sequence[Value], count: Value, closing: bool
     ) -> None:
-        """The closing outputs, or the others. All is read before any is written."""
-        outputs = enumerate(self.recipe.graph.outputs, start=len(self.recipe.repeated))
+        """Write the outputs of the reduced shape if `closing`, and otherwise those of the full one.
+
+        All are computed before any is written, since an output may be an input too.
+        """
+        outputs = enumerate(self.variant.graph.outputs, start=len(self.variant.repeated))
         codes = {i: evaluator.codes(output) for i, output in outputs if output.closing == closing}
         for i, vector in codes.items():
             memory.store(places[i], vector, self.columns[i], count)

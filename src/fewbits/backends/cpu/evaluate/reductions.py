@@ -1,13 +1,13 @@
-"""Graphs with reductions: a sweep for each group of them, and a last one for the outputs.
+"""Graphs with reductions: a sweep over the data for each group of them, and one for the outputs.
 
-A task takes some kept positions through every sweep, while they are in its cache. Where those are
-too few to share out, the reduced axes are cut into chunks, by shape alone, and each sweep is a
-launch of its own.
+A task takes some positions of the kept (not reduced) axes through every sweep, while they are in
+its cache. If there are too few positions to share out, the reduced axes are cut into chunks, and
+each sweep is a launch of its own. The chunks depend only on the shape, so threads change no bit.
 
-Vectors run along a reduced axis, and are folded at the end of each segment of it; or else along a
-strip of a kept axis, for a segment of a few rows at a time. Either way each reduction has a strip
-of totals in scratch, which in the first case is a few equal lanes. A row of one segment
-also keeps its costly values there, such as softmax's exponentials.
+Vectors run either along a reduced axis, and are folded at the end of each segment of it, or along a
+strip of a kept axis, for a segment of a few rows at a time. Each reduction has a strip of totals in
+scratch, which in the first case is a few equal lanes. A row that is a single segment also saves its
+costly values there, such as softmax's exponentials.
 """
 
 from __future__ import annotations
@@ -19,12 +19,7 @@ from functools import partial
 
 from fewbits.arrays.buffers import contiguous
 from fewbits.backends.cpu.evaluate.elementwise import PREFETCH_AHEAD
-from fewbits.backends.cpu.evaluate.operands import (
-    GraphVariant,
-    Operands,
-    arguments_of,
-    pack_strides,
-)
+from fewbits.backends.cpu.evaluate.operands import GraphVariant, Operands, pack_strides
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, reduce, shuffle
 from fewbits.backends.cpu.jit.record import Field, Record
@@ -36,12 +31,13 @@ from fewbits.backends.shared.evaluate import Evaluator, combine, type_of
 from fewbits.backends.shared.types import F32, I64, PTR, Type
 from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import FLOAT32, UINT8
+from fewbits.formats.layout import Shape
 from fewbits.plan.calls import Evaluate
 from fewbits.plan.graph import Graph, Step, identity
 from fewbits.plan.launches import Allocate, Commands
 from fewbits.plan.walk import Axis, fold_of
 
-_SEGMENT, _SEGMENT_ROWS = 8192, 8  # over which a lane sums in float32
+_SEGMENT, _SEGMENT_ROWS = 8192, 8  # the elements, or rows, that are summed in float32 at a time
 _STRIP = 2048
 _FEW = 4  # lanes for the arithmetic that is done once a row
 _TASK = 1 << 16  # elements
@@ -49,7 +45,7 @@ _ENOUGH_TASKS = 64
 
 
 class _ReductionArguments(Record):
-    """Followed by the operands'."""
+    """Followed by the arguments of `Operands`."""
 
     sweep = Field()
     partials = Field(PTR)  # every task's totals, if there are chunks
@@ -66,6 +62,7 @@ class _ReductionParameters(Record):
 
 
 def _roots(graph: Graph, sweep: int) -> list[int]:
+    """The steps that a sweep computes: what it reduces or, in the last one, the outputs."""
     if sweep < len(graph.passes):
         return [graph.steps[number].operands[0] for number in graph.passes[sweep]]
     return [output.step for output in graph.outputs if not output.closing]
@@ -80,34 +77,33 @@ def _worth_keeping(graph: Graph) -> dict[int, int]:
         again |= set(graph.needed(roots)) - set(graph.needed(roots, first))
         for number in set(graph.needed(roots, first)) - set(graph.steady(roots)):
             step = graph.steps[number]
-            costly = step in graph.approximations or (
-                step.kind == "input" and step.detail[1].bits <= 8
-            )
-            first |= {number: sweep} if costly and step.work == FLOAT32 else {}
+            is_narrow_input = step.kind == "input" and step.detail[1].bits <= 8
+            if step.work == FLOAT32 and (step in graph.approximations or is_narrow_input):
+                first[number] = sweep
     return {number: first[number] for number in sorted(again & set(first))}
 
 
 class _ReductionTask:
     def __init__(
-        self, f: Function, target: Target, recipe: GraphVariant, along_reduced: bool, keeps: bool
+        self, f: Function, target: Target, variant: GraphVariant, along_reduced: bool, keeps: bool
     ) -> None:
-        arguments, plan, self.number, self.scratch = f.parameters(PTR, PTR, I64, PTR)
-        self.f, self.graph, self.along_reduced = f, recipe.graph, along_reduced
-        self.arguments, self.plan = _ReductionArguments(arguments), _ReductionParameters(plan)
-        self.operands = Operands(target, recipe, self.arguments.end, self.plan.end)
+        arguments, parameters, self.number, self.scratch = f.parameters(PTR, PTR, I64, PTR)
+        self.f, self.graph, self.along_reduced = f, variant.graph, along_reduced
+        self.arguments = _ReductionArguments(arguments)
+        self.parameters = _ReductionParameters(parameters)
+        self.operands = Operands(target, variant, self.arguments.end, self.parameters.end)
         self.lanes, self.slots = self.operands.lanes, self.graph.numbers("reduce", "scan")
         self.per_position = self.operands.with_lanes(_FEW if along_reduced else self.lanes)
         self.tile = locate(self.operands.end, self.number, self.operands.bases)
         self.width = f.value(1, I64) if along_reduced else self.tile.rows
         self.kept = _worth_keeping(self.graph) if keeps else {}
-        self.strip, self.split = self.plan.strip, self.plan.chunks > 1
+        self.strip, self.split = self.parameters.strip, self.parameters.chunks > 1
 
     def totals(self, number: int, j: Value, base: Value | None = None) -> Value:
         """The address of a reduction's totals for the vector from `j`."""
         size = max(self.graph.steps[number].work.itemsize, 1)
-        return (self.scratch if base is None else base) + (
-            self.slots.index(number) * self.strip + j * size
-        )
+        offset = self.slots.index(number) * self.strip + j * size
+        return (self.scratch if base is None else base) + offset
 
     def type_of_totals(self, step: Step) -> Type:
         return type_of(step.work)[self.lanes if step.kind == "scan" else self.per_position.lanes]
@@ -116,6 +112,7 @@ class _ReductionTask:
         return self.totals(number, j, base).load(self.type_of_totals(self.graph.steps[number]))
 
     def absorb(self, number: int, j: Value, vector: Value) -> Value:
+        """Combine `vector` into a reduction's totals, and return the new totals."""
         total = combine(self.graph.steps[number].detail, self.load(number, j), vector)
         self.totals(number, j).store(total)
         return total
@@ -134,23 +131,22 @@ class _ReductionTask:
         return self.arguments.partials + task * self.strip * len(self.slots)
 
     def gather(self, numbers: Sequence[int]) -> None:
-        """The totals of all the chunks of this task's positions, in order."""
+        """Combine the partial totals of every chunk of this task's positions, in a fixed order."""
         self.clear(numbers)
-        first = self.number - self.number % self.plan.chunks
-        with (
-            self.f.loop(first, first + self.plan.chunks) as task,
-            self.f.loop(0, self.width, self.lanes) as j,
-        ):
+        f, first = self.f, self.number - self.number % self.parameters.chunks
+        stop = first + self.parameters.chunks
+        with f.loop(first, stop) as task, f.loop(0, self.width, self.lanes) as j:
             for number in numbers:
                 self.absorb(number, j, self.load(number, j, self.partials(task)))
 
     def scatter(self, numbers: Sequence[int]) -> None:
+        """Save this chunk's totals where the next launch's tasks will `gather` them."""
         with self.f.loop(0, self.width, self.lanes) as j:
             for number in numbers:
                 self.totals(number, j, self.partials(self.number)).store(self.load(number, j))
 
     def inside(self, values: Value, count: Value, step: Step) -> Value:
-        """With nothing from the lanes past the end of a reduced axis."""
+        """`values`, with the reduction's identity in lanes past the end of a reduced axis."""
         if not self.along_reduced:
             return values
         kept = Variable(values)
@@ -159,8 +155,9 @@ class _ReductionTask:
         return kept.value
 
     def leaf(self, j: Value, count: Value, number: int, step: Step, *operands: Value) -> Value:
+        """The value of a step that is a count, a finished reduction, or a running sum."""
         if step.kind == "count":
-            return self.plan.count.splat(self.per_position.lanes)
+            return self.parameters.count.splat(self.per_position.lanes)
         if step.kind == "reduce":
             return self.load(number, j)
         sums, lanes = self.inside(operands[0], count, step), self.lanes
@@ -173,7 +170,7 @@ class _ReductionTask:
         return sums
 
     def at(self, places: Sequence[Value], j: Value) -> Evaluator[Value]:
-        """For what is the same all along the reduced axes, at the kept positions from `j`."""
+        """An evaluator of what is constant along the reduced axes, at kept positions from `j`."""
         operands, count = self.per_position, self.width - j
         return operands.at(operands.root(), places, count, partial(self.leaf, j, count))
 
@@ -188,19 +185,18 @@ class _ReductionTask:
 
     @contextmanager
     def segments(self, start: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
-        """Loop over this task's: where each starts, and its length."""
+        """Loop over this task's segments, and yield each one's addresses and length."""
         f, tile, operands = self.f, self.tile, self.operands
         steps = operands.columns if self.along_reduced else operands.rows
         with f.loop(tile.column, tile.column + tile.columns) as segment:
-            places, length = [Variable(place) for place in start], Variable(self.plan.count)
-            with f.when(self.plan.segments > 1):  # short rows are spared the divisions
-                exit_if_cancelled(self.plan.address)
-                found = locate(operands.end + self.plan.segments_at, segment, start)
+            places, length = [Variable(place) for place in start], Variable(self.parameters.count)
+            with f.when(self.parameters.segments > 1):  # short rows are spared the divisions
+                exit_if_cancelled(self.parameters.address)
+                found = locate(operands.end + self.parameters.segments_at, segment, start)
                 length.value = found.columns
-                for place, moved in zip(
-                    places, operands.moved(found.origins, steps, found.column), strict=True
-                ):
-                    place.value = moved
+                corner = operands.moved(found.origins, steps, found.column)
+                for place, address in zip(places, corner, strict=True):
+                    place.value = address
             yield [place.value for place in places], length.value
 
     def sweep(self, start: Sequence[Value], sweep: int) -> None:
@@ -208,7 +204,7 @@ class _ReductionTask:
         f, graph, operands, along = self.f, self.graph, self.operands, self.along_reduced
         reductions, roots = [*graph.passes, []][sweep], _roots(graph, sweep)
         steps = [graph.steps[number] for number in reductions]
-        repeated = [i for i, same in enumerate(operands.recipe.repeated) if same and along]
+        repeated = [i for i, same in enumerate(operands.variant.repeated) if same and along]
         inner, stride = (operands.columns, self.lanes) if along else (operands.rows, 1)
         with (
             self.segments(start) as (corner, length),
@@ -226,11 +222,10 @@ class _ReductionTask:
                 evaluator = operands.at(outer, places, count, partial(self.leaf, j, count), ahead)
                 self.exchange(evaluator, sweep, i)
                 for step, total, values in zip(steps, sums, evaluator.values(roots), strict=False):
-                    total.value = combine(
-                        step.detail, total.value, self.inside(values, count, step)
-                    )
+                    before = total.value
+                    total.value = combine(step.detail, before, self.inside(values, count, step))
                 if not reductions:
-                    operands.store(evaluator, places, count)
+                    operands.store(evaluator, places, count, closing=False)
             for number, step, total in zip(reductions, steps, sums, strict=True):
                 wide = total.value.to(type_of(step.work))
                 if along:
@@ -250,17 +245,16 @@ class _ReductionTask:
 
 @routine
 def reduction(
-    f: Function, target: Target, recipe: GraphVariant, along_reduced: bool, keeps: bool
+    f: Function, target: Target, variant: GraphVariant, along_reduced: bool, keeps: bool
 ) -> None:
-    task = _ReductionTask(f, target, recipe, along_reduced, keeps)
-    operands, tile, passes = task.operands, task.tile, recipe.graph.passes
+    task = _ReductionTask(f, target, variant, along_reduced, keeps)
+    operands, tile, passes = task.operands, task.tile, variant.graph.passes
     with f.loop(tile.row, tile.row + tile.rows, task.width) as position:
-        start = operands.moved(
-            tile.origins, operands.rows if along_reduced else operands.columns, position
-        )
+        steps = operands.rows if along_reduced else operands.columns
+        start = operands.moved(tile.origins, steps, position)
         for i, reductions in enumerate([*passes, []]):
             is_due = ~task.split | task.arguments.sweep.eq(i)
-            if not reductions and all(output.closing for output in recipe.graph.outputs):
+            if not reductions and all(output.closing for output in variant.graph.outputs):
                 is_due &= tile.column.eq(0)  # the other chunks have nothing to write
             with f.when(is_due):
                 with f.when(task.split):
@@ -275,9 +269,7 @@ def reduction(
     f.exit(operands.lost.value)
 
 
-def _tiling(
-    outer: Sequence[Axis], shape: tuple[int, int], tile: tuple[int, int], operands: int
-) -> Tiling:
+def _tiling(outer: Sequence[Axis], shape: Shape, tile: tuple[int, int], operands: int) -> Tiling:
     strides = [(*(axis.strides[i] for axis in outer), 0, 0) for i in range(operands)]
     return Tiling((*(axis.length for axis in outer), *shape), tile, strides)
 
@@ -285,9 +277,8 @@ def _tiling(
 def prepare(call: Evaluate, target: Target) -> Commands:
     (*outer, kept), (*beyond, reduced), along = fold_of(call, closing_cost=3)
     count, operands = math.prod(call.shape[axis] for axis in call.axes), len(kept.strides)
-    segments = _tiling(
-        beyond, (1, reduced.length), (1, _SEGMENT if along else _SEGMENT_ROWS), operands
-    )
+    segment = _SEGMENT if along else _SEGMENT_ROWS
+    segments = _tiling(beyond, (1, reduced.length), (1, segment), operands)
     total = max(segments.tasks, 1)
     width = min(kept.length, max(_TASK // max(count, 1), 1) if along else _STRIP)
     tasks = _tiling(outer, (kept.length, total), (width, total), operands)
@@ -307,10 +298,8 @@ def prepare(call: Evaluate, target: Target) -> Commands:
     scratch = strip * slots + 4 * _SEGMENT * kept_rows
 
     def sweep(number: int, partials: str | None) -> CpuLaunch:
-        arguments = _ReductionArguments.template(sweep=number, partials=partials) + arguments_of(
-            call
-        )
-        return launch(task, tasks.tasks, arguments, parameters, cost, scratch)
+        own = _ReductionArguments.template(sweep=number, partials=partials)
+        return launch(task, tasks.tasks, own + Operands.arguments(call), parameters, cost, scratch)
 
     if chunks == 1:  # each task takes its own positions through every sweep
         return [sweep(0, None)]

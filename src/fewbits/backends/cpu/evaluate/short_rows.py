@@ -1,4 +1,4 @@
-"""Arithmetic between many short rows and one that is repeated, as of pixels and their means."""
+"""Arithmetic between many short rows and one broadcast row, such as pixels minus their means."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SHORT_ROW, _LONG_ROW = 64, 2048  # elements
 
 
 def axes_of(call: Evaluate) -> list[Axis] | None:
-    """The axes of many short rows that only a repeated row keeps from being one long one."""
+    """The call's two axes, if only a broadcast row keeps them from merging into one long axis."""
     if call.reduces or call.graph.numbers("index") or call.work < LARGE:
         return None
     strides = [spec.broadcast_to(call.shape).strides for spec in call.inputs + call.outputs]
@@ -32,7 +32,7 @@ def axes_of(call: Evaluate) -> list[Axis] | None:
 
 
 def prepare(call: Evaluate, target: Target, axes: list[Axis]) -> Commands:
-    """Repeat such rows in memory, and take that many rows of the others at a time."""
+    """Copy each broadcast row many times over, so that as many rows can be taken as one."""
     (rows, downs), (width, alongs) = axes
     group = min(rows, _LONG_ROW // width & -32)
     specs, count = call.inputs + call.outputs, len(call.inputs)

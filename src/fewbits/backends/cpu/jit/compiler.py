@@ -155,7 +155,7 @@ class Routine:
 
     @property
     def address(self) -> int:
-        """It is valid while this routine is referred to, as by a launch that calls it."""
+        """Where the code is. It stays there while this routine is referred to, as by a launch."""
         return self.code.address
 
 

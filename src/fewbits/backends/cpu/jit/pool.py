@@ -25,9 +25,8 @@ _P, _I = ctypes.c_void_p, ctypes.c_int64
 _Launch = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _P, _I, _P, _I)
 _Serve = ctypes.CFUNCTYPE(_I, ctypes.c_char_p, _P)
 _new_lock = ctypes.PYFUNCTYPE(_P)(("PyThread_allocate_lock", ctypes.pythonapi))
-_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _P, ctypes.c_int)(
-    ("PyThread_acquire_lock", ctypes.pythonapi)
-)
+_Acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _P, ctypes.c_int)
+_acquire = _Acquire(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
 def _symbol(library: ctypes.CDLL, name: str) -> int:
@@ -127,7 +126,8 @@ class Job:
     ) -> None:
         scratch_size += -scratch_size % mmap.PAGESIZE
         self._threads = max(1, min(threads_for(nanoseconds), tasks))
-        # A claim moves a cache line between cores, which takes as long as a small task.
+        # Threads claim tasks in bundles: a claim moves a cache line between cores, which takes
+        # as long as a small task.
         bundle = min(tasks * _WORTH_A_CLAIM / (nanoseconds + 1), tasks / (8 * self._threads), 256)
         header = scheduler.JobHeader.pack(
             task=address,
@@ -176,7 +176,7 @@ class Job:
         return flags
 
     def _run_cancellably(self, arguments: bytes) -> int:
-        """In another thread, on a copy of the job whose flag belongs to this call alone."""
+        """Run in another thread, so that Ctrl-C can set the flag in this call's copy of the job."""
         job = ctypes.create_string_buffer(self._job)
         cancelled = _I.from_buffer(job, scheduler.JobHeader.offset_of("cancelled"))
         return interruptibly(

@@ -61,7 +61,7 @@ class Record:
 
     @classmethod
     def template(cls, **values: float | bytes | str | Block | Address | Callee | None) -> Block:
-        """As `pack`, but a value may also be the name of a slot, a routine, or None for null."""
+        """Pack the record with holes. A value may also be a slot's name, a routine, or None."""
         assert values.keys() == cls._members.keys(), values.keys() ^ cls._members.keys()
         words: list[Any] = []
         for name, member in cls._members.items():
