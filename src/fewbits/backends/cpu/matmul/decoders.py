@@ -32,7 +32,7 @@ class Decoder:
     dtype: DType
     instruction: Instruction
     panels: Panels  # the layout that it reads
-    finite: bool = False
+    finite: bool = False  # whether it may assume that no code or scale is infinite or NaN
     scale: Format | None = None  # the format of the block scales, if the microkernel applies them
     scales_sums: bool = False  # whether they multiply each block's sum, or else each code
 
@@ -197,7 +197,8 @@ def decoder_for(
     packed = weight.panels if is_packed_for(target, weight) else None
     scale = weight.scale if scaling in (Scaling.CODES, Scaling.BLOCK_SUMS) else None
     panels, on_sums = packed or kind.layout(target, weight.dtype), scaling is Scaling.BLOCK_SUMS
-    return kind(target, weight.dtype, instruction, panels, weight.finite, scale, on_sums)
+    finite = weight.finite and kind is not Decoder  # which has one routine for all its weights
+    return kind(target, weight.dtype, instruction, panels, finite, scale, on_sums)
 
 
 def packed_panels(target: Target, weight: Operand | OperandForm) -> Panels:

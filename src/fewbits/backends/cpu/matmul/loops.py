@@ -97,10 +97,10 @@ def tile(f: Function, target: Target, decoder: Decoder, mr: int, nr: int, strips
     pitches, lanes = Pitches(call.pitches_at), target.vector_bits // 32
     whole = (call.nc + (width // 2 - 1)) & -width if strips else call.nc
     with f.loop(0, whole, nr) as column:
-        # Past the last panel, read it again. Nobody looks at those totals.
+        # Past the last panel, read it again. The epilogue ignores those totals.
         last = (call.nc - 1) & -width
         firsts = [minimum(column + p * width, last) for p in range(nr // width)]
-        if nr == width:  # fetch the next rows of `a` bit by bit, so that staging need not wait
+        if nr == width:  # fetch a's next rows a little at a time, so that staging need not wait
             with f.when(4 * column < pitches.source_size):
                 for r, offset in product(range(mr), range(0, 4 * width, 64)):
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)

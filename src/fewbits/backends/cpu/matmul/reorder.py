@@ -22,6 +22,7 @@ from fewbits.formats.packing import Panels
 
 @routine
 def reorder(f: Function, target: Target, size: int, panels: Panels, packed: Panels | None) -> None:
+    """The copy as a routine of its own, whose arguments are the region."""
     PanelCopy(target, size, panels, f.parameters(PTR, *[I64] * 6, PTR, I64, I64)).emit(packed)
 
 

@@ -25,8 +25,8 @@ class OperandForm(NamedTuple):
     panels: Panels | None  # if it was packed
     flipped: bool  # whether the storage holds the transpose
     contiguous: bool  # whether the storage has plain rows that run along K
-    finite: bool
-    scale: Format | None
+    finite: bool  # known to hold no infinity or NaN
+    scale: Format | None  # the format of its scales
     block: int  # values of K that share a scale
     microscaled: bool
 
@@ -62,7 +62,7 @@ class Scaling(Enum):
 
 
 def scaling_of(x: OperandForm, operands: Format, is_weight: bool, blocks: bool = False) -> Scaling:
-    """`operands` is what the instruction multiplies. `blocks` allows each block its own sum."""
+    """`operands` is the instruction's format. `blocks` says that BLOCK_SUMS may be used."""
     if x.scale is None:
         return Scaling.NOTHING
     if x.block % SEGMENT == 0 and not stages_globals(operands):

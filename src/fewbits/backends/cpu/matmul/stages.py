@@ -51,7 +51,8 @@ def unpack(f: Function, target: Target, width: int, packed: Panels | None, flipp
     stride, step = block.stride, block.k_stride * group
     if flipped and not packed:
         stride, step = step, stride
-    start, units = first & -16, uint(8 * group)[ROW_STEP * width // (8 * group)]
+    start = first & -16  # a code that begins a byte, and a lane's word if packed
+    units = uint(8 * group)[ROW_STEP * width // (8 * group)]
     with f.loop(0, lines) as i:
         within = (line0 + i) & (lanes - 1)
         line = origin + ((line0 + i - within) * stride + within * group)
