@@ -73,7 +73,7 @@ class Operand:
 
 
 class OperandData(NamedTuple):
-    """An array as a kernel takes it, whether plain, quantized or packed."""
+    """An `Operand` with the memory that one call reads it from."""
 
     operand: Operand
     codes: Buffer
@@ -81,14 +81,10 @@ class OperandData(NamedTuple):
     globals: Globals = NO_GLOBALS
 
     def slots(self, name: str) -> dict[str, Any]:
-        """For a plan that calls it "a": a, a_grid, a_factor and a_divisor."""
+        """The operand's slots. For the name "a", they are a, a_grid, a_factor and a_divisor."""
         grid, factor, divisor = _slot_names(name)
-        return {
-            name: self.codes,
-            grid: self.grid,
-            factor: self.globals[0],
-            divisor: self.globals[1],
-        }
+        times, over = self.globals
+        return {name: self.codes, grid: self.grid, factor: times, divisor: over}
 
     @staticmethod
     def from_slots(operand: Operand, name: str, slots: dict[str, Any]) -> OperandData:

@@ -8,19 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays.buffers import (
-    ALIGNMENT,
-    Array,
-    Buffer,
-    Spec,
-    allocate,
-    as_buffer,
-    as_integers,
-    as_numpy,
-    contiguous,
-    storable,
-    wrap,
-)
+from fewbits.arrays import buffers
+from fewbits.arrays.buffers import ALIGNMENT, Array, Buffer, Spec, as_buffer, contiguous
 from fewbits.arrays.libraries import Library
 from fewbits.formats.dtypes import UINT8, resolve
 
@@ -45,13 +34,13 @@ def duplicate(buffer: Buffer) -> Buffer:
         copy = as_buffer("copy", _raw(buffer).copy())
         return Buffer(spec, copy.address - low, copy.owner)
     skip = (buffer.address + low) % ALIGNMENT
-    copy = allocate(_bytes(skip + high - low, spec.library, spec.device))
+    copy = buffers.allocate(_bytes(skip + high - low, spec.library, spec.device))
     spec.site.assign(copy.owner[skip:], _raw(buffer))
     return Buffer(spec, copy.address + skip - low, copy.owner[skip:])
 
 
 def own_copy(number: Array | None) -> Array | None:
-    """A number that nobody else can change."""
+    """A private copy of a number that is on a GPU. One on the host is returned as it is."""
     if number is None or not (buffer := as_buffer("copy", number)).spec.on_gpu:
         return number
     return duplicate(buffer).owner.view(number.dtype)
@@ -67,20 +56,20 @@ def download(buffer: Buffer) -> Buffer:
 def fetch(operation: str, x: Array) -> NDArray[Any]:
     """Any array in NumPy: a view, or a copy if it is on a GPU."""
     buffer = as_buffer(operation, x)
-    return download(buffer).numpy() if buffer.spec.on_gpu else as_numpy(operation, x)
+    return download(buffer).numpy() if buffer.spec.on_gpu else buffers.as_numpy(operation, x)
 
 
 def place(array: NDArray[Any], library: Library, device: str) -> Array:
     """A NumPy array in a library: a view, or a contiguous copy if the device is a GPU."""
     dtype = resolve("copy", array.dtype)
-    spec = storable(contiguous(dtype, array.shape, library, device))
+    spec = buffers.storable(contiguous(dtype, array.shape, library, device))
     array = array.view(spec.dtype.name)
     if not spec.on_gpu:
         reversed_ = library == "torch" and min(array.strides, default=0) < 0
-        return wrap(array.copy() if reversed_ else array, library)
-    copy, data = allocate(spec), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return buffers.wrap(array.copy() if reversed_ else array, library)
+    copy, data = buffers.allocate(spec), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if spec.size == 1:  # a fill neither waits, nor ties a CUDA graph to host memory
-        spec.site.assign(as_integers(copy.owner), data.view(f"i{dtype.itemsize}").item())
+        spec.site.assign(buffers.as_integers(copy.owner), data.view(f"i{dtype.itemsize}").item())
     elif spec.size:
         spec.site.upload(_raw(copy), data)
     return copy.owner

@@ -81,21 +81,18 @@ def _check(place: Place, calls: list[Sample]) -> dict[str, Any]:
         for sample in progress.track(calls, description=f"{place.device} in {place.library}"):
             for kernel, problem in verdicts(sample, place.library, place.device):
                 tally = kernels.setdefault(kernel, {"passed": 0, "failed": []})
-                tally["passed"] += problem is None
-                tally["failed"] += [f"{sample.operation}, {sample.label}: {problem}"] * bool(
-                    problem
-                )
+                if problem is None:
+                    tally["passed"] += 1
+                else:
+                    tally["failed"].append(f"{sample.operation}, {sample.label}: {problem}")
     return {**place._asdict(), "kernels": kernels}
 
 
 def _versions() -> dict[str, str]:
     wanted = ("numpy", "llvmlite", "torch", "triton", "cupy")
     found = {package.name: package.version for package in metadata.distributions()}
-    return {"fewbits": fb.__version__} | {
-        name: found[name]
-        for name in sorted(found)
-        if name in wanted or name.startswith(("cupy-", "triton-"))
-    }
+    names = [name for name in found if name in wanted or name.startswith(("cupy-", "triton-"))]
+    return {"fewbits": fb.__version__} | {name: found[name] for name in sorted(names)}
 
 
 def check(
@@ -107,20 +104,19 @@ def check(
     """Run every kernel that this hardware admits, and compare it with the reference."""
     places, calls = _places(device and device.lower()), samples()
     results = [_check(place, calls) for place in places]
-    table, failures = (
-        terminal.table("device", "arrays", "kernel", "passed", "failed", numeric_from=3),
-        [],
-    )
+    table = terminal.table("device", "arrays", "kernel", "passed", "failed", numeric_from=3)
+    failures = []
     for result in results:
+        where = f"{result['device']}: {result['product']}"
         for kernel, tally in result["kernels"].items():
             counts = str(tally["passed"]), str(len(tally["failed"]))
-            table.add_row(
-                f"{result['device']}: {result['product']}", result["library"], kernel, *counts
-            )
+            table.add_row(where, result["library"], kernel, *counts)
             failures += [terminal.printable(f"{kernel}, {text}") for text in tally["failed"]]
     if as_json:
         print(json.dumps({"versions": _versions(), "devices": results}, indent=2))
     else:
-        note = ["No GPU was found through torch or CuPy."] * (len(places) == 1 and not device)
-        terminal.show(table, *(failures or ["Every kernel matches the reference."]), *note)
+        lines = failures or ["Every kernel matches the reference."]
+        if len(places) == 1 and not device:
+            lines = [*lines, "No GPU was found through torch or CuPy."]
+        terminal.show(table, *lines)
     raise typer.Exit(int(bool(failures)))

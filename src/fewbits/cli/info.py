@@ -24,14 +24,15 @@ from fewbits.formats.schemes import SCHEMES
 from fewbits.plan.dispatch import dry_run
 
 _SHAPE, _MANY = (4, 128), (64, 256)
+_FORMATS = [fmt for fmt in FLOATS.values() if in_numpy(fmt)]
+
+
+def _short_name(fmt: fb.Format) -> str:
+    return fmt.name.partition("_")[2] or fmt.name
 
 
 def _weights(shape: tuple[int, int]) -> dict[str, Any]:
-    plain = {
-        fmt.name.partition("_")[2] or fmt.name: np.zeros(shape, fmt.name)
-        for fmt in FLOATS.values()
-        if in_numpy(fmt)
-    }
+    plain = {_short_name(fmt): np.zeros(shape, fmt.name) for fmt in _FORMATS}
     return plain | {name: blank(shape, scheme) for name, scheme in SCHEMES.items()}
 
 
@@ -39,13 +40,12 @@ def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
     """A sample call of each operation on each format that it takes."""
     single, half = np.zeros(_SHAPE, np.float32), np.zeros(_SHAPE, "bfloat16")
     weights = _weights(_SHAPE)
-    for name, fmt in FLOATS.items():
-        if in_numpy(fmt):
-            short = name.partition("_")[2] or name
-            yield "cast", short, partial(fb.cast, single, fmt)
-            yield "round_to", short, partial(fb.round_to, single, fmt)
-            yield "to_layout", short, partial(fb.to_layout, single, "FRACTAL_NZ", dtype=fmt)
-            yield "zeros, ones, full", short, partial(fb.ones, _SHAPE, fmt)
+    for fmt in _FORMATS:
+        short = _short_name(fmt)
+        yield "cast", short, partial(fb.cast, single, fmt)
+        yield "round_to", short, partial(fb.round_to, single, fmt)
+        yield "to_layout", short, partial(fb.to_layout, single, "FRACTAL_NZ", dtype=fmt)
+        yield "zeros, ones, full", short, partial(fb.ones, _SHAPE, fmt)
     for name, scheme in SCHEMES.items():
         yield "quantize", name, partial(fb.quantize, single, scheme)
         yield "dequantize", name, partial(fb.dequantize, weights[name])
@@ -84,12 +84,8 @@ def _survey(device: Device | Gpu) -> dict[str, Any]:
 
 def _described(name: str, processor: str, device: Device | Gpu) -> dict[str, Any]:
     threads = fb.get_num_threads() if name == "cpu" else None
-    return {
-        "name": name,
-        "processor": processor,
-        "features": sorted(device.features),
-        "threads": threads,
-    }
+    features = sorted(device.features)
+    return {"name": name, "processor": processor, "features": features, "threads": threads}
 
 
 def _gather(name: str | None) -> dict[str, Any]:
@@ -116,12 +112,12 @@ def _tables(survey: dict[str, Any], for_gpu: bool) -> list[Table]:
             names = " ".join(name for name in formats if formats[name] == kernel)
             rows.setdefault((kernel, names), []).append(operation)
     for (kernel, names), operations in rows.items():
-        staged = for_gpu and not kernel.startswith("gpu.")
-        served.add_row("\n".join(operations), kernel + ", on copies in host memory" * staged, names)
+        note = ", on copies in host memory" if for_gpu and not kernel.startswith("gpu.") else ""
+        served.add_row("\n".join(operations), kernel + note, names)
     unavailable = terminal.table("not used", "why")
     for kernel, reasons in survey["unavailable"].items():
         unavailable.add_row(kernel, "; ".join(reasons))
-    return [served, *[unavailable] * bool(unavailable.rows)]
+    return [served, unavailable] if unavailable.rows else [served]
 
 
 def _show(report: dict[str, Any], for_gpu: bool) -> None:

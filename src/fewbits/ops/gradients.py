@@ -37,14 +37,9 @@ def _function() -> Any:
                 raise ValueError("fewbits computes no second derivative. Leave out create_graph.")
             pairs = zip(context.saved_tensors, context.others, strict=True)
             kept, needed = [y if x is None else x for x, y in pairs], context.needs_input_grad[2:]
-            found = zip(
-                context.differentiate(needed, upstream, *kept), context.shapes, needed, strict=True
-            )
-            return (
-                None,
-                None,
-                *(g.sum_to_size(shape) if wants else None for g, shape, wants in found),
-            )
+            found = context.differentiate(needed, upstream, *kept)
+            each = zip(found, context.shapes, needed, strict=True)
+            return None, None, *(g.sum_to_size(shape) if need else None for g, shape, need in each)
 
     return Fewbits
 
@@ -54,10 +49,10 @@ def differentiable(
     backward: Callable[..., Sequence[Array | None]],
     *inputs: Any,
 ) -> Array:
-    """`forward(*inputs)` gives a result, and what to keep for `backward(needed, upstream, *kept)`.
+    """Run `forward(*inputs)` as a `torch.autograd.Function`. It returns a result, and what to keep.
 
-    That gives a gradient for each input that is `needed`, which may still have the axes that it was
-    broadcast along.
+    `backward(needed, upstream, *kept)` returns a gradient for each input that is `needed`. That may
+    still have the axes that the input was broadcast along: they are summed here.
     """
     return _function().apply(forward, backward, *inputs)
 

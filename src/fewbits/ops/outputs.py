@@ -91,7 +91,7 @@ def may_share(a: Buffer, b: Buffer) -> bool:
 
 
 def delivered(out: Array) -> Array:
-    """The caller's `out`, once it has been written."""
+    """Return the caller's `out`, having told autograd that it was written in place."""
     all_delivered([out])
     return out
 

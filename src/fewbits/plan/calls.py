@@ -2,7 +2,7 @@
 
 Each class names the slots that its plan is run on, and says which of them it `writes`. Unless it
 says otherwise, the plan's flag tells whether a NaN was lost. Its `home` is an array whose device
-and library the call runs in.
+and library the call runs in, and its `work` counts elements or multiply-adds.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class Cast(_OnSource):
 
 
 def copying(spec: Spec, room: Spec | None = None) -> Cast:
-    """Bit for bit, a NaN's included, and by default into contiguous NumPy memory."""
+    """A cast that copies bit for bit, NaNs included, into `room` or contiguous NumPy memory."""
     bits = Integer.as_wide_as(spec.dtype)
     out = replace(room, dtype=bits) if room else contiguous(bits, spec.shape)
     return Cast(replace(spec, dtype=bits), out, for_store(bits))
@@ -88,7 +88,7 @@ class Fill:
 
 
 class Fit(NamedTuple):
-    """The scale that brings a largest magnitude to `top`, kept within limits. Zero gets 1."""
+    """A rule for a scale: `absmax / top`, clamped to the limits, or 1 if the absmax is zero."""
 
     top: float
     lowest: float
@@ -99,9 +99,9 @@ class Fit(NamedTuple):
 class Quantize(_OnSource):
     """Slots: source, out, key, grid, and factor, which is the global scale.
 
-    With `global_fit`, the plan replaces that. Each block's scale then comes from `rule`, or
-    else from `fit` and rounding to nearest, unless `grid` already holds `given` ones. They all go
-    by finite magnitudes. Where the elements have no NaN, any other value makes its scale NaN.
+    With `global_fit`, the plan computes the global scale and puts it in that slot. A block's scale
+    is `given` in `grid`, or comes from `rule`, or else from `fit`, rounded to nearest. Only finite
+    values count for an absmax. If the elements have no NaN, any other value makes its scale NaN.
     """
 
     encode: Cast
@@ -205,7 +205,7 @@ class Evaluate:
 
 
 class AttentionNumbers(NamedTuple):
-    """Attention's run-time numbers."""
+    """Attention's run-time arguments, which can change without a new plan or a new kernel."""
 
     scale: float
     softcap: float
@@ -234,7 +234,7 @@ class Attention:
 
     Shapes are (*batch, splits, group, rows, columns), where a group of heads shares its keys. Split
     `s` sees `span` keys from `s * span`, and has an `out` of its own. `statistics` holds each
-    query's greatest score, and the sum of `exp(score - that)`.
+    query's row maximum of the scores, and its row sum of `exp(score - maximum)`.
 
     With `gradients`, the slots d_q, d_k and d_v are written instead. Then `out` holds the result's
     gradient, and `delta` each row's dot product of that with the result.
@@ -250,7 +250,7 @@ class Attention:
     span: int
     softcap: bool
     dropout: bool
-    is_trained: bool  # whether the gradients will find the scores again, and need the same ones
+    is_trained: bool  # whether a backward pass will recompute the scores, and needs the same bits
     delta: Spec | None = None
     gradients: tuple[Spec, ...] = ()
     SPAN_STEP: ClassVar = 64  # keys are split at multiples of this
@@ -261,7 +261,7 @@ class Attention:
 
     @staticmethod
     def stride_slot(array: str, axis: int) -> str:
-        """For k, v, their grids and the mask."""
+        """The name of the slot with one stride of k, v, their grids of scales, or the mask."""
         return f"{array}_stride{axis}"
 
     @property
@@ -278,7 +278,7 @@ class Attention:
 
     @property
     def noise_strides(self) -> Shape:
-        """Of the weights' row-major index, in which the splits take no part."""
+        """The strides of the weights' row-major index, which seeds dropout and ignores splits."""
         *batch, _, group, rows, _ = self.q.shape
         strides = contiguous(UINT8, (*batch, group, rows, self.keys)).strides
         return (*strides[:-3], 0, *strides[-3:])
@@ -288,9 +288,11 @@ class Attention:
         parts = {"q": self.q, "k": self.k.codes, "v": self.v.codes}
         wide = (name for name, spec in parts.items() if not holds(FLOAT32, spec.dtype))
         too_long = math.prod(self.q.shape[-3:-1]) + self.keys >= 2**30
-        return [f"{name} is wider than float32" for name in wide] + ["it is too long"] * too_long
+        reasons = [f"{name} is wider than float32" for name in wide]
+        return [*reasons, "it is too long"] if too_long else reasons
 
 
+# The part that an array plays in an optimizer's step. "peak" is AMSGrad's `max_exp_avg_sq`.
 Role: TypeAlias = Literal["param", "grad", "momentum", "variance", "peak", "compensation"]
 UpdateMode: TypeAlias = Literal["stochastic", "kahan", "nearest"]
 
@@ -324,9 +326,8 @@ class Rule(NamedTuple):
     @staticmethod
     def draw(role: Role) -> tuple[int, int]:
         """What is added to the key, and where in that random word the role's 16 bits are."""
-        return (role in ("variance", "peak")) * (GOLDEN >> 32 << 32), 16 * (
-            role in ("momentum", "peak")
-        )
+        salt = GOLDEN >> 32 << 32 if role in ("variance", "peak") else 0
+        return salt, 16 if role in ("momentum", "peak") else 0
 
 
 class Rates(NamedTuple):
@@ -338,7 +339,7 @@ class Rates(NamedTuple):
     keep: float = 0.0  # momentum = keep * momentum + take * grad
     take: float = 0.0
     unbias: float = 0.0
-    keep2: float = 0.0  # the same, for the variance and its root
+    keep2: float = 0.0  # variance = keep2 * variance + take2 * grad^2; unbias2 multiplies its root
     take2: float = 0.0
     unbias2: float = 0.0
     eps: float = 0.0

@@ -31,6 +31,7 @@ def _wants_swap(call: Matmul) -> bool:
 
 
 def is_ready(operand: Operand) -> bool:
+    """Whether the operand is packed, and is used the way round that it was packed."""
     return operand.panels is not None and not operand.flipped
 
 
@@ -62,7 +63,7 @@ def _reshaped(operand: Operand, change: Callable[[Spec], Spec | None]) -> Operan
 
 
 def _merged(call: Matmul) -> Matmul:
-    """Batches that share a weight, as more rows of one product, which reads the weight once."""
+    """Fold batch axes that share a weight into the rows, so that the weight is read only once."""
     while len(call.out.shape) > 2 and not call.a.panels:
         a, b = _reshaped(call.a, _merge_rows), _reshaped(call.b, _drop_batch)
         out, bias = _merge_rows(call.out), call.bias and _merge_rows(call.bias)

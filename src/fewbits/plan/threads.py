@@ -111,9 +111,8 @@ def _sysctl(name: str) -> int:
     """One of macOS's integer settings, or 0 if it has none by that name."""
     value = ctypes.c_int(0)
     size = ctypes.c_size_t(ctypes.sizeof(value))
-    failed = ctypes.CDLL(None).sysctlbyname(
-        name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t(0)
-    )
+    pointers = ctypes.pointer(value), ctypes.pointer(size)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), *pointers, None, ctypes.c_size_t(0))
     return 0 if failed else value.value
 
 

@@ -156,7 +156,7 @@ def test_the_options_of_quantize(gpu, rng):
 @on("sm_90")
 def test_rows_longer_than_any_tile(gpu, rng):
     x = wild(rng, 2, 33000)
-    assert "a pass for the peaks" in fb.explain(fb.quantize, x, "fp8", device="sm_90").detail
+    assert "a pass for the absmax" in fb.explain(fb.quantize, x, "fp8", device="sm_90").detail
     assert_same_quantized(gpu, fb.quantize(gpu.put(x), "fp8"), reference(fb.quantize, x, "fp8"))
 
 

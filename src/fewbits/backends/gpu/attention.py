@@ -1,7 +1,7 @@
-"""Attention and its gradients, in tiles, with operands in 16 bits or widened to float32.
+"""Flash attention and its gradients, with operands in 16 bits or widened to float32.
 
-A tile's rows run over the queries of a whole group of heads, so decoding reads each key once.
-The keys' gradients have programs of their own, so that no two add to one place.
+A tile's rows are the queries of all the heads that share a key head, so decoding reads each key
+once. The gradients of k and v have a program of their own, so that none needs an atomic add.
 """
 
 from __future__ import annotations
@@ -16,21 +16,13 @@ from typing import NamedTuple
 from fewbits.arrays.buffers import Spec
 from fewbits.arrays.devices import BF16_MATRIX, FP4_MATRIX, TRITON_MATRIX, Gpu
 from fewbits.arrays.operands import Operand
-from fewbits.backends.gpu import launch
-from fewbits.backends.gpu.isa import TYPES, Tiles
+from fewbits.backends.gpu import launch, memory
+from fewbits.backends.gpu.isa import TYPES, GpuIsa
 from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
 from fewbits.backends.gpu.launch import GpuLaunch
 from fewbits.backends.gpu.matmul.product import GpuOperand
 from fewbits.backends.gpu.matmul.tiles import folds_exactly
-from fewbits.backends.gpu.memory import (
-    Span,
-    Strided,
-    Window,
-    extent_of,
-    power_of_two_above,
-    split_number,
-    strided,
-)
+from fewbits.backends.gpu.memory import Span, Strided, Window, strided
 from fewbits.backends.shared.attention import HIDDEN, Scoring, base_of, bias_of, biased, inverse
 from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.encode import encode, noise
@@ -43,7 +35,7 @@ from fewbits.plan.calls import Attention
 from fewbits.plan.dispatch import Kernel
 from fewbits.plan.launches import Commands
 
-_WIDEST = 256
+_MAX_HEAD_DIM = 256
 
 
 class AttentionTiling(NamedTuple):
@@ -57,7 +49,7 @@ class AttentionTiling(NamedTuple):
 
 
 def _width(spec: Spec) -> int:
-    return max(power_of_two_above(spec.shape[-1]), 16)
+    return max(memory.next_power_of_2(spec.shape[-1]), 16)
 
 
 def _tiling(call: Attention, gpu: Gpu, fmt: Format) -> AttentionTiling:
@@ -69,18 +61,18 @@ def _tiling(call: Attention, gpu: Gpu, fmt: Format) -> AttentionTiling:
         side = 32 if width <= 128 else 16
         return AttentionTiling(fmt, side, side, 8 if width > 64 else 4)
     # From Hopper on, the matrix unit reads the keys and values from shared memory.
-    roomy = gpu.shared_bytes > 200 << 10 and not (call.dropout or call.softcap)
-    most, keys = (32, 32) if width > 128 else (128, 64) if roomy else (64, 32)
+    large_smem = gpu.shared_bytes > 200 << 10 and not (call.dropout or call.softcap)
+    most, keys = (32, 32) if width > 128 else (128, 64) if large_smem else (64, 32)
     if gpu.runtime == "hip" and gpu.warp == 32:  # Radeon's unit holds each operand twice
         keys = 16
     if gpu.runtime == "cuda" and FP4_MATRIX in gpu.features and gpu.shared_bytes > 200 << 10:
         most = 32  # with more, Blackwell's tensor memory is used, and Triton 3.6 crashes on this
-    rows = min(most, max(power_of_two_above(rows), 16))
+    rows = min(most, max(memory.next_power_of_2(rows), 16))
     return AttentionTiling(fmt, rows, keys, 8 if rows * max(width, keys) >= 8192 else 4)
 
 
 class _Rows(NamedTuple):
-    """Queries, as columns of indices."""
+    """A tile of queries. Each field is a column, with an entry for each query."""
 
     head: Tile
     position: Tile
@@ -88,25 +80,24 @@ class _Rows(NamedTuple):
 
 
 def _any(mask: Tile) -> Tile:
-    return mask.to(I32).reduce("max", 1).reduce("max", 0) > 0
+    return mask.to(I32).max() > 0
 
 
 class _AttentionProgram:
+    """A program being written, with the pieces that the forward and backward passes share."""
+
     def __init__(
         self, name: str, call: Attention, gpu: Gpu, tiling: AttentionTiling, tiles: int
     ) -> None:
-        grids = (x.scales.grid for x in (call.k, call.v) if x.scales)
-        extent = extent_of(
-            call.q, call.k.codes, call.v.codes, call.mask, call.out, *grids, *call.gradients
-        )
+        arrays = (call.q, call.k.codes, call.v.codes, call.mask, call.out, *call.gradients)
+        extent = memory.extent_of(*arrays, *(x.scales.grid for x in (call.k, call.v) if x.scales))
         self.f = f = Program(name, gpu, extent, tiling.warps, stages=2)
-        self.call, self.tiling, self.isa = call, tiling, Tiles(gpu)
+        self.call, self.tiling, self.isa = call, tiling, GpuIsa(gpu)
         counts = [*call.q.shape[:-3], tiles]
         f.count = math.prod(counts)
-        *self.batch, self.number = split_number(f.number(), counts)
-        self.low, self.high, self.queries = (
-            f.size(n, hinted=False) for n in (*call.band, call.q.shape[-2])
-        )
+        *self.batch, self.number = memory.unravel(f.program_id(), counts)
+        self.low, self.high = map(f.unhinted, call.band)
+        self.queries = f.unhinted(call.q.shape[-2])
         cap = f.argument("softcap", F64).to(F32) if call.softcap else None
         self.scoring = Scoring(self.isa, f.argument("scale", F64).to(F32), cap)
 
@@ -115,7 +106,7 @@ class _AttentionProgram:
         index = (number * self.tiling.rows + self.f.range(self.tiling.rows)).with_axis(1)
         if head is not None:
             return _Rows(head, index, index < self.queries)
-        count = self.f.size(math.prod(self.call.q.shape[-3:-1]), hinted=False)
+        count = self.f.unhinted(math.prod(self.call.q.shape[-3:-1]))
         return _Rows(index // self.queries, index % self.queries, index < count)
 
     def _place(self, array: Strided, rows: _Rows, columns: Span) -> tuple[list[Tile], Tile]:
@@ -124,16 +115,15 @@ class _AttentionProgram:
         return offsets, rows.inside if within is None else rows.inside & within
 
     def columns(self, spec: Spec, only: int | None = None) -> Span:
-        return Span(
-            self.number.constant(only or 0),
-            _width(spec) if only is None else 1,
-            spec.shape[-1],
-            short=not spec.shape[-1],
-        )
+        width, length = _width(spec) if only is None else 1, spec.shape[-1]
+        return Span(self.number.constant(only or 0), width, length, short=not length)
 
     def load(self, name: str, spec: Spec, rows: _Rows, columns: Span) -> Tile:
         array = strided(self.f, name, spec)
         return array.pointer.load(*self._place(array, rows, columns))
+
+    def statistic(self, name: str, spec: Spec, rows: _Rows, column: int) -> Tile:
+        return self.load(name, spec, rows, self.columns(spec, column)).view(F32)
 
     def store(
         self, name: str, spec: Spec, rows: _Rows, values: Tile, only: int | None = None
@@ -147,11 +137,9 @@ class _AttentionProgram:
 
     def operand(self, name: str, spec: Spec, rows: _Rows) -> Tile:
         codes, fmt = self.load(name, spec, rows, self.columns(spec)), self.tiling.operands
-        return (
-            codes.view(TYPES[fmt])
-            if spec.dtype == fmt
-            else self.isa.exactly(decode(self.isa, codes, spec.dtype, FLOAT32), fmt)
-        )
+        if spec.dtype == fmt:
+            return codes.view(TYPES[fmt])
+        return self.isa.exactly(decode(self.isa, codes, spec.dtype, FLOAT32), fmt)
 
     def keys(self, number: Tile) -> Span:
         return Span(number, self.tiling.keys, self.call.keys, varies=True)
@@ -159,8 +147,8 @@ class _AttentionProgram:
     def window(self, spec: Spec, keys: Span) -> Window:
         return Window((*self.batch, self.number.constant(0)), keys, self.columns(spec))
 
-    def cached(self, name: str, operand: Operand, keys: Span) -> tuple[Tile, Tile | None]:
-        """Keys or values, and the scales that each row of them still lacks."""
+    def load_kv(self, name: str, operand: Operand, keys: Span) -> tuple[Tile, Tile | None]:
+        """A tile of keys or values, and any scale of each that has yet to be applied."""
         side, fmt = GpuOperand(name, operand), self.tiling.operands
         window = self.window(operand.codes, keys)
         if operand.codes.dtype == fmt and not operand.scales:
@@ -169,58 +157,51 @@ class _AttentionProgram:
         values = self.isa.exactly(side.values(window, FLOAT32, bool(side.block)), fmt)
         return values, None if scales is None else scales.transposed()
 
-    def across(self, a: Tile, b: Tile, scales: Tile | None) -> Tile:
+    def dot_rows(self, a: Tile, b: Tile, scales: Tile | None) -> Tile:
         products = dot(a, b, self.f.zeros(F32, a.shape[0], b.shape[0]))
         return products if scales is None else products * scales
 
-    def accumulate(self, sums: Tile, weights: Tile, shown: Tile | None, rows: Tile) -> Tile:
-        """`sums + weights @ rows`. Given what is `shown`, no other infinity or NaN gets through."""
+    def accumulate(self, sums: Tile, weights: Tile, visible: Tile | None, rows: Tile) -> Tile:
+        """`sums + weights @ rows`. With `visible`, a hidden infinity or NaN cannot reach a sum."""
         fmt = self.tiling.operands
-        if shown is not None:
+        if visible is not None:
             bad = ~is_finite(values := rows.to(F32))
-            rows, flags = (
-                self.isa.exactly(x, fmt) for x in (select(bad, 0.0, values), bad.to(F32))
-            )
-            hits = self.across(self.isa.exactly(shown.to(F32), fmt), flags.transposed(), None)
+            finite, flags = select(bad, 0.0, values), bad.to(F32)
+            rows, flags = self.isa.exactly(finite, fmt), self.isa.exactly(flags, fmt)
+            hits = self.dot_rows(self.isa.exactly(visible.to(F32), fmt), flags.transposed(), None)
             sums = select(hits > 0.0, math.nan, sums)
         rounded = self.narrowed(weights, fmt).view(TYPES[fmt])
         return dot(rounded, rows.transposed(), sums)
 
     def bias(self, rows: _Rows, keys: Span) -> Tile:
+        """What is added to the scores: the mask, and HIDDEN outside the band or the arrays."""
         j, mask = keys.indices(1), self.call.mask
         distance, bias = j - rows.position, self.f.zeros(F32, self.tiling.rows, keys.count)
         inside = (distance >= self.low) & (distance <= self.high) & rows.inside
         if mask:
             bias = bias_of(self.isa, self.load("mask", mask, rows, keys), mask.dtype)
-        return select(inside & (j < self.f.size(self.call.keys, hinted=False)), bias, HIDDEN)
+        return select(inside & (j < self.f.unhinted(self.call.keys)), bias, HIDDEN)
 
-    def dropped(self, rows: _Rows, keys: Span) -> Callable[[Tile], Tile]:
+    def dropout(self, rows: _Rows, keys: Span) -> Callable[[Tile], Tile]:
         if not self.call.dropout:
             return lambda values: values
         f, places = self.f, [*self.batch, rows.head, rows.position, keys.indices(1)]
-        index, (*batch, _, group, length, _) = f.constant(0, I64), self.call.q.shape
-        for place, n in zip(
-            [*places[: len(batch)], *places[-3:]],
-            (*batch, group, length, self.call.keys),
-            strict=True,
-        ):
-            index = index * f.size(n, hinted=False).to(I64) + place.to(I64)
+        *batch, _, group, length, _ = self.call.q.shape
+        index, lengths = f.constant(0, I64), (*batch, group, length, self.call.keys)
+        for place, n in zip([*places[: len(batch)], *places[-3:]], lengths, strict=True):
+            index = index * f.unhinted(n).to(I64) + place.to(I64)
         kept = noise(index.to(U64), f.argument("key", U64)) >= f.argument("threshold", U64).to(U32)
         return lambda values: values * select(kept, f.argument("boost", F64).to(F32), 0.0)
 
     @contextmanager
     def visible_keys(self, rows: _Rows) -> Iterator[tuple[Span, Tile]]:
-        """Loop over the tiles of this split that are not wholly hidden, with their bias."""
+        """Loop over the key tiles of this split that are not wholly hidden, with their bias."""
         f, size = self.f, self.tiling.keys
-        first, last = (
-            select(rows.inside, x, -(1 << 30)).reduce("max", 1).reduce("max", 0)
-            for x in (-rows.position, rows.position)
-        )
-        start = self.batch[-1] * (span := f.size(self.call.span, hinted=False))
-        stop = minimum(
-            minimum(start + span, f.size(self.call.keys, hinted=False)), last + self.high + 1
-        )
-        start = maximum(start, self.low - first) // size
+        signed = (-rows.position, rows.position)  # a minimum is the maximum of the negatives
+        minus_first, last = (select(rows.inside, x, -(1 << 30)).max() for x in signed)
+        start = self.batch[-1] * (span := f.unhinted(self.call.span))
+        stop = minimum(minimum(start + span, f.unhinted(self.call.keys)), last + self.high + 1)
+        start = maximum(start, self.low - minus_first) // size
         with f.loop((stop + (size - 1)) // size - start) as i:
             bias = self.bias(rows, keys := self.keys(start + i))
             with self.unless_hidden(bias):
@@ -229,8 +210,8 @@ class _AttentionProgram:
     def unless_hidden(self, bias: Tile) -> AbstractContextManager[None]:
         return self.f.when(_any(bias.ne(HIDDEN))) if self.call.mask else nullcontext()
 
-    def attempts(self, body: Callable[[bool], list[Tile]]) -> list[Tile]:
-        """A NaN may be from a hidden row, so then it is all done again, carefully."""
+    def retry_on_nan(self, body: Callable[[bool], list[Tile]]) -> list[Tile]:
+        """Run `body`, and again with care if it gives a NaN, which a hidden row may have caused."""
         results = [TileVariable(tile) for tile in body(False)]
         flags = [_any(x.value.ne(x.value)) for x in results]
         with self.f.when(reduce(or_, flags)):
@@ -239,25 +220,18 @@ class _AttentionProgram:
         return [result.value for result in results]
 
     def differentiate(
-        self, rows: _Rows, keys: Span, bias: Tile, q: Tile, upstream: Tile, k: Tile, v: Tile
+        self, rows: _Rows, keys: Span, bias: Tile, q: Tile, d_out: Tile, k: Tile, v: Tile
     ) -> tuple[Tile, Tile]:
-        """The weights, and the products' gradients."""
+        """The softmax weights, recomputed, and the gradient of `q @ k.T`."""
         call = self.call
         assert call.delta
-        peaks, totals, delta = (
-            self.load(name, spec, rows, self.columns(spec, i)).view(F32)
-            for name, spec, i in (
-                ("statistics", call.statistics, 0),
-                ("statistics", call.statistics, 1),
-                ("delta", call.delta, 0),
-            )
-        )
-        plain = self.scoring.scores(self.across(q, k, None))
-        drop, hidden = self.dropped(rows, keys), bias.eq(HIDDEN)
-        weights = (biased(plain, bias) - base_of(peaks)).quick_exp() * inverse(totals)
-        gradient = self.scoring.gradient(
-            plain, weights, drop(self.across(upstream, v, None)), delta
-        )
+        row_max, row_sum = (self.statistic("statistics", call.statistics, rows, i) for i in (0, 1))
+        delta = self.statistic("delta", call.delta, rows, 0)
+        plain = self.scoring.scores(self.dot_rows(q, k, None))
+        drop, hidden = self.dropout(rows, keys), bias.eq(HIDDEN)
+        weights = (biased(plain, bias) - base_of(row_max)).fast_exp() * inverse(row_sum)
+        d_weights = drop(self.dot_rows(d_out, v, None))
+        gradient = self.scoring.gradient(plain, weights, d_weights, delta)
         return select(hidden, 0.0, drop(weights)), select(hidden, 0.0, gradient)
 
 
@@ -272,29 +246,29 @@ def _forward(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
 
     def body(careful: bool) -> list[Tile]:
         sums = TileVariable(f.zeros(F32, tiling.rows, _width(call.out)))
-        totals = TileVariable(f.zeros(F32, tiling.rows, 1))
-        peaks = TileVariable(totals.value + HIDDEN)
+        row_sum = TileVariable(f.zeros(F32, tiling.rows, 1))
+        row_max = TileVariable(row_sum.value + HIDDEN)
         with p.visible_keys(rows) as (keys, bias):
-            scores = biased(p.scoring.scores(p.across(q, *p.cached("k", call.k, keys))), bias)
-            before = peaks.value
-            peaks.value = maximum(before, scores.reduce("max", 1).with_axis(1))
-            base = base_of(peaks.value)
-            weights, fade = (scores - base).quick_exp(), (before - base).quick_exp()
-            totals.value = totals.value * fade + weights.reduce("sum", 1).with_axis(1)
-            (v, scales), shown = p.cached("v", call.v, keys), bias.ne(HIDDEN) if careful else None
-            weights = p.dropped(rows, keys)(weights)
+            scores = biased(p.scoring.scores(p.dot_rows(q, *p.load_kv("k", call.k, keys))), bias)
+            before = row_max.value
+            row_max.value = maximum(before, scores.reduce_rows("max"))
+            base = base_of(row_max.value)
+            weights, rescale = (scores - base).fast_exp(), (before - base).fast_exp()
+            row_sum.value = row_sum.value * rescale + weights.reduce_rows("sum")
+            v, scales = p.load_kv("v", call.v, keys)
+            visible = bias.ne(HIDDEN) if careful else None
+            weights = p.dropout(rows, keys)(weights)
             if scales is None:
-                sums.value = p.accumulate(sums.value * fade, weights, shown, v)
-            else:  # they go into the weights, relative to the greatest so that float16 holds them
+                sums.value = p.accumulate(sums.value * rescale, weights, visible, v)
+            else:  # v's scales go into the weights, which are normalized so that float16 holds them
                 weights = select(bias.eq(HIDDEN), 0.0, weights * scales)
-                top = abs(weights).reduce("max", 1).with_axis(1)
-                part = p.accumulate(
-                    f.zeros(F32, *sums.value.shape), weights * inverse(top), shown, v
-                )
-                sums.value = part.fma(top, sums.value * fade)
-        return [sums.value, peaks.value, totals.value]
+                absmax = abs(weights).reduce_rows("max")
+                zeros = f.zeros(F32, *sums.value.shape)
+                part = p.accumulate(zeros, weights * inverse(absmax), visible, v)
+                sums.value = part.fma(absmax, sums.value * rescale)
+        return [sums.value, row_max.value, row_sum.value]
 
-    sums, *statistics = p.attempts(body)
+    sums, *statistics = p.retry_on_nan(body)
     p.store("out", call.out, rows, sums * inverse(statistics[1]))
     for i, values in enumerate(statistics):
         p.store("statistics", call.statistics, rows, values, i)
@@ -304,46 +278,45 @@ def _forward(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
 def _query_gradient(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
     p = _AttentionProgram("query_gradient", call, gpu, tiling, _query_tiles(call, tiling))
     rows = p.rows(p.number)
-    q, upstream = p.operand("q", call.q, rows), p.operand("out", call.out, rows)
+    q, d_out = p.operand("q", call.q, rows), p.operand("out", call.out, rows)
 
     def body(careful: bool) -> list[Tile]:
         sums = TileVariable(p.f.zeros(F32, *q.shape))
         with p.visible_keys(rows) as (keys, bias):
-            k, v = p.cached("k", call.k, keys)[0], p.cached("v", call.v, keys)[0]
-            _, gradient = p.differentiate(rows, keys, bias, q, upstream, k, v)
+            k, v = p.load_kv("k", call.k, keys)[0], p.load_kv("v", call.v, keys)[0]
+            _, gradient = p.differentiate(rows, keys, bias, q, d_out, k, v)
             sums.value = p.accumulate(sums.value, gradient, bias.ne(HIDDEN) if careful else None, k)
         return [sums.value]
 
-    p.store("d_q", call.gradients[0], rows, p.attempts(body)[0] * p.scoring.scale)
+    p.store("d_q", call.gradients[0], rows, p.retry_on_nan(body)[0] * p.scoring.scale)
     return p.f
 
 
 def _key_gradients(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
     p = _AttentionProgram("key_gradients", call, gpu, tiling, -(-call.keys // tiling.keys))
     f, keys, first = p.f, p.keys(p.number), p.number * tiling.keys
-    k, v = p.cached("k", call.k, keys)[0], p.cached("v", call.v, keys)[0]
+    k, v = p.load_kv("k", call.k, keys)[0], p.load_kv("v", call.v, keys)[0]
     start = maximum(first - p.high, 0) // tiling.rows
     stop = minimum(first + tiling.keys - p.low, p.queries)
 
     def body(careful: bool) -> list[Tile]:
         d_k, d_v = (TileVariable(f.zeros(F32, *x.shape)) for x in (k, v))
         with (
-            f.loop(f.size(call.q.shape[-3], hinted=False)) as head,
+            f.loop(f.unhinted(call.q.shape[-3])) as head,
             f.loop((stop + (tiling.rows - 1)) // tiling.rows - start) as i,
         ):
             bias = p.bias(rows := p.rows(start + i, head), keys)
             with p.unless_hidden(bias):
-                q, upstream = p.operand("q", call.q, rows), p.operand("out", call.out, rows)
-                weights, gradient = p.differentiate(rows, keys, bias, q, upstream, k, v)
-                shown = bias.ne(HIDDEN).transposed() if careful else None
-                d_k.value = p.accumulate(d_k.value, gradient.transposed(), shown, q)
-                d_v.value = p.accumulate(d_v.value, weights.transposed(), shown, upstream)
+                q, d_out = p.operand("q", call.q, rows), p.operand("out", call.out, rows)
+                weights, gradient = p.differentiate(rows, keys, bias, q, d_out, k, v)
+                visible = bias.ne(HIDDEN).transposed() if careful else None
+                d_k.value = p.accumulate(d_k.value, gradient.transposed(), visible, q)
+                d_v.value = p.accumulate(d_v.value, weights.transposed(), visible, d_out)
         return [d_k.value, d_v.value]
 
-    d_k, d_v = p.attempts(body)
-    for name, spec, sums in zip(
-        ("d_k", "d_v"), call.gradients[1:], (d_k * p.scoring.scale, d_v), strict=True
-    ):
+    d_k, d_v = p.retry_on_nan(body)
+    results = (d_k * p.scoring.scale, d_v)
+    for name, spec, sums in zip(("d_k", "d_v"), call.gradients[1:], results, strict=True):
         strided(f, name, spec).store(p.window(spec, keys), p.narrowed(sums, spec.dtype))
     return f
 
@@ -356,9 +329,11 @@ def _prepare(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Commands:
 
 def _refuses(call: Attention, gpu: Gpu, widens: bool = True) -> list[str]:
     # The gradients stage four float32 tiles at once.
-    widest = _WIDEST // 2 if widens and call.gradients and gpu.shared_bytes <= 64 << 10 else _WIDEST
-    too_wide = max(call.q.shape[-1], call.out.shape[-1]) > widest
-    return call.objections() + [f"its heads are at most {widest} wide"] * too_wide
+    is_tight = widens and call.gradients and gpu.shared_bytes <= 64 << 10
+    widest = _MAX_HEAD_DIM // 2 if is_tight else _MAX_HEAD_DIM
+    if max(call.q.shape[-1], call.out.shape[-1]) > widest:
+        return [*call.objections(), f"its heads are at most {widest} wide"]
+    return call.objections()
 
 
 def _half_refuses(call: Attention, gpu: Gpu) -> list[str]:
@@ -368,9 +343,8 @@ def _half_refuses(call: Attention, gpu: Gpu) -> list[str]:
     unit = BF16_MATRIX if fmt == BFLOAT16 else TRITON_MATRIX
     reasons = gpu.lacks(unit) + _refuses(call, gpu, widens=False)
     for side in (GpuOperand("k", call.k), GpuOperand("v", call.v)):
-        if not holds(fmt, side.operand.codes.dtype) or (
-            side.block and not folds_exactly(side, fmt)
-        ):
+        exact = holds(fmt, side.operand.codes.dtype)
+        if not exact or (side.block and not folds_exactly(side, fmt)):
             reasons.append(f"{fmt} does not hold the values of {side.name}")
     return reasons
 
@@ -391,6 +365,6 @@ def _kernel(
 
 
 KERNELS = [
-    _kernel("attention_half", _half_refuses, False),
-    _kernel("attention_fma", _refuses, True),
+    _kernel("attention_half", _half_refuses, widens=False),
+    _kernel("attention_fma", _refuses, widens=True),
 ]

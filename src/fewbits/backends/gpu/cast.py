@@ -1,23 +1,15 @@
-"""The cast kernel, which with scales also dequantizes, and ends every quantization."""
+"""The cast kernel. With scales it also dequantizes, and is the last step of quantizing."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from fewbits.arrays.devices import Gpu
-from fewbits.backends.gpu import launch
-from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu import launch, memory
+from fewbits.backends.gpu.isa import GpuIsa
 from fewbits.backends.gpu.language import Program, Tile
-from fewbits.backends.gpu.launch import GpuLaunch, number
-from fewbits.backends.gpu.memory import (
-    Strided,
-    Window,
-    extent_of,
-    joined_number,
-    power_of_two_above,
-    strided,
-    tiled,
-)
+from fewbits.backends.gpu.launch import GpuLaunch, float_argument
+from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided, tiled
 from fewbits.backends.gpu.scales import Blocks, spread
 from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.encode import noise
@@ -32,7 +24,7 @@ _WIDTHS = (16, 128, 1024, 4096)  # few, since each is compiled by itself
 
 
 def tile_for(walk: Walk, size: int, source: int = 0) -> tuple[int, int]:
-    """Long rows where the source is contiguous along them, and squares elsewhere."""
+    """A tile of `size` elements: wide if the source is contiguous along its rows, or else tall."""
     (rows, columns), (down, along) = walk.shape[-2:], map(abs, walk.strides[source][-2:])
     if rows == 1:
         return 1, size
@@ -48,8 +40,8 @@ def cast_tile(call: Cast, walk: Walk) -> tuple[int, int]:
     return tile_for(walk, 4096 if narrow and call.rounding.mode == "nearest" else 1024)
 
 
-class Pass(NamedTuple):
-    """One program's part of a cast."""
+class CastProgram(NamedTuple):
+    """A program that casts one tile. `quantize` adds its own steps between `load` and `finish`."""
 
     f: Program
     call: Cast
@@ -57,14 +49,14 @@ class Pass(NamedTuple):
     window: Window
 
     @staticmethod
-    def of(name: str, call: Cast, gpu: Gpu, tile: tuple[int, int] | None = None) -> Pass:
+    def of(name: str, call: Cast, gpu: Gpu, tile: tuple[int, int] | None = None) -> CastProgram:
         walk = walk_of(call)
         tile = tile or cast_tile(call, walk)
         extent = extent_of(call.source, call.out, call.scales.grid if call.scales else None)
-        warps = max(4, power_of_two_above(tile[0] * tile[1] // (32 * gpu.warp)))
+        warps = max(4, memory.next_power_of_2(tile[0] * tile[1] // (32 * gpu.warp)))
         f = Program(name, gpu, extent, min(warps, 512 // gpu.warp))
         by_rows = walk.strides[0][-2] == call.source.dtype.itemsize and walk.shape[-2] > 1
-        return Pass(f, call, walk, tiled(f, walk.shape, tile, rows_vary=not by_rows))
+        return CastProgram(f, call, walk, tiled(f, walk.shape, tile, rows_vary=not by_rows))
 
     @property
     def blocks(self) -> Blocks:
@@ -83,14 +75,14 @@ class Pass(NamedTuple):
             return self._array(0).load_bits(self.window, self.call.source.dtype.bits)
         return self._array(0).load(self.window)
 
-    def finish(self, how: Conversion, codes: Tile, factors: Tile | None) -> None:
-        """Convert and store, given a factor for each run of `blocks`."""
+    def finish(self, how: Conversion, codes: Tile, scales: Tile | None) -> None:
+        """Convert and store. `scales` has one entry for each run of `blocks`."""
         f, random = self.f, None
         if how.rounding.mode == "stochastic":
-            index = joined_number(self.window.indices()[0], self.walk.strides[3])
+            index = memory.linear_index(self.window.indices()[0], self.walk.strides[3])
             random = noise(index.to(U64), f.argument("key", U64))
-        factors = None if factors is None else spread(factors, self.window.shape)
-        result = convert(Tiles(f.gpu), how, codes, factors, random)
+        scales = None if scales is None else spread(scales, self.window.shape)
+        result = convert(GpuIsa(f.gpu), how, codes, scales, random)
         if self.call.sub_byte_out:
             self._array(1).store_bits(self.window, result, how.out.bits)
         else:
@@ -100,11 +92,11 @@ class Pass(NamedTuple):
 def prepare(call: Cast, gpu: Gpu) -> Commands:
     if not call.work:
         return []
-    part, factors = Pass.of("cast", call, gpu), None
+    part, scales = CastProgram.of("cast", call, gpu), None
     if call.scales:
-        factors = decode(Tiles(gpu), part.blocks.load(part.grid()), call.scales.format, FLOAT32)
-        factors = factors * number(part.f, "factor") / number(part.f, "divisor")
-    part.finish(Conversion.of(call), part.load(), factors)
+        scales = decode(GpuIsa(gpu), part.blocks.load(part.grid()), call.scales.format, FLOAT32)
+        scales = scales * float_argument(part.f, "factor") / float_argument(part.f, "divisor")
+    part.finish(Conversion.of(call), part.load(), scales)
     return [GpuLaunch.of(part.f, call.home)]
 
 

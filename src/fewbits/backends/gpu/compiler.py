@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 
 class TritonSource(NamedTuple):
-    """All that the machine code depends on."""
+    """A program's text and options: the key under which its machine code is cached."""
 
     name: str
     text: str
@@ -59,7 +59,7 @@ def function_of(source: TritonSource) -> Any:
 
 @cache
 def compiled(source: TritonSource) -> Any:
-    """Triton's kernel, with as many of the stages as fit in shared memory. It caches on disk."""
+    """Compile with as many pipeline stages as fit in shared memory. Triton caches it on disk."""
     triton, gpu, listed = _triton(), source.gpu, list(enumerate(source.parameters))
     architecture = int(gpu.name.removeprefix("sm_")) if gpu.runtime == "cuda" else gpu.name
     target = triton.backends.compiler.GPUTarget(gpu.runtime, architecture, gpu.warp)

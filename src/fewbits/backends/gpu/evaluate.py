@@ -1,8 +1,8 @@
-"""Traced graphs. A tile's rows run along a kept axis, and its columns along a reduced one.
+"""The kernel for traced graphs: elementwise functions, reductions and scans.
 
-A program takes its rows through a sweep for each group of reductions, and a last one for the
-outputs. Rows that fit in one tile are read once. Where they are too few to fill a GPU, the reduced
-axes are cut into chunks, by shape alone, and each sweep is a launch of its own.
+A tile's rows run along a kept axis, and its columns along a reduced one. A program sweeps its rows
+once for each group of reductions, and once more for the outputs. Rows that fit in one tile are read
+once. Rows too few to fill a GPU are cut into chunks, by shape alone, and each sweep is a launch.
 """
 
 from __future__ import annotations
@@ -14,24 +14,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import contiguous
 from fewbits.arrays.devices import Gpu
-from fewbits.backends.gpu import launch
+from fewbits.backends.gpu import launch, memory
 from fewbits.backends.gpu.cast import tile_for
-from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu.isa import GpuIsa
 from fewbits.backends.gpu.language import Program, Tile, TileVariable
 from fewbits.backends.gpu.launch import GpuLaunch
-from fewbits.backends.gpu.memory import (
-    Span,
-    Strided,
-    Window,
-    extent_of,
-    joined_number,
-    power_of_two_above,
-    split_number,
-    strided,
-    tiled,
-)
+from fewbits.backends.gpu.memory import Span, Strided, Window, next_power_of_2
 from fewbits.backends.shared.evaluate import Evaluator, combine, type_of
 from fewbits.backends.shared.types import I64, sint
 from fewbits.backends.shared.values import minimum, select
@@ -44,14 +33,13 @@ from fewbits.plan.walk import Fold, fold_of, map_walk
 
 _TILE, _LONGEST_ROW = 4096, 16384
 _ENOUGH_PROGRAMS = 1024  # several for each multiprocessor of a large GPU
-_RUN = 256  # tiles, over which a lane sums in float32
+_RUN = 256  # the most tiles over which a lane may sum in float32
 
 
 def _is_heavy(call: Evaluate) -> bool:
     """Whether each element takes so many registers that a thread should have few."""
-    wide = any(
-        step.work.bits == 64 for step in call.graph.steps if step.kind in ("input", "scan", "index")
-    )
+    leaves = (step for step in call.graph.steps if step.kind in ("input", "scan", "index"))
+    wide = any(step.work.bits == 64 for step in leaves)
     return wide or any(step.detail.precision == "double" for step in call.graph.approximations)
 
 
@@ -61,27 +49,25 @@ class _Arrays(NamedTuple):
     strides: Sequence[Shape]  # of the inputs, the outputs and the index
 
     def _array(self, i: int) -> Strided:
-        return strided(self.f, f"x{i}", (self.call.inputs + self.call.outputs)[i], self.strides[i])
+        spec = (self.call.inputs + self.call.outputs)[i]
+        return memory.strided(self.f, f"x{i}", spec, self.strides[i])
 
     def leaf(self, window: Window, number: int, step: Step) -> Tile:
         f = self.f
         if step.kind == "scalar":
             return f.argument(f"s{step.detail}", type_of(step.work))
         if step.kind == "count":
-            return f.size(
-                math.prod(self.call.shape[axis] for axis in self.call.axes), hinted=False
-            ).to(I64)
+            return f.unhinted(math.prod(self.call.shape[axis] for axis in self.call.axes)).to(I64)
         if step.kind == "index":
-            return joined_number(window.indices()[0], self.strides[-1]).to(I64)
-        i = step.detail[0]  # an empty array has no strides to go by, and needs its mask
-        return self._array(i).load(
-            _unrepeated(window, self.strides[i]) if self.call.inputs[i].size else window
-        )
+            return memory.linear_index(window.indices()[0], self.strides[-1]).to(I64)
+        i = step.detail[0]
+        if not self.call.inputs[i].size:  # an empty array has no strides to go by, and needs a mask
+            return self._array(i).load(window)
+        return self._array(i).load(_unrepeated(window, self.strides[i]))
 
     def root(self, window: Window) -> Evaluator[Tile]:
-        return Evaluator(
-            Tiles(self.f.gpu), self.call.graph, self.f.constant(0, I64), partial(self.leaf, window)
-        )
+        isa, zero = GpuIsa(self.f.gpu), self.f.constant(0, I64)
+        return Evaluator(isa, self.call.graph, zero, partial(self.leaf, window))
 
     def store(self, evaluator: Evaluator[Tile], window: Window, closing: bool = False) -> None:
         outputs = enumerate(self.call.graph.outputs, start=len(self.call.inputs))
@@ -95,87 +81,84 @@ def _first(span: Span) -> Span:
 
 
 def _unrepeated(window: Window, strides: Shape) -> Window:
-    """One row or column in place of many that are the same."""
+    """The window, cut to one row or column along each axis where the array is broadcast."""
     spans = zip(window[1:], strides[-2:], strict=True)
-    return Window(
-        window.batch,
-        *(span if stride else _first(span) for span, stride in spans),
-    )
+    return Window(window.batch, *(span if stride else _first(span) for span, stride in spans))
 
 
 def _program(call: Evaluate, gpu: Gpu, tile: tuple[int, int]) -> Program:
     per_thread = 8 if _is_heavy(call) else 32
     warps = min(max(4, tile[0] * tile[1] // (per_thread * gpu.warp)), 512 // gpu.warp)
-    return Program("evaluate", gpu, max(extent_of(*call.inputs, *call.outputs), call.work), warps)
+    extent = max(memory.extent_of(*call.inputs, *call.outputs), call.work)
+    return Program("evaluate", gpu, extent, warps)
 
 
 def _elementwise(call: Evaluate, gpu: Gpu) -> Program:
     walk, source = map_walk(call)
     tile = tile_for(walk, _TILE // 4 if _is_heavy(call) else _TILE, source)
     f = _program(call, gpu, tile)
-    operands, window = _Arrays(f, call, walk.strides), tiled(f, walk.shape, tile)
+    operands, window = _Arrays(f, call, walk.strides), memory.tiled(f, walk.shape, tile)
     operands.store(operands.root(window), window)
     return f
 
 
-class _Cut(NamedTuple):
+class _Partition(NamedTuple):
+    """How a reduction is divided into tiles, and the tiles among programs."""
+
     fold: Fold
     tile: tuple[int, int]
     bands: list[int]  # the count of programs along each kept axis
-    segments: list[int]  # and of tiles along each reduced one
-    per_chunk: int
+    segments: list[int]  # the count of tiles along each reduced axis
+    per_chunk: int  # the tiles that one program reduces
 
     @property
     def chunks(self) -> int:
         return -(-math.prod(self.segments) // self.per_chunk)
 
 
-def _cut(call: Evaluate) -> _Cut:
+def _partition(call: Evaluate) -> _Partition:
     (*outer, kept), (*beyond, reduced), along = fold = fold_of(call)
     shrink = 4 if _is_heavy(call) else 1
-    size, width = _TILE // shrink, max(power_of_two_above(reduced.length), 16)
+    size, width = _TILE // shrink, max(next_power_of_2(reduced.length), 16)
     if along:
         width = width if width <= _LONGEST_ROW // shrink else size
     else:
-        width = min(width, size // min(max(power_of_two_above(kept.length), 16), 128))
-    height = max(min(size // width, power_of_two_above(kept.length)), 1)
+        width = min(width, size // min(max(next_power_of_2(kept.length), 16), 128))
+    height = max(min(size // width, next_power_of_2(kept.length)), 1)
     bands = [*(axis.length for axis in outer), -(-kept.length // height)]
     segments = [*(axis.length for axis in beyond), max(-(-reduced.length // width), 1)]
     total = math.prod(segments)
     chunks = min(_ENOUGH_PROGRAMS // math.prod(bands), total // 4, _TILE // height)
     per_chunk = total if call.graph.numbers("scan") else -(-total // max(chunks, 1))
-    return _Cut(fold, (height, width), bands, segments, per_chunk)
+    return _Partition(fold, (height, width), bands, segments, per_chunk)
 
 
-def _across(reducer: Reducer, values: Tile) -> Tile:
+def _reduce_rows(reducer: Reducer, values: Tile) -> Tile:
     """Each row's total, as a column."""
     if reducer != "prod":
-        return values.reduce(reducer, 1).with_axis(1)
+        return values.reduce_rows(reducer)
     bits, width = sint(values.type.bits), values.shape[1]
     last = values.f.range(width).with_axis(0).eq(width - 1)
-    products = select(last, values.running("prod", 1).view(bits), 0)
-    return products.reduce("sum", 1).with_axis(1).view(values.type)
+    products = select(last, values.scan("prod", 1).view(bits), 0)
+    return products.reduce_rows("sum").view(values.type)
 
 
 class _Sweeps:
-    """One program's rows."""
+    """A program being written, which sweeps one band of rows along the reduced axes."""
 
-    def __init__(self, call: Evaluate, gpu: Gpu, cut: _Cut) -> None:
+    def __init__(self, call: Evaluate, gpu: Gpu, cut: _Partition) -> None:
         (*outer, kept), (*beyond, reduced), _ = cut.fold
         self.f = f = _program(call, gpu, cut.tile)
-        self.graph, self.cut, f.count = call.graph, cut, math.prod(cut.bands) * cut.chunks
-        self.arrays = _Arrays(
-            f, call, list(zip(*(a.strides for a in (*outer, *beyond, kept, reduced)), strict=True))
-        )
-        self.band, self.chunk = split_number(f.number(), [0, cut.chunks])
-        *self.outer, number = split_number(self.band, cut.bands)
+        self.graph, self.cut = call.graph, cut
+        f.count = math.prod(cut.bands) * cut.chunks
+        strides = zip(*(axis.strides for axis in (*outer, *beyond, kept, reduced)), strict=True)
+        self.arrays = _Arrays(f, call, list(strides))
+        self.band, self.chunk = memory.unravel(f.program_id(), [0, cut.chunks])
+        *self.outer, number = memory.unravel(self.band, cut.bands)
         self.rows = Span(number, cut.tile[0], kept.length, varies=cut.fold.along_reduced)
-        self.columns = Span(
-            number.constant(0), cut.tile[1], reduced.length, short=not reduced.length
-        )
-        self.start = Window(
-            (*self.outer, *[number.constant(0)] * len(beyond)), self.rows, self.columns
-        )
+        zero = number.constant(0)
+        self.columns = Span(zero, cut.tile[1], reduced.length, short=not reduced.length)
+        self.start = Window((*self.outer, *[zero] * len(beyond)), self.rows, self.columns)
         self.root = self.arrays.root(self.start)
 
     @contextmanager
@@ -185,9 +168,9 @@ class _Sweeps:
         if total == 1:
             yield self.start
             return
-        first = self.chunk * (size := f.size(cut.per_chunk, hinted=False))
-        with f.loop(minimum(f.size(total, hinted=False) - first, size)) as i:
-            *beyond, number = split_number(first + i, cut.segments)
+        first = self.chunk * (size := f.unhinted(cut.per_chunk))
+        with f.loop(minimum(f.unhinted(total) - first, size)) as i:
+            *beyond, number = memory.unravel(first + i, cut.segments)
             yield Window((*self.outer, *beyond), self.rows, replace(self.columns, number=number))
 
     def evaluator(self, window: Window, carries: dict[int, TileVariable]) -> Evaluator[Tile]:
@@ -195,61 +178,54 @@ class _Sweeps:
             if step.kind != "scan":
                 return self.arrays.leaf(window, number, step)
             values, carry = self.inside(window, operands[0], step), carries[number].value
-            carries[number].value = carry + _across("sum", values)
-            return values.running("sum", 1) + carry
+            carries[number].value = carry + _reduce_rows("sum", values)
+            return values.scan("sum", 1) + carry
 
         shared = window is self.start  # then what one sweep has loaded serves the next
         return replace(self.root, leaf=leaf) if shared else self.root.inside(leaf, self.root.watch)
 
     def inside(self, window: Window, values: Tile, step: Step) -> Tile:
-        mask, values = (
-            window.columns.mask(window.columns.indices(1)),
-            values.broadcast(window.shape),
-        )
+        """`values`, with the reduction's identity past the end of a row."""
+        mask = window.columns.mask(window.columns.indices(1))
+        values = values.broadcast(window.shape)
         return values if mask is None else select(mask, values, identity(step.detail, step.work))
 
     def filled(self, step: Step, of_operand: bool, *shape: int) -> TileVariable:
         work = self.graph.steps[step.operands[0]].work if of_operand else step.work
-        return TileVariable(
-            self.f.constant(identity(step.detail, work), type_of(work)).broadcast(shape)
-        )
+        start = self.f.constant(identity(step.detail, work), type_of(work))
+        return TileVariable(start.broadcast(shape))
 
     def total(self, numbers: Sequence[int]) -> None:
+        """One sweep, which computes the reductions at these steps of the graph."""
         steps = [self.graph.steps[number] for number in numbers]
         roots, narrow = [step.operands[0] for step in steps], self.cut.per_chunk <= _RUN
         self.root.values(self.graph.steady(roots))
         sums = [self.filled(step, narrow, *self.cut.tile) for step in steps]
         with self.windows() as window:
-            for step, total, values in zip(
-                steps, sums, self.evaluator(window, {}).values(roots), strict=True
-            ):
-                total.value = combine(
-                    step.detail,
-                    before := total.value,
-                    self.inside(window, values, step).to(before.type),
-                )
+            operands = self.evaluator(window, {}).values(roots)
+            for step, total, values in zip(steps, sums, operands, strict=True):
+                before = total.value
+                terms = self.inside(window, values, step).to(before.type)
+                total.value = combine(step.detail, before, terms)
         for number, step, total in zip(numbers, steps, sums, strict=True):
-            self.root.known[number] = _across(step.detail, total.value).to(type_of(step.work))
+            self.root.known[number] = _reduce_rows(step.detail, total.value).to(type_of(step.work))
 
     def _partials(self, number: int, chunks: Span) -> tuple[Strided, Window]:
         height, cut = self.cut.tile[0], self.cut
         pointer = self.f.pointer(f"partials{number}", type_of(self.graph.steps[number].work))
-        return Strided(pointer, (cut.chunks, 1)), Window(
-            (), Span(self.band, height, math.prod(cut.bands) * height), chunks
-        )
+        rows = Span(self.band, height, math.prod(cut.bands) * height)
+        return Strided(pointer, (cut.chunks, 1)), Window((), rows, chunks)
 
-    def scatter(self, number: int) -> None:
+    def store_partials(self, number: int) -> None:
         array, window = self._partials(number, Span(self.chunk, 1, self.cut.chunks))
         array.store(window, self.root.known[number])
 
-    def gather(self, number: int) -> None:
+    def combine_partials(self, number: int) -> None:
         step, chunks = self.graph.steps[number], self.cut.chunks
-        array, window = self._partials(
-            number, Span(self.chunk.constant(0), power_of_two_above(chunks), chunks, varies=True)
-        )
-        self.root.known[number] = _across(
-            step.detail, self.inside(window, array.load(window), step)
-        )
+        every_chunk = Span(self.chunk.constant(0), next_power_of_2(chunks), chunks, varies=True)
+        array, window = self._partials(number, every_chunk)
+        partials = self.inside(window, array.load(window), step)
+        self.root.known[number] = _reduce_rows(step.detail, partials)
 
     def finish(self) -> None:
         graph, closing = self.graph, {output.closing for output in self.graph.outputs}
@@ -259,25 +235,23 @@ class _Sweeps:
                 self.arrays.store(self.evaluator(window, {}), window, closing=True)
         if False in closing:
             self.root.values(graph.steady(o.step for o in graph.outputs if not o.closing))
-            carries = {
-                i: self.filled(graph.steps[i], False, self.cut.tile[0], 1)
-                for i in graph.numbers("scan")
-            }
+            scans, height = graph.numbers("scan"), self.cut.tile[0]
+            carries = {i: self.filled(graph.steps[i], False, height, 1) for i in scans}
             with self.windows() as window:
                 self.arrays.store(self.evaluator(window, carries), window)
 
 
-def _reductions(call: Evaluate, gpu: Gpu, cut: _Cut) -> Iterator[Program]:
+def _reductions(call: Evaluate, gpu: Gpu, cut: _Partition) -> Iterator[Program]:
     sweeps, passes = _Sweeps(call, gpu, cut), call.graph.passes
     for i, numbers in enumerate(passes):
         sweeps.total(numbers)
         if cut.chunks > 1:
             for number in numbers:
-                sweeps.scatter(number)
+                sweeps.store_partials(number)
             yield sweeps.f
             sweeps = _Sweeps(call, gpu, cut)
             for number in (number for done in passes[: i + 1] for number in done):
-                sweeps.gather(number)
+                sweeps.combine_partials(number)
     sweeps.finish()
     yield sweeps.f
 
@@ -285,12 +259,11 @@ def _reductions(call: Evaluate, gpu: Gpu, cut: _Cut) -> Iterator[Program]:
 def prepare(call: Evaluate, gpu: Gpu) -> Commands:
     if not any(result.size for result in call.results):
         return []
-    cut, home = _cut(call) if call.reduces else None, call.home
+    cut, home = _partition(call) if call.reduces else None, call.home
     programs = _reductions(call, gpu, cut) if cut else [_elementwise(call, gpu)]
     scratch: Commands = []
     if cut and cut.chunks > 1:
-        shape = (math.prod(cut.bands) * cut.tile[0], cut.chunks)
-        room = contiguous(FLOAT64, shape, home.library, home.device)
+        room = memory.scratch(FLOAT64, (math.prod(cut.bands) * cut.tile[0], cut.chunks), home)
         scratch += (Allocate(f"partials{number}", room) for number in call.graph.numbers("reduce"))
     return [*scratch, *(GpuLaunch.of(f, home) for f in programs)]
 

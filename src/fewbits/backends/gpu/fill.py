@@ -5,7 +5,7 @@ from __future__ import annotations
 from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu import launch
-from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu.isa import GpuIsa
 from fewbits.backends.gpu.language import Program
 from fewbits.backends.gpu.launch import GpuLaunch
 from fewbits.backends.gpu.memory import extent_of, strided, tiled
@@ -17,14 +17,14 @@ from fewbits.plan.launches import Commands, InPython, bound
 
 
 def fill(out: Spec, gpu: Gpu, cast: Cast | None = None) -> Commands:
-    """Slots: out, and a code of its dtype, or else of the source of `cast`."""
+    """Fill the slot "out" from the slot "code": a code of its dtype, or of the source of `cast`."""
     if not out.size:
         return []
     f, flat = Program("fill", gpu, extent_of(out)), contiguous(out.dtype, (1, out.size))
     window = tiled(f, flat.shape, (1, 4096))
     code = f.argument("code", U64).to(code_type(cast.source.dtype if cast else out.dtype))
     if cast:
-        code = convert(Tiles(gpu), Conversion.of(cast), code.broadcast((1, 1)), None, None)
+        code = convert(GpuIsa(gpu), Conversion.of(cast), code.broadcast((1, 1)), None, None)
     strided(f, "out", flat).store(window, code.broadcast(window.shape))
     return [GpuLaunch.of(f, out)]
 

@@ -1,4 +1,4 @@
-"""The conversions that a GPU has, where they give the bits of the portable ones."""
+"""A GPU's conversion instructions, used only where they give the same bits as the portable code."""
 
 from __future__ import annotations
 
@@ -10,29 +10,19 @@ from fewbits.backends.gpu.language import Tile
 from fewbits.backends.shared.decode import field_mask, fits_half
 from fewbits.backends.shared.types import BF16, F16, F32, F64, I32, U8, U16, U32, Type
 from fewbits.backends.shared.values import Isa, maximum, select
-from fewbits.formats.dtypes import (
-    BFLOAT16,
-    E4M3FN,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    FLOATS,
-    DType,
-    Format,
-    max_code,
-    sign_bit,
-)
+from fewbits.formats import dtypes
+from fewbits.formats.dtypes import BFLOAT16, E4M3FN, FLOAT16, FLOAT32, DType, Format
 from fewbits.formats.rounding import Rounding
 
-OCP = {E4M3FN: Type("e4m3fn", 8), FLOATS["float8_e5m2"]: Type("e5m2", 8)}
-E4M3FNUZ = FLOATS["float8_e4m3fnuz"]
-FNUZ = {E4M3FNUZ: Type("e4m3fnuz", 8), FLOATS["float8_e5m2fnuz"]: Type("e5m2fnuz", 8)}
+OCP = {E4M3FN: Type("e4m3fn", 8), dtypes.FLOATS["float8_e5m2"]: Type("e5m2", 8)}
+E4M3FNUZ = dtypes.FLOATS["float8_e4m3fnuz"]
+FNUZ = {E4M3FNUZ: Type("e4m3fnuz", 8), dtypes.FLOATS["float8_e5m2fnuz"]: Type("e5m2fnuz", 8)}
 # The formats that Triton has types for.
-TYPES = {FLOAT64: F64, FLOAT32: F32, BFLOAT16: BF16, FLOAT16: F16, **OCP, **FNUZ}
+TYPES = {dtypes.FLOAT64: F64, FLOAT32: F32, BFLOAT16: BF16, FLOAT16: F16, **OCP, **FNUZ}
 
 
 def _encode_finite(values: Tile, fmt: Format) -> Tile:
-    """The adder's rounding, as for any byte, with none of the cases that infinity and NaN add."""
+    """Round to a format with no infinity or NaN, by adding a power of two to drop the low bits."""
     size, dropped = abs(values), FLOAT32.mantissa_bits - fmt.mantissa_bits
     size = select(size < fmt.max, size, fmt.max)
     lowest = fmt.min_exponent + FLOAT32.bias
@@ -40,7 +30,7 @@ def _encode_finite(values: Tile, fmt: Format) -> Tile:
     steps = binade.view(F32).fma(2.0**dropped, size).view(I32)
     code = steps + (binade >> dropped) - (lowest << fmt.mantissa_bits)
     negative = values.view(I32) <= -0x800000  # from -0 to minus infinity
-    return select(negative, code + sign_bit(fmt), code).to(U8)
+    return select(negative, code + dtypes.sign_bit(fmt), code).to(U8)
 
 
 def decodes_in_pairs(dtype: DType) -> TypeGuard[Format]:
@@ -50,22 +40,24 @@ def decodes_in_pairs(dtype: DType) -> TypeGuard[Format]:
 
 
 def half_pair(words: Tile, fmt: Format, at: int) -> list[Tile]:
-    """`through_half` for the codes at this bit of both halves of a word, and as much too small."""
+    """Decode two codes at once: those that start at bit `at` of each 16-bit half of a word.
+
+    As in `through_half`, the bias is not adjusted, so they are 2^(15 - fmt.bias) times too small.
+    """
     both, up = 0x10001, 16 - fmt.bits - at
     down = FLOAT16.exponent_bits - fmt.exponent_bits - up
-    pair = (words >> down if down > 0 else words << -down) & (
-        field_mask(fmt, FLOAT16) & 0x7FFF
-    ) * both
+    aligned = words >> down if down > 0 else words << -down
+    pair = aligned & (field_mask(fmt, FLOAT16) & 0x7FFF) * both
     if fmt.has_nan and fmt.exponent_bits == 4:  # only a special code carries into bit 14
-        first_special = (max_code(fmt) + 1) << (10 - fmt.mantissa_bits)
+        first_special = (dtypes.max_code(fmt) + 1) << (10 - fmt.mantissa_bits)
         pair |= (pair + (0x4000 - first_special) * both) & 0x4000 * both
     pair |= (words << up) & 0x8000 * both
     return [half.to(U16).view(F16).to(F32) for half in (pair, pair >> 16)]
 
 
 @dataclass(frozen=True)
-class Tiles(Isa[Tile]):
-    """AMD's conversions go unused: Triton emulates several of them, not always exactly."""
+class GpuIsa(Isa[Tile]):
+    """The primitives for tiles. AMD's conversions go unused: Triton emulates some, inexactly."""
 
     gpu: Gpu
 
@@ -90,7 +82,7 @@ class Tiles(Isa[Tile]):
             return None
         if fmt == BFLOAT16 and rounding.saturation == "none" and self._nvidia_has(BF16_MATRIX):
             return values.to(BF16).view(U16)
-        if not fmt.has_nan and fmt in FLOATS.values():
+        if not fmt.has_nan and fmt in dtypes.FLOATS.values():
             return _encode_finite(values, fmt)
         if fmt not in OCP or not self._nvidia_has(ROUNDS_TO_FP8):
             return None

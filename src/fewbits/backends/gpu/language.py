@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Literal, NamedTuple, final
 
@@ -92,9 +92,9 @@ class Tile(Lanes):
         return zeros
 
     def sqrt(self) -> Tile:
-        return self._then(f"tl.sqrt{'_rn' * (self.type == F32)}({self})")
+        return self._then(f"tl.sqrt_rn({self})" if self.type == F32 else f"tl.sqrt({self})")
 
-    def quick_exp(self) -> Tile:
+    def fast_exp(self) -> Tile:
         """The hardware's approximation, which is good to about 22 bits near zero."""
         return self._then(f"tl.exp2({self * math.log2(math.e)})")
 
@@ -107,9 +107,8 @@ class Tile(Lanes):
         return (self.view(uint(self.type.bits)) ^ 1 << self.type.bits - 1).view(self.type)
 
     def as_pointer(self, element: Type) -> Pointer:
-        return Pointer(
-            self.f, self._then(f"{self}.to(tl.pointer_type({_name(element)}))").name, element
-        )
+        address = self._then(f"{self}.to(tl.pointer_type({_name(element)}))")
+        return Pointer(self.f, address.name, element)
 
     def broadcast(self, shape: Shape) -> Tile:
         text = f"tl.broadcast_to({self}, {list(shape)})"
@@ -127,24 +126,31 @@ class Tile(Lanes):
         return self._then(f"tl.trans({self})", shape=self.shape[::-1])
 
     def reduce(self, how: Literal["max", "sum"], axis: int) -> Tile:
-        """Without that axis. "max" may or may not pass over a NaN."""
+        """Reduce along an axis, and drop it. "max" may or may not ignore a NaN."""
         shape = (*self.shape[:axis], *self.shape[axis + 1 :])
         assert self.type.bits >= 32, "Triton would widen it"
         return self._then(f"tl.{how}({self}, {axis})", shape=shape)
 
-    def running(self, how: Literal["sum", "prod"], axis: int) -> Tile:
+    def reduce_rows(self, how: Literal["max", "sum"]) -> Tile:
+        """Each row's maximum or sum, as a column."""
+        return self.reduce(how, 1).with_axis(1)
+
+    def max(self) -> Tile:
+        """The maximum of a whole two-dimensional tile."""
+        return self.reduce("max", 1).reduce("max", 0)
+
+    def scan(self, how: Literal["sum", "prod"], axis: int) -> Tile:
         return self._then(f"tl.cum{how}({self}, {axis})")
 
     def planes(self, n: int) -> list[Tile]:
-        """Every nth column, from each of the first n."""
+        """Deinterleave the columns: plane `i` of the `n` is `self[..., i::n]`."""
         if n == 1:
             return [self]
         halves = self.reshape(*self.shape[:-1], self.shape[-1] // 2, 2)
         pair = halves._then(f"tl.split({halves})")
         even, odd = (self._then(f"{pair}[{i}]", shape=halves.shape[:-1]) for i in (0, 1))
-        return [
-            x for both in zip(even.planes(n // 2), odd.planes(n // 2), strict=True) for x in both
-        ]
+        pairs = zip(even.planes(n // 2), odd.planes(n // 2), strict=True)
+        return [plane for both in pairs for plane in both]
 
 
 def _shape_of(*tiles: Tile) -> Shape:
@@ -167,7 +173,7 @@ def dot(a: Tile, b: Tile, sums: Tile) -> Tile:
         return sums + (a.with_axis(1) * b.with_axis(0)).reduce("sum", 2)
     # From 64 rows on, Triton 3.6 gives float32 to Blackwell's tf32 unit, whatever it is told.
     assert a.type != F32 or a.shape[0] < 64
-    precision = ', input_precision="ieee"' * (a.type == F32)
+    precision = ', input_precision="ieee"' if a.type == F32 else ""
     return sums._then(f"tl.dot({a}, {b.transposed()}, {sums}{precision})")
 
 
@@ -182,19 +188,17 @@ class Pointer(NamedTuple):
         return " + ".join([self.name, *map(str, offsets)])
 
     def load(self, offsets: Sequence[Tile], mask: Tile | None = None) -> Tile:
-        """From the sum of `offsets`. Where `mask` is false, zero."""
+        """The elements at the sum of `offsets`, or zero where `mask` is false."""
         zero = "0" if self.element.kind in ("int", "uint") else "0.0"
         masked = "" if mask is None else f", {mask}, {zero}"
-        return self.f.emit(
-            self.element, _shape_of(*offsets), f"tl.load({self._at(offsets)}{masked})"
-        )
+        text = f"tl.load({self._at(offsets)}{masked})"
+        return self.f.emit(self.element, _shape_of(*offsets), text)
 
     def store(self, offsets: Sequence[Tile], values: Tile, mask: Tile | None = None) -> None:
         assert values.type == self.element, (values.type, self.element)
         self.f.do(f"tl.store({self._at(offsets)}, {values}, {mask})")
 
-    def raise_to(self, offsets: Sequence[Tile], values: Tile, mask: Tile | None) -> None:
-        """An atomic maximum."""
+    def atomic_max(self, offsets: Sequence[Tile], values: Tile, mask: Tile | None) -> None:
         self.f.do(f'tl.atomic_max({self._at(offsets)}, {values}, {mask}, sem="relaxed")')
 
     def is_null(self) -> Tile:
@@ -224,7 +228,10 @@ class Parameter(NamedTuple):
 
 
 class Program:
-    """A kernel that is run `count` times. Its arguments change by call, and its sizes by plan."""
+    """A kernel being written, to run on a grid of `count` programs.
+
+    Its `arguments` are given by each call, and its `sizes` are fixed when the plan is made.
+    """
 
     def __init__(self, name: str, gpu: Gpu, extent: int, warps: int = 4, stages: int = 1) -> None:
         self.name, self.gpu, self.stages = name, gpu, stages
@@ -235,10 +242,10 @@ class Program:
         self.sizes: dict[Parameter, int] = {}
         self._constants: dict[str, Tile] = {}
         self._body: list[str] = []
-        self._depth, self._numbers = 1, count()
+        self._indent, self._numbers = 1, count()
 
     def do(self, statement: str) -> None:
-        self._body.append("    " * self._depth + statement)
+        self._body.append("    " * self._indent + statement)
 
     def emit(self, type: Type, shape: Shape, expression: str) -> Tile:
         tile = Tile(self, type, shape, f"v{next(self._numbers)}")
@@ -262,8 +269,7 @@ class Program:
     def range(self, length: int) -> Tile:
         return self.emit(I32, (length,), f"tl.arange(0, {length})").to(self.index)
 
-    def number(self) -> Tile:
-        """Which run of the program this is."""
+    def program_id(self) -> Tile:
         return self.emit(I32, (), "tl.program_id(0)").to(self.index)
 
     def argument(self, name: str, type: Type) -> Tile:
@@ -285,17 +291,19 @@ class Program:
         self.sizes[Parameter(name, _short_name(self.index), divisible)] = n
         return Tile(self, self.index, (), name)
 
+    def unhinted(self, n: int) -> Tile:
+        """An integer of the plan that the code is not specialized on, as `do_not_specialize`."""
+        return self.size(n, False)
+
     @contextmanager
     def _block(self, heading: str) -> Iterator[None]:
         self.do(heading)
-        self._depth += 1
+        self._indent += 1
         yield
-        self._depth -= 1
+        self._indent -= 1
 
-    @contextmanager
-    def when(self, condition: Tile) -> Iterator[None]:
-        with self._block(f"if {condition}:"):
-            yield
+    def when(self, condition: Tile) -> AbstractContextManager[None]:
+        return self._block(f"if {condition}:")
 
     @contextmanager
     def loop(self, stop: Tile) -> Iterator[Tile]:

@@ -46,7 +46,7 @@ class GpuLaunch(Launch):
         """Each argument of the program comes from the slot of its name."""
         words: list[Hole | bytes] = []
         for name, parameter in f.arguments.items():
-            if f"{name}_at" in f.arguments:  # see `number`
+            if f"{name}_at" in f.arguments:  # see `float_argument`
                 words.append(AddressOrScalar(name))
             elif parameter.type in _CODES:
                 words.append(Scalar(name, _CODES[parameter.type]))
@@ -71,7 +71,7 @@ class GpuLaunch(Launch):
         return run
 
 
-def number(f: Program, name: str, wide: bool = False) -> Tile:
+def float_argument(f: Program, name: str, wide: bool = False) -> Tile:
     """An argument that is given either by value or, if it is on the GPU, by its address."""
     pointer, value = f.pointer(f"{name}_at", F32, aligned=False), f.argument(name, F64)
     given, type = pointer.is_null(), F64 if wide else F32
@@ -84,7 +84,7 @@ def kernel(
     summarize: Callable[[Call, Gpu], str],
     refuses: Callable[[Call, Gpu], list[str]] = lambda *_: [],
 ) -> Kernel[Call]:
-    """`refuses` adds to the reasons that hold for every Triton kernel."""
+    """Declare a GPU kernel. `refuses` adds to the reasons that hold for every Triton kernel."""
 
     def reasons(call: Call, device: Device) -> list[str]:
         if device.gpu is None:

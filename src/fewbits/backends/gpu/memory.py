@@ -7,18 +7,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add, and_, or_
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from fewbits.arrays.buffers import Spec
+from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.backends.gpu.language import Pointer, Program, Tile, interleave
 from fewbits.backends.shared.types import U8, U32, Type, code_type
+from fewbits.formats.dtypes import DType
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Bits
 
+# Indices or offsets along each axis, and the mask to load or store with, if one is needed.
+Access: TypeAlias = tuple[list[Tile], Tile | None]
 
-def power_of_two_above(n: int) -> int:
-    """The least that is no less than `n`."""
+
+def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def scratch(dtype: DType, shape: Shape, home: Spec) -> Spec:
+    """A contiguous array in the library and on the device of `home`."""
+    return contiguous(dtype, shape, home.library, home.device)
 
 
 def extent_of(*specs: Spec | None) -> int:
@@ -28,9 +36,9 @@ def extent_of(*specs: Spec | None) -> int:
 
 @dataclass(frozen=True)
 class Span:
-    """The `number`th run of `count` indices along an axis of `length`.
+    """A tile's indices along an axis of `length`: `count` of them, from `number * count` on.
 
-    The code depends on how a length divides, which lets loads be wide, unless the length `varies`.
+    The code is specialized on what divides the length, for wide loads, unless the length `varies`.
     """
 
     number: Tile
@@ -38,7 +46,7 @@ class Span:
     length: int
     varies: bool = False
     short: bool = False  # whether the axis may end before the last run begins
-    comb: tuple[int, int, int] | None = None  # keeps (how many, of every how many, from which on)
+    comb: tuple[int, int, int] | None = None  # (n, period, first): only n indices of each period
 
     def indices(self, axis: int) -> Tile:
         """As a column for axis 0, and as a row for axis 1."""
@@ -54,7 +62,7 @@ class Span:
         return indices < self.number.f.size(self.length, hinted=not self.varies)
 
     def in_runs(self, run: int) -> Span:
-        """Counted in runs of that many indices."""
+        """The same span, where each `run` consecutive indices count as one."""
         return replace(self, count=self.count // run, length=-(-self.length // run))
 
 
@@ -76,35 +84,35 @@ class Window(NamedTuple):
     def transposed(self) -> Window:
         return Window(self.batch, self.columns, self.rows)
 
-    def indices(self) -> tuple[list[Tile], Tile | None]:
-        """Along each axis, and whether they all are inside the array."""
+    def indices(self) -> Access:
+        """The indices along each axis, and a mask of those inside the array, if one is needed."""
         rows, columns = self.rows.indices(0), self.columns.indices(1)
         masks = [m for m in (self.rows.mask(rows), self.columns.mask(columns)) if m is not None]
         return [*self.batch, rows, columns], reduce(and_, masks) if masks else None
 
 
-def split_number(number: Tile, lengths: Sequence[int]) -> list[Tile]:
+def unravel(number: Tile, lengths: Sequence[int]) -> list[Tile]:
     """The row-major coordinates of a number below the product of `lengths`."""
     coordinates = []
     for length in reversed(lengths[1:]):
-        size = number.f.size(length, hinted=False)
+        size = number.f.unhinted(length)
         coordinates.append(number % size)
         number //= size
     return [number, *reversed(coordinates)]
 
 
-def joined_number(indices: Sequence[Tile], steps: Sequence[int]) -> Tile:
+def linear_index(indices: Sequence[Tile], steps: Sequence[int]) -> Tile:
     """The sum of each index times its step. The code does not depend on how the steps divide."""
     pairs = zip(indices, steps, strict=True)
-    return reduce(add, (i * i.f.size(step, hinted=False) for i, step in pairs))
+    return reduce(add, (i * i.f.unhinted(step) for i, step in pairs))
 
 
 def tiled(f: Program, shape: Shape, tile: tuple[int, int], rows_vary: bool = True) -> Window:
-    """Make the program run once for each tile of an array, and give this run's."""
+    """Give `f` a grid of one program for each tile of an array, and return the program's tile."""
     *batch, rows, columns = shape
     counts = [*batch, -(-rows // tile[0]), -(-columns // tile[1])]
     f.count = math.prod(counts)
-    *outer, row, column = split_number(f.number(), counts)
+    *outer, row, column = unravel(f.program_id(), counts)
     return Window(tuple(outer), Span(row, tile[0], rows, rows_vary), Span(column, tile[1], columns))
 
 
@@ -118,7 +126,7 @@ class Strided(NamedTuple):
         return [i * i.f.size(stride) for i, stride in zip(indices, self.strides, strict=True)]
 
     def load(self, window: Window) -> Tile:
-        """Zero past the edges."""
+        """The window's elements, with zeros past the edges of the array."""
         indices, mask = window.indices()
         return self.pointer.load(self.offsets(indices), mask)
 
@@ -129,15 +137,14 @@ class Strided(NamedTuple):
     def as_words(self, window: Window, bits: int) -> Strided | None:
         """Rows of codes of that many bits, as 32-bit words, if each row is whole, aligned words."""
         (*outer, along), (f, name, _) = self.strides, self.pointer
-        whole = (
-            math.gcd(window.columns.length, window.columns.count) % Bits(bits).codes_per(32) == 0
-        )
+        columns = window.columns
+        whole = math.gcd(columns.length, columns.count) % Bits(bits).codes_per(32) == 0
         if not (whole and along == 1 and f.arguments[name].divisible) or any(s % 4 for s in outer):
             return None
         return Strided(f.pointer(name, U32), (*(s // 4 for s in outer), 1))
 
     def load_bits(self, window: Window, bits: int) -> Tile:
-        """Codes that are stored as `Bits`, a byte each."""
+        """Load codes that are packed as `Bits`, and unpack each into a byte."""
         pointer, places = self._units(window, bits)
         units, size, planes = [pointer.load(*at) for at in places], pointer.element.bits, []
         for start in range(0, size * len(units), bits):
@@ -150,22 +157,17 @@ class Strided(NamedTuple):
     def store_bits(self, window: Window, codes: Tile, bits: int) -> None:
         pointer, places = self._units(window, bits)
         size = pointer.element.bits
-        planes = (
-            _inside_row(window, codes, bits).to(pointer.element).planes(Bits(bits).codes_per(size))
-        )
+        codes = _inside_row(window, codes, bits).to(pointer.element)
+        planes = codes.planes(Bits(bits).codes_per(size))
         for i, (offsets, mask) in enumerate(places):
             shifts = ((code, j * bits - i * size) for j, code in enumerate(planes))
-            parts = (
-                code << by if by >= 0 else code >> -by for code, by in shifts if -bits < by < size
-            )
+            parts = (x << by if by >= 0 else x >> -by for x, by in shifts if -bits < by < size)
             pointer.store(offsets, reduce(or_, parts), mask)
 
-    def _units(
-        self, window: Window, bits: int
-    ) -> tuple[Pointer, list[tuple[list[Tile], Tile | None]]]:
-        """The offsets and mask of each byte or word of the shortest group of codes to fill some.
+    def _units(self, window: Window, bits: int) -> tuple[Pointer, list[Access]]:
+        """Where each byte or word of a group is. A group is the fewest codes that fill whole ones.
 
-        A group of three cannot be loaded at once, so there words save instructions.
+        Three bytes of 6-bit codes cannot be loaded at once, so for those, words save instructions.
         """
         array = (self.as_words(window, bits) if bits == 6 else None) or self
         size, places = array.pointer.element.bits, []
@@ -179,7 +181,7 @@ class Strided(NamedTuple):
 
 
 def _inside_row(window: Window, codes: Tile, bits: int) -> Tile:
-    """With zero for the spare bits of a row's last byte, and for all past them."""
+    """`codes`, zeroed past the end of a row, so that the spare bits of its last byte are zero."""
     columns = window.columns
     if columns.length % Bits(bits).codes_per(8) == 0:
         return codes
@@ -192,6 +194,5 @@ def strided(
     """The argument that `spec` describes, by default as codes. `strides` may reorder its own."""
     element = element or code_type(spec.dtype)
     in_bytes = spec.broadcast_to(spec.shape).strides if strides is None else strides
-    return Strided(
-        f.pointer(name, element, spec.aligned), tuple(s // element.size for s in in_bytes)
-    )
+    pointer = f.pointer(name, element, spec.aligned)
+    return Strided(pointer, tuple(s // element.size for s in in_bytes))

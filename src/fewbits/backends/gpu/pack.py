@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from fewbits.arrays.buffers import Spec, contiguous, storable
+from fewbits.arrays.buffers import Spec, storable
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu import cast, launch
+from fewbits.backends.gpu.memory import scratch
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Panels
 from fewbits.plan.blocks import Slots
@@ -16,9 +17,8 @@ _ROWS = Panels(width=1, group=1, multiple=1)
 
 def _copy(source: Spec, shape: Shape, gpu: Gpu, old: str, new: str) -> Commands:
     """From the slot `old` into a contiguous array of that shape, in the slot `new`."""
-    dense = contiguous(source.dtype, source.shape, source.library, source.device)
-    result = storable(contiguous(source.dtype, shape, source.library, source.device))
-    copy = cast.prepare(copying(source, dense), gpu)
+    result = storable(scratch(source.dtype, shape, source))
+    copy = cast.prepare(copying(source, scratch(source.dtype, source.shape, source)), gpu)
     return [Allocate(new, result), *bound(copy, source=old, out=new)]
 
 

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from fewbits.backends.gpu.language import Tile
-from fewbits.backends.gpu.memory import Span, Strided, Window
+from fewbits.backends.gpu.memory import Access, Span, Strided, Window
 
 
 def _run(span: Span, block: int) -> int:
@@ -23,7 +23,7 @@ class Blocks(NamedTuple):
     def runs(self) -> tuple[int, int]:
         return _run(self.window.rows, self.block[-2]), _run(self.window.columns, self.block[-1])
 
-    def _places(self, grid: Strided) -> tuple[list[Tile], Tile | None]:
+    def _places(self, grid: Strided) -> Access:
         batch, *spans = self.window
         coarse = (span.in_runs(run) for span, run in zip(spans, self.runs, strict=True))
         indices, mask = Window(batch, *coarse).indices()
@@ -41,12 +41,12 @@ class Blocks(NamedTuple):
         offsets, mask = self._places(grid)
         grid.pointer.store(offsets, codes, mask)
 
-    def raise_to(self, grid: Strided, peaks: Tile) -> None:
+    def atomic_max(self, grid: Strided, values: Tile) -> None:
         offsets, mask = self._places(grid)
-        grid.pointer.raise_to(offsets, peaks, mask)
+        grid.pointer.atomic_max(offsets, values, mask)
 
     def maximum(self, integers: Tile) -> Tile:
-        """Of each run."""
+        """The maximum of each run."""
         (rows, columns), (tall, wide) = integers.shape, self.runs
         if wide > 1:
             integers = integers.reshape(rows, columns // wide, wide).reduce("max", 2)
@@ -60,8 +60,7 @@ def spread(per_run: Tile, shape: tuple[int, ...]) -> Tile:
     for axis, wanted in enumerate(shape):
         before, have, after = per_run.shape[:axis], per_run.shape[axis], per_run.shape[axis + 1 :]
         if 1 < have < wanted:
-            repeated = per_run.with_axis(axis + 1).broadcast(
-                (*before, have, wanted // have, *after)
-            )
-            per_run = repeated.reshape(*before, wanted, *after)
+            repeats, column = wanted // have, per_run.with_axis(axis + 1)
+            per_run = column.broadcast((*before, have, repeats, *after))
+            per_run = per_run.reshape(*before, wanted, *after)
     return per_run

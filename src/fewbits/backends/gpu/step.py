@@ -17,10 +17,10 @@ from fewbits.arrays.buffers import Buffer, Spec, as_buffer
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.cast import tile_for
-from fewbits.backends.gpu.isa import Tiles
+from fewbits.backends.gpu.isa import GpuIsa
 from fewbits.backends.gpu.language import Program, Tile, TileVariable
-from fewbits.backends.gpu.launch import GpuLaunch, number
-from fewbits.backends.gpu.memory import extent_of, joined_number, strided, tiled
+from fewbits.backends.gpu.launch import GpuLaunch, float_argument
+from fewbits.backends.gpu.memory import extent_of, linear_index, strided, tiled
 from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, U32, U64, code_type, float_type
 from fewbits.backends.shared.values import select
@@ -30,63 +30,57 @@ from fewbits.plan.launches import Command, Commands, InPython, Plan, Start, boun
 from fewbits.plan.walk import step_walk
 
 _TILE = 1024
-_SMALL = 1 << 20  # elements, which take about as long as a launch
+_SMALL = 1 << 20  # a step of this many elements takes about as long as a launch
 _FIELDS = 4  # of a line of the table: first tile, length, salt, first index; then the addresses
+_Codes = dict[Role, Tile]
 
 
-def _stepped(
-    f: Program, rule: Rule, codes: dict[Role, Tile], index: Tile, salt: Tile
-) -> dict[Role, Tile]:
+def _update(f: Program, rule: Rule, codes: _Codes, index: Tile, salt: Tile) -> _Codes:
     def rate(name: str) -> Tile:
-        wide = number(f, name, wide=True) if name == "lr" else f.argument(name, F64)
+        wide = float_argument(f, name, wide=True) if name == "lr" else f.argument(name, F64)
         return wide.to(float_type(rule.work))
 
-    return arithmetic.step(Tiles(f.gpu), rule, codes, rate, index, f.argument("key", U64) + salt)
+    return arithmetic.step(GpuIsa(f.gpu), rule, codes, rate, index, f.argument("key", U64) + salt)
 
 
-def _one(rule: Rule, specs: tuple[Spec, ...], gpu: Gpu) -> GpuLaunch:
+def _single_tensor(rule: Rule, specs: tuple[Spec, ...], gpu: Gpu) -> GpuLaunch:
     walk, f = step_walk(specs), Program("step", gpu, extent_of(*specs))
     window = tiled(f, walk.shape, tile_for(walk, _TILE, source=1))
     described = zip(rule.formats, specs, walk.strides, strict=False)
     arrays = {role: strided(f, role, spec, strides) for (role, _), spec, strides in described}
-    index = joined_number(window.indices()[0], walk.strides[-1]).to(U32)
+    index = linear_index(window.indices()[0], walk.strides[-1]).to(U32)
     codes = {role: array.load(window) for role, array in arrays.items()}
     index += f.argument("first", U64).to(U32)
-    for role, result in _stepped(f, rule, codes, index, f.argument("salt", U64)).items():
+    for role, result in _update(f, rule, codes, index, f.argument("salt", U64)).items():
         arrays[role].store(window, result)
     return GpuLaunch.of(f, specs[0])
 
 
-def _many(rule: Rule, count: int, tiles: int, home: Spec, gpu: Gpu) -> GpuLaunch:
-    """Each program looks its parameter up in a table."""
+def _multi_tensor(rule: Rule, count: int, tiles: int, home: Spec, gpu: Gpu) -> GpuLaunch:
+    """One launch for many parameters. Each program finds its own by binary search in a table."""
     f, pitch = Program("steps", gpu, 0), _FIELDS + len(rule.formats)
-    f.count, table, tile = tiles, f.pointer("table", I64), f.number()
-    low, high = TileVariable(tile.constant(0)), TileVariable(f.size(count, hinted=False))
-    with f.loop(f.size(count.bit_length(), hinted=False)):
+    f.count, table, tile = tiles, f.pointer("table", I64), f.program_id()
+    low, high = TileVariable(tile.constant(0)), TileVariable(f.unhinted(count))
+    with f.loop(f.unhinted(count.bit_length())):
         middle = low.value + high.value >> 1
         is_after = table.load([middle * pitch]).to(f.index) > tile
-        low.value, high.value = (
-            select(is_after, low.value, middle),
-            select(is_after, middle, high.value),
-        )
-    first_tile, length, salt, first, *addresses = (
-        table.load([low.value * pitch + i]) for i in range(pitch)
-    )
+        halved = select(is_after, low.value, middle), select(is_after, middle, high.value)
+        low.value, high.value = halved
+    line = (table.load([low.value * pitch + i]) for i in range(pitch))
+    first_tile, length, salt, first, *addresses = line
     index = (tile - first_tile.to(f.index)) * _TILE + f.range(_TILE)
     inside = index < length.to(f.index)
-    arrays = {
-        role: at.as_pointer(code_type(fmt))
-        for (role, fmt), at in zip(rule.formats, addresses, strict=True)
-    }
+    described = zip(rule.formats, addresses, strict=True)
+    arrays = {role: at.as_pointer(code_type(fmt)) for (role, fmt), at in described}
     codes = {role: array.load([index], inside) for role, array in arrays.items()}
-    for role, result in _stepped(
-        f, rule, codes, index.to(U32) + first.to(U32), salt.to(U64)
-    ).items():
+    results = _update(f, rule, codes, index.to(U32) + first.to(U32), salt.to(U64))
+    for role, result in results.items():
         arrays[role].store([index], result, inside)
     return GpuLaunch.of(f, home)
 
 
 def _shares(specs: tuple[Spec, ...]) -> bool:
+    """Whether a parameter is small and dense enough to share a launch."""
     walk = step_walk(specs)
     dense = [strides[-1] for strides in walk.strides] == [*(s.dtype.itemsize for s in specs), 1]
     return specs[0].size == 1 or (dense and walk.shape[-1] == specs[0].size < _SMALL)
@@ -101,9 +95,7 @@ def _together(call: OptimizerStep, members: list[int], gpu: Gpu) -> Commands:
     home, lengths = call.home, [call.arrays[i][0].size for i in members]
     names = [f"{role}{i}" for i in members for role, _ in call.rule.formats]
     starts = np.cumsum([0, *(-(-n // _TILE) for n in lengths)]).tolist()
-    lines = [
-        (start, n, *call.streams[i]) for start, n, i in zip(starts, lengths, members, strict=False)
-    ]
+    lines = [(starts[j], lengths[j], *call.streams[i]) for j, i in enumerate(members)]
 
     # An upload waits, but allocators mostly give the same addresses again. Each stream has its own
     # tables, since freed memory is reused at once, in the order of the stream that allocated it.
@@ -116,13 +108,13 @@ def _together(call: OptimizerStep, members: list[int], gpu: Gpu) -> Commands:
     def upload(slots: Slots) -> None:
         slots["table"] = table(tuple(slots[name].address for name in names), home.site.stream())
 
-    shared = _many(call.rule, len(members), starts[-1], home, gpu)
+    shared = _multi_tensor(call.rule, len(members), starts[-1], home, gpu)
     return [InPython("upload a table of addresses", upload), shared]
 
 
 @dataclass(frozen=True)
 class _UnlessCaptured(Command):
-    """Both are loaded, so that the warm-up call compiles all that a capture will need."""
+    """Runs `captured` while a CUDA graph is captured. Both are loaded, so a warm-up compiles it."""
 
     usual: Commands
     captured: Commands
@@ -137,7 +129,7 @@ class _UnlessCaptured(Command):
 
 
 def _prepare(call: OptimizerStep, gpu: Gpu) -> Commands:
-    one = cache(partial(_one, call.rule, gpu=gpu))
+    one = cache(partial(_single_tensor, call.rule, gpu=gpu))
 
     def apart(numbers: Iterable[int]) -> Commands:
         commands: Commands = []

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from fewbits.arrays import transfers
-from fewbits.arrays.buffers import (
-    Array,
-    Buffer,
-    Number,
-    Resident,
-    Spec,
-    allocate,
-    as_buffer,
-    as_integers,
-    contiguous,
-    publish,
-    storable,
-)
+from fewbits.arrays import buffers, transfers
+from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer
 from fewbits.arrays.operands import Operand
 from fewbits.arrays.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of
 from fewbits.backends.cpu.convert import quantize as cpu
@@ -27,28 +16,21 @@ from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.gpu import quantize as gpu
 from fewbits.backends.reference import quantize as reference
 from fewbits.formats import rounding as rules
+from fewbits.formats import schemes
 from fewbits.formats.dtypes import E8M0, FLOAT32, UINT8, DType, resolve
 from fewbits.formats.packing import Bits
 from fewbits.formats.rounding import Mode
-from fewbits.formats.schemes import (
-    ScaleRule,
-    Scheme,
-    grid_shape,
-    has_global_scale,
-    resolve_rule,
-    resolve_scheme,
-)
+from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.ops import outputs
 from fewbits.ops.convert import cast
 from fewbits.ops.matmul.pack import Packed, as_operand, unpacked
 from fewbits.ops.seeds import noise_key
-from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
 from fewbits.plan.dispatch import Operation
 
 
 def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
-    """For the scales and for a global one: every code times them is finite, and none is lost."""
+    """Limits on the block scales and any global one, so that no value overflows or vanishes."""
     element, scale = scheme.element, scheme.scale
 
     def highest(top: float, mantissa_bits: int) -> float:  # with room to be rounded up
@@ -56,7 +38,7 @@ def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
 
     if scale == E8M0:
         return Fit(element.max, scale.smallest_normal, scale.max / 2**element.max_exponent), None
-    if not has_global_scale(scheme):
+    if not schemes.has_global_scale(scheme):
         limit = highest(element.max, scale.mantissa_bits)
         return Fit(element.max, scale.smallest_normal, limit), None
     top, lowest = element.max * scale.max, FLOAT32.smallest_normal / scale.smallest_subnormal
@@ -73,15 +55,17 @@ def _describe_quantize(
     given: bool,
     global_given: bool,
 ) -> Quantize:
-    grid = contiguous(scheme.scale, grid_shape(scheme, x.shape), x.library, x.device)
+    grid = buffers.contiguous(
+        scheme.scale, schemes.grid_shape(scheme, x.shape), x.library, x.device
+    )
     element = scheme.element if scheme.element.bits == 8 else UINT8
     stored = Bits(scheme.element.bits).storage_shape(x.shape)
-    data = contiguous(element, stored, x.library, x.device)
+    data = buffers.contiguous(element, stored, x.library, x.device)
     codes = replace(data, dtype=scheme.element, shape=x.shape)
     scales, rounding = scales_of(scheme, grid), rules.for_store(scheme.element, mode)
     fit, global_fit = _fits(scheme)
     encode = Cast(x, codes, rounding, scales, divide=True)
-    results = storable(data), storable(grid)
+    results = buffers.storable(data), buffers.storable(grid)
     global_fit = None if given or global_given else global_fit
     has_global = global_given or global_fit is not None
     return Quantize(x, encode, scales, given, rule, fit, global_fit, has_global, results)
@@ -93,14 +77,13 @@ def _describe_dequantize(name: str, q: Operand, dtype: DType) -> Cast:
     return Cast(codes, out, rules.for_store(dtype), q.scales)
 
 
-QUANTIZE = Operation(
-    "quantize", _describe_quantize, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], host
-)
+_KERNELS = [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL]
+QUANTIZE = Operation("quantize", _describe_quantize, _KERNELS, host)
 DEQUANTIZE = Operation("dequantize", _describe_dequantize, cast.KERNELS, host)
 
 
 def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> Array:
-    """The given scales, where `x` is. Those on a GPU go unread, which would mean waiting."""
+    """The given scales, on the device of `x`. On a GPU they go unchecked, to avoid waiting."""
     given = as_buffer("quantize", scale).spec
     x = replace(x, shape=()) if given.size == 1 else x  # one number serves every block
     if given.device == "cpu":
@@ -118,7 +101,7 @@ def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> Array:
 
 def _copy_scales(given: Array, grid: Buffer, call: Quantize) -> None:
     if grid.spec.on_gpu:
-        grid.spec.site.assign(as_integers(grid.owner), as_integers(given))
+        grid.spec.site.assign(buffers.as_integers(grid.owner), buffers.as_integers(given))
     else:
         grid.numpy(call.scales.grid)[...] = given
 
@@ -171,34 +154,29 @@ def quantize(
     >>> fb.dequantize(quantize([7.9, 1.0], "mxfp4", scale_rule="floor")).tolist()
     [6.0, 1.0]
     """
-    source, record = as_buffer("quantize", x), resolve_scheme("quantize", scheme)
+    source, record = as_buffer("quantize", x), schemes.resolve_scheme("quantize", scheme)
     mode = rules.checked_mode("quantize", rounding)
     key = noise_key("quantize", seed, mode == "stochastic", source.spec)
     if scale is not None and scale_rule is not None:
         raise ValueError(
             "quantize: scale_rule chooses scales, but scale gives them. Pass only one."
         )
-    rule = resolve_rule("quantize", record, scale_rule)
+    rule = schemes.resolve_rule("quantize", record, scale_rule)
     factor = None if global_scale is None else _checked_global(global_scale, record, source.spec)
-    call, plan = QUANTIZE.plan(
-        source.spec, record, mode, rule, scale is not None, factor is not None
-    )
+    are_given = scale is not None, factor is not None
+    call, plan = QUANTIZE.plan(source.spec, record, mode, rule, *are_given)
     given = None if scale is None else _checked_scales(scale, record, source.spec)
-    codes, grid = map(allocate, call.results)
+    codes, grid = map(buffers.allocate, call.results)
     if given is not None:
         _copy_scales(given, grid, call)
-    slots: Slots = {
-        "source": source,
-        "out": codes,
-        "key": key,
-        "grid": grid,
-        "factor": factor or 1.0,
-    }
+    slots = {"source": source, "out": codes, "key": key, "grid": grid, "factor": factor or 1.0}
     plan.run(slots)
     if call.global_fit:
-        found = slots["factor"]  # which a GPU's kernel leaves there
+        found: Any = slots["factor"]  # a GPU's kernel leaves it in the GPU's memory
         factor = Resident(found.address, found.owner) if isinstance(found, Buffer) else found
-    return assembled(publish(codes), publish(grid), record, source.spec.shape, factor)
+    return assembled(
+        buffers.publish(codes), buffers.publish(grid), record, source.spec.shape, factor
+    )
 
 
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
@@ -215,9 +193,9 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
     record = resolve("dequantize", dtype)
     source = as_operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
     call, plan = DEQUANTIZE.plan(source.operand, record)
-    result = allocate(call.out)
+    result = buffers.allocate(call.out)
     factor, divisor = source.globals
     slots = {"source": source.codes, "grid": source.grid, "factor": factor, "divisor": divisor}
     if plan.run(slots | {"out": result}):
         outputs.warn_lost_nan("dequantize", record)
-    return publish(result)
+    return buffers.publish(result)

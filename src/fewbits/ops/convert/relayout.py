@@ -22,7 +22,7 @@ from fewbits.plan.dispatch import Operation
 class BlockedSource(NamedTuple):
     storage: Buffer
     layout: Layout
-    shape: Shape  # that the storage describes
+    shape: Shape  # the logical shape of what is stored, before `view`
     view: View
 
 
@@ -44,13 +44,10 @@ def _describe(
         )
     assert view.fits(math.prod(shape))
     placement = Placement.of(name, new, view.shape, dtype.itemsize)
-    where = storage.library, storage.device
-    out = outputs.result_spec(
-        name, dtype, placement.stored, *where, None, may_be_bool=dtype == storage.dtype
-    )
-    return Relayout(
-        name, source, view, LaidOut(out, placement), rounding.for_cast(name, dtype, "nearest", None)
-    )
+    place, keeps_type = (storage.library, storage.device), dtype == storage.dtype
+    out = outputs.result_spec(name, dtype, placement.stored, *place, None, may_be_bool=keeps_type)
+    nearest = rounding.for_cast(name, dtype, "nearest", None)
+    return Relayout(name, source, view, LaidOut(out, placement), nearest)
 
 
 RELAYOUT = Operation("to_layout", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)

@@ -8,16 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.arrays.buffers import (
-    Array,
-    Spec,
-    allocate,
-    as_buffer,
-    checked_shape,
-    contiguous,
-    device_of,
-    publish,
-)
+from fewbits.arrays import buffers
+from fewbits.arrays.buffers import Array, Spec, allocate, as_buffer, contiguous, publish
 from fewbits.arrays.devices import Device
 from fewbits.arrays.libraries import Library, library_of
 from fewbits.backends.cpu.jit.compiler import host
@@ -48,7 +40,7 @@ def _describe(
 
 
 def _repeating(cast: Kernel[Cast]) -> Kernel[Fill]:
-    """On the host, one number is cast. Repeating its bits needs no kernel."""
+    """A fill on the host, from a cast kernel: it casts the one number, and NumPy repeats it."""
 
     def prepare(call: Fill, device: Device) -> Commands:
         def repeat(slots: Slots) -> None:
@@ -73,13 +65,13 @@ def _place(operation: str, like: Array | None) -> tuple[Library, str]:
     library = library_of(like)
     if library == "numpy" and not (like is None or isinstance(like, np.ndarray)):
         raise TypeError(f"{operation}: like is {type(like).__name__}, but must be an array.")
-    return library, device_of(like)
+    return library, buffers.device_of(like)
 
 
 def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array | None) -> Array:
     record = resolve(operation, dtype)
     place = _place(operation, like)
-    lengths = checked_shape(operation, shape)
+    lengths = buffers.checked_shape(operation, shape)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         value = from_big_integer(value, record)
     source = as_buffer(operation, value)
@@ -145,24 +137,19 @@ def arange(
     >>> arange(300, 306, dtype="bf16").tolist()
     [300.0, 300.0, 302.0, 304.0, 304.0, 304.0]
     """
-    given = [
-        as_scalar("arange", x) for x in ((0, start, step) if stop is None else (start, stop, step))
-    ]
+    arguments = (0, start, step) if stop is None else (start, stop, step)
+    given = [as_scalar("arange", x) for x in arguments]
     numbers: list[Any] = [scalar[1] for scalar in given if scalar]
     if len(numbers) < 3:
         raise TypeError("arange: start, stop and step must be numbers. Pass dtype= by name.")
     if not (all(map(math.isfinite, numbers)) and numbers[2]):
-        raise ValueError(
-            "arange: got {}, {} and {}, but needs finite numbers, and a step that is not 0.".format(
-                *numbers
-            )
-        )
+        got = "{}, {} and {}".format(*numbers)
+        raise ValueError(f"arange: got {got}, but needs finite numbers, and a step that is not 0.")
     if any(scalar and (scalar[0].huge or scalar[0].dtype == UINT64) for scalar in given):
         raise ValueError("arange: got an integer that may be past int64. Pass a float, or an int.")
     whole = all(isinstance(number, int) for number in numbers)
     start, stop, step = map(int if whole else float, numbers)
     length = -((start - stop) // step) if whole else min((stop - start) / step, 2.0**62)
-    recipe = Traceable(
-        "arange", _arange, (max(math.ceil(length), 0),), place=_place("arange", like)
-    )
-    return evaluate(recipe, (start, step), dtype=dtype)
+    count = max(math.ceil(length), 0)
+    traceable = Traceable("arange", _arange, (count,), place=_place("arange", like))
+    return evaluate(traceable, (start, step), dtype=dtype)

@@ -11,14 +11,9 @@ import numpy as np
 
 from fewbits.arrays import transfers
 from fewbits.arrays.buffers import Array, Buffer, Spec, as_buffer, as_numpy, wrap
+from fewbits.arrays.devices import Device
 from fewbits.arrays.operands import NO_GLOBALS, Operand, OperandData, Scales
-from fewbits.arrays.quantized import (
-    Quantized,
-    operand_of,
-    place_state,
-    restored,
-    with_arrays,
-)
+from fewbits.arrays.quantized import Quantized, operand_of, place_state, restored, with_arrays
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import pack as cpu
 from fewbits.backends.gpu import pack as gpu
@@ -32,6 +27,7 @@ from fewbits.ops.convert.blocked import Blocked, plain_buffer
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
 from fewbits.plan.dispatch import Kernel, Operation
+from fewbits.plan.launches import Commands
 
 _STATE_VERSION = 1
 
@@ -46,18 +42,16 @@ def _describe(name: str, weight: Operand) -> Pack:
 
 
 def _rows_for_a_gpu(kernel: Kernel[Pack]) -> Kernel[Pack]:
-    """A weight that is going back to a GPU must not be in a CPU's panels."""
-    return replace(
-        kernel,
-        prepare=lambda call, device: (reference.KERNEL if device.gpu else kernel).prepare(
-            call, device
-        ),
-    )
+    """A CPU's kernel, made to keep plain rows if the weight is going back to a GPU."""
+
+    def prepare(call: Pack, device: Device) -> Commands:
+        return (reference.KERNEL if device.gpu else kernel).prepare(call, device)
+
+    return replace(kernel, prepare=prepare)
 
 
-PACK = Operation(
-    "pack", _describe, [gpu.KERNEL, *map(_rows_for_a_gpu, cpu.KERNELS), reference.KERNEL], host
-)
+_KERNELS = [gpu.KERNEL, *map(_rows_for_a_gpu, cpu.KERNELS), reference.KERNEL]
+PACK = Operation("pack", _describe, _KERNELS, host)
 
 
 def _at_home(result: Buffer, home: Spec) -> Array:
@@ -69,7 +63,7 @@ def _at_home(result: Buffer, home: Spec) -> Array:
 
 @lru_cache(maxsize=4096)
 def _packed_operand(codes: Spec, scales: Scales | None, panels: Panels, finite: bool) -> Operand:
-    """One for all weights that are alike, so that a model's layers share their plans."""
+    """Weights that are alike get the same `Operand`, so that a model's layers share their plans."""
     return Operand(replace(codes, strides=(0, 0)), scales, panels, finite=finite)
 
 
@@ -86,25 +80,22 @@ class Packed:
         slots: Slots = {"source": source.codes, "grid": source.grid}
         finite = not plan.run(slots)
         storage, panels = _at_home(slots["storage"], call.home), slots["panels"]
-        # A Quantized that has the scales, and on a CPU one code repeated in place of the data.
+        # It holds the scales. On a CPU its data is a placeholder: one code, broadcast.
         self._outline: Quantized | None = None
-        scales, grid, factors = None, None, NO_GLOBALS
+        scales, grid, globals_ = None, None, NO_GLOBALS
         if isinstance(weight, Quantized):
             data = np.broadcast_to(np.uint8(0), call.source.shape)
-            data = (
-                storage.reshape(*storage.shape[:2])[:, : data.shape[1]]
-                if call.source.on_gpu
-                else data
-            )
+            if call.source.on_gpu:
+                data = storage.reshape(*storage.shape[:2])[:, : data.shape[1]]
             own = [transfers.own_copy(x) for x in (weight.global_scale, weight.global_divisor)]
             scale = _at_home(slots["scales"], call.home)
             self._outline = Quantized(
                 data, scale, weight.scheme, weight.shape, global_scale=own[0], global_divisor=own[1]
             )
-            scaled, _, grid, factors = operand_of("pack", self._outline)
+            scaled, _, grid, globals_ = operand_of("pack", self._outline)
             scales = scaled.scales
         operand = _packed_operand(source.operand.codes, scales, panels, finite)
-        self._operand = OperandData(operand, as_buffer("pack", storage), grid, factors)
+        self._operand = OperandData(operand, as_buffer("pack", storage), grid, globals_)
 
     @property
     def shape(self) -> Shape:

@@ -9,21 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fewbits.arrays import transfers
-from fewbits.arrays.buffers import (
-    Array,
-    Buffer,
-    Number,
-    Resident,
-    Spec,
-    allocate,
-    as_buffer,
-    as_numpy,
-    common_device,
-    device_of,
-    publish,
-    resident,
-)
+from fewbits.arrays import buffers, transfers
+from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer
 from fewbits.arrays.libraries import library_of
 from fewbits.arrays.operands import Operand, OperandData, Scales
 from fewbits.arrays.quantized import Quantized
@@ -39,7 +26,7 @@ from fewbits.ops import gradients, outputs
 from fewbits.ops.convert.blocked import Blocked
 from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import activation_graph
-from fewbits.ops.matmul import backward as matmul_gradients
+from fewbits.ops.matmul import backward
 from fewbits.ops.matmul.pack import Packed, as_operand
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Operation
@@ -61,37 +48,33 @@ def _with_axis(spec: Spec, axis: int) -> Spec:
 
 
 def _batched(operand: Operand, batch: Shape) -> Operand:
-    """As (*batch, rows, K). A vector is one row."""
+    """The operand, broadcast to (*batch, rows, K). A vector becomes one row."""
     codes, scales = operand.codes, operand.scales
     if scales:
         grid = scales.grid.broadcast_to((*batch, *(1, *scales.grid.shape)[-2:]))
         scales = Scales(grid, (1,) * len(batch) + (1, *scales.block)[-2:])
-    return replace(
-        operand, codes=codes.broadcast_to((*batch, *(1, *codes.shape)[-2:])), scales=scales
-    )
+    codes = codes.broadcast_to((*batch, *(1, *codes.shape)[-2:]))
+    return replace(operand, codes=codes, scales=scales)
 
 
 def _aligned(
     name: str, a: Operand, b: Operand, flip_a: bool, flip_b: bool
 ) -> tuple[Operand, Operand]:
     """Both operands with K last and the same batch axes."""
-    names = ("x", "weight") if name == "linear" else ("a", "b")
-    sizes = " and ".join(
-        f"{n} is {_text(f.codes.shape)}" for n, f in zip(names, (a, b), strict=True)
-    )
+    left, right = ("x", "weight") if name == "linear" else ("a", "b")
+    sizes = f"{left} is {_text(a.codes.shape)} and {right} is {_text(b.codes.shape)}"
     if not a.codes.shape or not b.codes.shape:
         raise ValueError(f"{name}: {sizes}, but each needs an axis. For a number, use scale=.")
     a = a.transposed() if flip_a and len(a.codes.shape) > 1 else a
     b = b.transposed() if not flip_b and len(b.codes.shape) > 1 else b
     k, other = a.codes.shape[-1], b.codes.shape[-1]
     if k != other:
-        advice = ""
-        if b.codes.shape[-2:-1] == (k,):
-            advice = (
-                " If the weight holds one output per column, call matmul(x, weight)."
-                if flip_b
-                else " If b holds one output per row, pass transpose_b=True or call linear()."
-            )
+        if b.codes.shape[-2:-1] != (k,):
+            advice = ""
+        elif flip_b:
+            advice = " If the weight holds one output per column, call matmul(x, weight)."
+        else:
+            advice = " If b holds one output per row, pass transpose_b=True or call linear()."
         raise ValueError(f"{name}: {sizes}, so the inner sizes differ ({k} and {other}).{advice}")
     try:
         batch = np.broadcast_shapes(a.codes.shape[:-2], b.codes.shape[:-2])
@@ -120,18 +103,19 @@ def _describe(
     dtype: DType | None,
     out: Spec | None,
 ) -> Matmul:
-    device = common_device(name, a.codes, b.codes, bias, out)
+    device = buffers.common_device(name, a.codes, b.codes, bias, out)
     if isinstance(a.codes.dtype, Integer) and isinstance(b.codes.dtype, Integer):
         raise TypeError(
             f"{name}: the operands are {a.codes.dtype} and {b.codes.dtype}, but at least one must "
             "be a float. Cast one first."
         )
     plain = [operand.codes.dtype for operand in (a, b) if not operand.scales]
-    library = min((a, b), key=lambda f: bool(f.scales or f.panels)).codes.library
+    library = min((a, b), key=lambda x: bool(x.scales or x.panels)).codes.library
     has_rows, has_columns = len(a.codes.shape) > 1, len(b.codes.shape) > 1
     a, b = _aligned(name, a, b, flip_a, flip_b)
     *batch, m, _ = a.codes.shape
-    shape = (*batch, *[m] * has_rows, *[b.codes.shape[-2]] * has_columns)
+    rows, columns = [m] if has_rows else [], [b.codes.shape[-2]] if has_columns else []
+    shape = (*batch, *rows, *columns)
     dtype = dtype or (out.dtype if out else matmul_result(*plain))
     result = outputs.result_spec(name, dtype, shape, library, device, out)
 
@@ -162,9 +146,8 @@ def _activation(name: str, activation: Activation, a: Operand, b: Operand) -> Gr
     """A function of the caller's is traced on every call, so that it may read changing numbers."""
     function = _function_of(name, activation)
     work = working_format(*(operand.codes.dtype for operand in (a, b) if not operand.scales))
-    return (_known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph)(
-        name, function, work
-    )
+    trace = _known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph
+    return trace(name, function, work)
 
 
 def _number(name: str, scale: Array, like: Spec) -> Number:
@@ -177,7 +160,7 @@ def _number(name: str, scale: Array, like: Spec) -> Number:
             "For a scale per row or block, pass a Quantized."
         )
     if buffer.spec.device != "cpu":
-        return resident(name, "scale", buffer, like)
+        return buffers.resident(name, "scale", buffer, like)
     return as_double(buffer.numpy())
 
 
@@ -195,16 +178,16 @@ def _detached_number(number: Number, out: Buffer) -> Number:
 
 def _slope(name: str, activation: Activation | None) -> Callable[[Any], Any] | None:
     function = _function_of(name, activation) if activation is not None else None
-    if function is not None and function not in matmul_gradients.SLOPES:
+    if function is not None and function not in backward.SLOPES:
         raise ValueError(
             f"{name}: a gradient is wanted, but only {', '.join(_ACTIVATIONS)} have one. "
             "Apply the function to the result, in torch."
         )
-    return matmul_gradients.SLOPES.get(function)
+    return backward.SLOPES.get(function)
 
 
 def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
-    """While gradients are still enabled, so that a scale which needs one is refused."""
+    """Check the operands while gradients are still enabled, to refuse a scale that needs one."""
     for x in operands:
         if isinstance(x, Blocked):
             as_buffer(name, x.storage)
@@ -232,20 +215,16 @@ def _product(
     name = operation.name
     if out is None and gradients.wanted(left, right, bias):
         _require_differentiable(name, (left, right))
-        is_here = device_of(scale) == "cpu"  # it is taken as it is now
-        kept = (
-            _number(name, scale, as_buffer(name, 0.0).spec)
-            if is_here
-            else transfers.own_copy(scale)
-        )
-        product = matmul_gradients.DifferentiableProduct(
-            matmul, (flip_a, flip_b), kept, _slope(name, activation)
-        )
+        # The backward pass uses the scale as it is now, even if the caller changes it.
+        if buffers.device_of(scale) == "cpu":
+            kept: Any = _number(name, scale, as_buffer(name, 0.0).spec)
+        else:
+            kept = transfers.own_copy(scale)
+        flips = flip_a, flip_b
+        product = backward.DifferentiableProduct(matmul, flips, kept, _slope(name, activation))
 
         def forward(a: Array, b: Array, bias: Array | None) -> Array:
-            result = _product(
-                operation, a, b, flip_a, flip_b, scale, bias, activation, out_dtype, None
-            )
+            result = _product(operation, a, b, *flips, scale, bias, activation, out_dtype, None)
             if library_of(result) != "torch" or not result.is_floating_point():
                 raise TypeError(
                     f"{name}: a gradient is wanted, so the result must be a torch tensor of floats."
@@ -255,25 +234,26 @@ def _product(
         return product(forward, left, right, bias)
     a, b = as_operand(name, left), as_operand(name, right)
     graph = None if activation is None else _activation(name, activation, a.operand, b.operand)
-    factor = scale if type(scale) is float else _number(name, scale, a.codes.spec)
+    alpha = scale if type(scale) is float else _number(name, scale, a.codes.spec)
     if a.codes.spec.on_gpu and isinstance(bias, int | float | np.generic):
-        bias = transfers.place(as_numpy(name, bias), a.codes.spec.library, a.codes.spec.device)
-    offsets = None if bias is None else as_buffer(name, bias)
+        bias = transfers.place(
+            buffers.as_numpy(name, bias), a.codes.spec.library, a.codes.spec.device
+        )
+    addend = None if bias is None else as_buffer(name, bias)
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
-    bias_spec, out_spec = offsets and offsets.spec, given and given.spec
-    call, plan = operation.plan(
-        a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec
-    )
-    result = given or allocate(call.result)
+    bias_spec, out_spec = addend and addend.spec, given and given.spec
+    signature = a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec
+    call, plan = operation.plan(*signature)
+    result = given or buffers.allocate(call.result)
     if given:
         a, b = _detached(a, given), _detached(b, given)
-        offsets = offsets and outputs.detached(offsets, given)
-        factor = _detached_number(factor, given)
-    slots = {**a.slots("a"), **b.slots("b"), "bias": offsets, "out": result, "scale": factor}
+        addend = addend and outputs.detached(addend, given)
+        alpha = _detached_number(alpha, given)
+    slots = {**a.slots("a"), **b.slots("b"), "bias": addend, "out": result, "scale": alpha}
     if plan.run(slots):
         outputs.warn_lost_nan(name, call.result.dtype)
-    return outputs.delivered(out) if given else publish(result)
+    return outputs.delivered(out) if given else buffers.publish(result)
 
 
 def matmul(

@@ -38,25 +38,24 @@ class Update(NamedTuple):
 
 
 def argument_name(rule: Rule, role: Role) -> str:
-    """As callers and torch's state know it."""
+    """The name that torch, and so the caller, has for the array in this role."""
     momentum = "exp_avg" if rule.kind == "adam" else "momentum_buffer"
-    return {"momentum": momentum, "variance": "exp_avg_sq", "peak": "max_exp_avg_sq"}.get(
-        role, role
-    )
+    names = {"momentum": momentum, "variance": "exp_avg_sq", "peak": "max_exp_avg_sq"}
+    return names.get(role, role)
 
 
 def _allowed(rule: Rule, role: Role, param: Format) -> list[Format]:
     if rule.kind == "caffe2" or role in ("param", "grad"):
         return [param]
     underflows = param == FLOAT16 and role in ("variance", "peak", "compensation")
-    return list(dict.fromkeys([BFLOAT16, FLOAT32, *[param] * (not underflows)]))
+    return [BFLOAT16, FLOAT32] if underflows else list(dict.fromkeys([BFLOAT16, FLOAT32, param]))
 
 
 def _checked(name: str, rule: Rule, specs: Mapping[Role, Spec], number: int) -> Rule:
-    """The rule with one parameter's formats."""
+    """Check the arrays of one parameter, and return the rule with their formats filled in."""
     param, formats = specs["param"], []
     common_device(name, *specs.values())
-    kinds = (FLOAT16, BFLOAT16, FLOAT32, *[FLOAT64] * (rule.kind != "caffe2"))
+    kinds = (FLOAT16, BFLOAT16, FLOAT32) + (() if rule.kind == "caffe2" else (FLOAT64,))
     if not isinstance(param.dtype, Format) or param.dtype not in kinds:
         raise TypeError(f"{name}: parameter {number} is {param.dtype}, but must be one of {kinds}.")
     for role, spec in specs.items():
@@ -65,11 +64,10 @@ def _checked(name: str, rule: Rule, specs: Mapping[Role, Spec], number: int) -> 
             raise ValueError(f"{name}: {what} has shape {spec.shape}, but needs {param.shape}.")
         allowed = _allowed(rule, role, param.dtype)
         if not isinstance(spec.dtype, Format) or spec.dtype not in allowed:
+            why = " In float16 it would underflow." if spec.dtype == param.dtype else ""
             raise TypeError(
                 f"{name}: {what} is {spec.dtype}, but beside {param.dtype} it must be "
-                f"{' or '.join(map(str, allowed))}."
-                + " In float16 it would underflow."
-                * (spec.dtype == param.dtype)
+                f"{' or '.join(map(str, allowed))}.{why}"
             )
         if rule.writes(role):
             outputs.require_distinct(name, what, spec)
@@ -117,7 +115,7 @@ def _spans(specs: tuple[Spec, ...]) -> NDArray[np.int64]:
 
 @lru_cache(maxsize=16)
 def _neighbours(specs: tuple[Spec, ...], addresses: tuple[int, ...]) -> list[tuple[int, int]]:
-    """The pairs whose spans of bytes meet."""
+    """The pairs of arrays whose ranges of bytes overlap, as indices."""
     lows, highs = _spans(specs) + np.array(addresses, np.int64)
     order = lows.argsort()
     reaches = lows[order].searchsorted(highs[order])
@@ -128,9 +126,8 @@ def _neighbours(specs: tuple[Spec, ...], addresses: tuple[int, ...]) -> list[tup
 def _require_apart(name: str, updates: Sequence[Update], buffers: list[Buffer]) -> None:
     owners: list[tuple[Rule, Role, int]] = []
     for pair in _neighbours(tuple(map(_SPEC, buffers)), tuple(map(_ADDRESS, buffers))):
-        owners = owners or [
-            (u.rule, role, n) for u in updates for role in u.arrays for n, _ in u.streams
-        ]
+        if not owners:
+            owners = [(u.rule, role, n) for u in updates for role in u.arrays for n, _ in u.streams]
         (a, b), both = (buffers[i] for i in pair), [owners[i] for i in sorted(pair)]
         is_written = any(rule.writes(role) for rule, role, _ in both)
         if is_written and a.spec.device == b.spec.device and outputs.may_share(a, b):
@@ -150,9 +147,8 @@ def run(name: str, updates: Sequence[Update]) -> None:
             read = partial(as_buffer, name)
             buffers += tensor_lists.buffers(role, written if rule.writes(role) else read, column)
         everything += buffers
-        for call, positions in _batches(
-            name, rule, tuple(given), tuple(map(_SPEC, buffers)), streams
-        ):
+        specs = tuple(map(_SPEC, buffers))
+        for call, positions in _batches(name, rule, tuple(given), specs, streams):
             if call.home.on_gpu and not rule.is_capturable and call.home.site.is_capturing():
                 raise ValueError(
                     f"{name}: a CUDA graph would replay the same step count and random bits every "
@@ -162,9 +158,8 @@ def run(name: str, updates: Sequence[Update]) -> None:
                 common_device(name, call.home, as_buffer(name, rates.lr.owner).spec)
             if key is None and call.rule.update != "nearest":
                 key = noise_key(name, None, True, call.home)
-            slots: Slots = dict(
-                zip(call.array_slots, map(buffers.__getitem__, positions), strict=True)
-            )
+            arrays = map(buffers.__getitem__, positions)
+            slots: Slots = dict(zip(call.array_slots, arrays, strict=True))
             slots.update(rates._asdict(), key=key or 0)
             planned.append((STEP.plan(call)[1], slots))
     if everything:

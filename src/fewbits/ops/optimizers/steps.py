@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from fewbits.arrays import transfers
 from fewbits.arrays.buffers import Array, Number, as_buffer, device_of, resident
 from fewbits.formats import rounding
 from fewbits.formats.dtypes import FLOAT32
 from fewbits.formats.float_mode import as_double
-from fewbits.ops.optimizers import batches as steps
+from fewbits.ops.optimizers import batches
 from fewbits.plan.calls import Rates, Role, Rule, UpdateMode
+
+Options: TypeAlias = Mapping[str, Any]  # by the names in a parameter group of torch's optimizers
 
 
 def _number(name: str, what: str, x: Any, low: float = 0.0, below: float = math.inf) -> float:
@@ -21,14 +23,14 @@ def _number(name: str, what: str, x: Any, low: float = 0.0, below: float = math.
             raise TypeError(f"{name}: {what} is {x!r}, but must be one number.")
         x = as_double(transfers.fetch(name, x))
     if not (low <= x < below and abs(x) <= FLOAT32.max):
-        limits = f", at least {low:g}" * (low > -math.inf)
-        limits += f", below {below:g}" * (below < math.inf)
+        limits = f", at least {low:g}" if low > -math.inf else ""
+        limits += f", below {below:g}" if below < math.inf else ""
         raise ValueError(f"{name}: {what} is {x}, but must be finite{limits}.")
     return float(x)
 
 
 def _learning_rate(name: str, lr: Any) -> Number:
-    """One on a GPU is read there, unchecked."""
+    """A rate on a GPU stays there unchecked, since reading it would wait for the stream."""
     if device_of(lr) != "cpu" and (buffer := as_buffer(name, lr)).spec.size == 1:
         return resident(name, "lr", buffer, buffer.spec)
     return _number(name, "lr", lr)
@@ -46,7 +48,7 @@ def _count(name: str, step: Any) -> int:
     return int(count)
 
 
-def _shared(name: str, options: Mapping[str, Any], grad_scale: Any) -> Rates:
+def _shared(name: str, options: Options, grad_scale: Any) -> Rates:
     unscale = 1 / _number(name, "grad_scale", grad_scale, low=FLOAT32.smallest_normal)
     return Rates(
         _learning_rate(name, options["lr"]),
@@ -55,10 +57,7 @@ def _shared(name: str, options: Mapping[str, Any], grad_scale: Any) -> Rates:
     )
 
 
-def read_sgd(
-    name: str, options: Mapping[str, Any], step: Any, grad_scale: Any
-) -> tuple[Rule, Rates]:
-    """Options go by torch's names."""
+def read_sgd(name: str, options: Options, step: Any, grad_scale: Any) -> tuple[Rule, Rates]:
     rates, keep = _shared(name, options, grad_scale), _number(name, "momentum", options["momentum"])
     dampening = _number(name, "dampening", options["dampening"], low=-math.inf)
     if options["nesterov"] and (dampening or not keep):
@@ -69,9 +68,7 @@ def read_sgd(
     return rule, rates._replace(keep=keep, take=take)
 
 
-def read_adam(
-    name: str, options: Mapping[str, Any], step: Any, grad_scale: Any
-) -> tuple[Rule, Rates]:
+def read_adam(name: str, options: Options, step: Any, grad_scale: Any) -> tuple[Rule, Rates]:
     rates, count, betas = _shared(name, options, grad_scale), _count(name, step), options["betas"]
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"{name}: betas is {betas!r}, but must be a pair of numbers.")
@@ -114,14 +111,11 @@ def _run(name: str, rule: Rule, rates: Rates, key: int | None, given: dict[Role,
     for role, column in columns.items():
         if not isinstance(column, list | tuple) or len(column) != count:
             raise ValueError(
-                f"{name}: param is a list of {count}, so {steps.argument_name(rule, role)} must "
+                f"{name}: param is a list of {count}, so {batches.argument_name(rule, role)} must "
                 "be one too."
             )
-    steps.run(name, [steps.Update(rule, rates, key, columns, tuple((i, 0) for i in range(count)))])
-
-
-def _present(optional: dict[Role, Any]) -> dict[Role, Any]:
-    return {role: x for role, x in optional.items() if x is not None}
+    streams = tuple((i, 0) for i in range(count))
+    batches.run(name, [batches.Update(rule, rates, key, columns, streams)])
 
 
 def momentum_sgd_update(
@@ -202,9 +196,10 @@ def sgd_step(
     if rates.keep and momentum_buffer is None:
         raise ValueError("sgd_step: a momentum needs a momentum_buffer, which starts as zeros.")
     given: dict[Role, Any] = {"param": param, "grad": grad}
-    given |= _present(
-        {"momentum": momentum_buffer if rates.keep else None, "compensation": compensation}
-    )
+    if rates.keep:
+        given["momentum"] = momentum_buffer
+    if compensation is not None:
+        given["compensation"] = compensation
     _run("sgd_step", rule, rates, step_key("sgd_step", seed, step), given)
 
 
@@ -262,11 +257,10 @@ def adamw_step(
         "update": update,
     }
     rule, rates = read_adam("adamw_step", options, step, grad_scale)
-    given: dict[Role, Any] = {
-        "param": param,
-        "grad": grad,
-        "momentum": exp_avg,
-        "variance": exp_avg_sq,
-    }
-    given |= _present({"peak": max_exp_avg_sq, "compensation": compensation})
+    given: dict[Role, Any] = {"param": param, "grad": grad}
+    given |= {"momentum": exp_avg, "variance": exp_avg_sq}
+    if max_exp_avg_sq is not None:
+        given["peak"] = max_exp_avg_sq
+    if compensation is not None:
+        given["compensation"] = compensation
     _run("adamw_step", rule, rates, step_key("adamw_step", seed, step), given)

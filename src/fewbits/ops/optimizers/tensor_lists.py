@@ -42,6 +42,7 @@ def _layouts(torch: Any, tensors: Sequence[Array]) -> list[list[Any]]:
 
 
 def _again(torch: Any, slot: list[_Seen], tensors: Sequence[Array]) -> list[Buffer] | None:
+    """Buffers for `tensors` from the specs last seen, or None if those may no longer be true."""
     seen, kind = slot[0], torch.Tensor
     addresses = list(map(kind.data_ptr, tensors))
     if _layouts(torch, tensors) != seen.layouts:

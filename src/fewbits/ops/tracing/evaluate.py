@@ -31,19 +31,17 @@ EVALUATE = Operation("elementwise", _describe, [gpu.KERNEL, *cpu.KERNELS, refere
 
 
 def _inline(
-    recipe: Traceable, arguments: Sequence[Any], recorder: Recorder, dtype: DType | None
+    traceable: Traceable, arguments: Sequence[Any], recorder: Recorder, dtype: DType | None
 ) -> Any:
-    """As part of a fused function."""
+    """Record the function as part of the fused function that is being traced, and run nothing."""
     stand_ins = list(map(recorder.lift, arguments))
     first = len(recorder.steps)
-    values, several = as_results(recorder, recipe.function(*stand_ins, *recipe.options))
+    values, several = as_results(recorder, traceable.function(*stand_ins, *traceable.options))
     recorder.built_in.update(range(first, len(recorder.steps)))
-    if recipe.flattens and len(values[0].shape) != 1:
-        raise ValueError(f"{recipe.name}: in a fused function it needs an axis.")
-    values = [
-        recorder.round(x, to, for_store(to)) if to else x
-        for x, to in zip(values, stored_types(values, dtype), strict=True)
-    ]
+    if traceable.flattens and len(values[0].shape) != 1:
+        raise ValueError(f"{traceable.name}: in a fused function it needs an axis.")
+    typed = zip(values, stored_types(values, dtype), strict=True)
+    values = [recorder.round(x, to, for_store(to)) if to else x for x, to in typed]
     return tuple(values) if several else values[0]
 
 
@@ -64,14 +62,14 @@ def asked_type(name: str, dtype: object, out: Any) -> DType | None:
 
 
 def evaluate(
-    recipe: Traceable,
+    traceable: Traceable,
     arguments: Sequence[Any],
     out: Any = None,
     dtype: object = None,
     owner: object = None,
 ) -> Any:
-    """Run the recipe on these arguments. With an `owner`, its plan is dropped when that goes."""
-    name, record = recipe.name, None if dtype is None else resolve(recipe.name, dtype)
+    """Trace the function and run it as one kernel. With an `owner`, the plan lives as long."""
+    name, record = traceable.name, None if dtype is None else resolve(traceable.name, dtype)
     given: list[Any] = []
     parameters: list[Spec | Kind] = []
     for x in arguments:
@@ -80,7 +78,7 @@ def evaluate(
                 raise TypeError(
                     f"{name}: out= cannot be used in a fused function. Return the value."
                 )
-            return _inline(recipe, arguments, x.recorder, record)
+            return _inline(traceable, arguments, x.recorder, record)
         # Alone, a NumPy scalar is an array, so that its function is rounded as an array's is.
         scalar = None if len(arguments) == 1 and isinstance(x, np.generic) else as_scalar(name, x)
         given.append(scalar[1] if scalar else as_buffer(name, x))
@@ -90,10 +88,11 @@ def evaluate(
     in_place = bool(buffers) and any(
         x.overlaps(b) for x in given if isinstance(x, Buffer) for b in buffers if b
     )
-    signature = in_place, recipe, tuple(parameters), record, tuple(b and b.spec for b in buffers)
-    call, plan = (
-        EVALUATE.plan(*signature) if owner is None else EVALUATE.plan_for(owner, *signature)
-    )
+    signature = in_place, traceable, tuple(parameters), record, tuple(b and b.spec for b in buffers)
+    if owner is None:
+        call, plan = EVALUATE.plan(*signature)
+    else:
+        call, plan = EVALUATE.plan_for(owner, *signature)
     assert isinstance(call, TracedCall)
     given += call.captured
     for position, limit in call.limits:
@@ -101,13 +100,11 @@ def evaluate(
     outs = tuple(b or allocate(spec) for b, spec in zip_longest(buffers, call.results))
     inputs = tuple(given[i] for i in call.arrays)
     if buffers:
-        inputs = tuple(
-            _undisturbed(call, x, spec, outs) for x, spec in zip(inputs, call.inputs, strict=True)
-        )
+        described = zip(inputs, call.inputs, strict=True)
+        inputs = tuple(_undisturbed(call, x, spec, outs) for x, spec in described)
     values = (*inputs, *outs, *[given[i] for i in call.scalars])
     if plan.run(dict(zip(call.slots, values, strict=True))):
         outputs.warn_lost_nan(name, call.graph.lacking_nan)
-    results = [
-        publish(b) if x is None else outputs.delivered(x) for x, b in zip_longest(targets, outs)
-    ]
+    pairs = zip_longest(targets, outs)
+    results = [publish(b) if x is None else outputs.delivered(x) for x, b in pairs]
     return tuple(results) if call.several else results[0]

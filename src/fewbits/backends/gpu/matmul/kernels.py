@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fewbits.arrays.devices import (
-    BF16_MATRIX,
-    FNUZ_MATRIX,
-    FP8_MATRIX,
-    FP16_MATRIX,
-    TRITON_MATRIX,
-    Gpu,
-)
+from fewbits.arrays import devices
+from fewbits.arrays.devices import BF16_MATRIX, FNUZ_MATRIX, FP8_MATRIX, TRITON_MATRIX, Gpu
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.isa import E4M3FNUZ, FNUZ, OCP
 from fewbits.backends.gpu.matmul import panels, rows, tiles
@@ -21,7 +15,8 @@ from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Kernel
 from fewbits.plan.launches import Commands
 
-_ROWS_BESIDE_MATRIX_UNIT = 4  # past which it wins, although most of its tile is padding
+_ROWS_BESIDE_MATRIX_UNIT = 4  # with more, the matrix unit wins, although its tile is mostly padding
+_EMPTY = "there is nothing to multiply"
 
 
 def _kernel(
@@ -33,9 +28,7 @@ def _kernel(
     return launch.kernel(
         name,
         lambda call, gpu: prepare(Product.of(call), gpu) if call.out.size else [],
-        lambda call, gpu: (
-            summarize(Product.of(call), gpu) if call.work else "there is nothing to multiply"
-        ),
+        lambda call, gpu: summarize(Product.of(call), gpu) if call.work else _EMPTY,
         lambda call, gpu: refuses(Product.of(call), gpu) + call.objections(),
     )
 
@@ -57,18 +50,16 @@ def _tiled(
 
 
 def _problems(product: Product, problem: Callable[[GpuOperand], str | None]) -> list[str]:
-    return [
-        found for side in sorted(product.sides, key=lambda s: s.name) if (found := problem(side))
-    ]
+    sides = sorted(product.sides, key=lambda side: side.name)
+    return [found for side in sides if (found := problem(side))]
 
 
 def _fp8_format(side: GpuOperand, gpu: Gpu) -> Format | None:
     dtype = side.operand.codes.dtype
     if FNUZ_MATRIX in gpu.features and dtype == E4M3FN:
         return E4M3FNUZ
-    return next(
-        (fmt for fmt in (FNUZ if FNUZ_MATRIX in gpu.features else OCP) if fmt == dtype), None
-    )
+    native = FNUZ if FNUZ_MATRIX in gpu.features else OCP
+    return next((fmt for fmt in native if fmt == dtype), None)
 
 
 def _fp8_formats(product: Product, gpu: Gpu) -> tuple[Format, Format]:
@@ -99,43 +90,36 @@ def _half_formats(product: Product, gpu: Gpu) -> tuple[Format, Format]:
         steps = sum(bool(s.block) and not tiles.folds_exactly(s, fmt) for s in product.sides)
         conversions = sum(side.operand.codes.dtype != fmt for side in product.sides)
         # float16 decodes quicker, but AMD's older units flush its subnormals.
-        return (
-            len(_half_problems(product, fmt)),
-            steps,
-            conversions,
-            (fmt == FLOAT16) == (gpu.runtime == "hip"),
-        )
+        is_second_choice = (fmt == FLOAT16) == (gpu.runtime == "hip")
+        return len(_half_problems(product, fmt)), steps, conversions, is_second_choice
 
     best = min((FLOAT16, BFLOAT16), key=cost)
     return best, best
 
 
 def _half_refuses(product: Product, gpu: Gpu) -> list[str]:
-    problems = [_half_problems(product, fmt) for fmt in (FLOAT16, BFLOAT16)]
-    return (
-        gpu.lacks(TRITON_MATRIX)
-        or gpu.lacks(BF16_MATRIX)
-        or (problems[0] + problems[1]) * all(problems)
-    )
+    fp16, bf16 = (_half_problems(product, fmt) for fmt in (FLOAT16, BFLOAT16))
+    lacks = gpu.lacks(TRITON_MATRIX) or gpu.lacks(BF16_MATRIX)
+    return lacks or (fp16 + bf16 if fp16 and bf16 else [])
 
 
 def _panels_refuses(product: Product, gpu: Gpu) -> list[str]:
     if TRITON_MATRIX in gpu.features:
         return ["Triton uses this matrix unit by itself"]
-    reasons = gpu.lacks(FP16_MATRIX) + _problems(product, panels.problem)
+    reasons = gpu.lacks(devices.FP16_MATRIX) + _problems(product, panels.problem)
     if len(product.call.out.shape) > 2:
         reasons.append("it takes one pair of matrices, and this is a batch of them")
-    return reasons + ["there is nothing to multiply"] * (not product.call.work)
+    return reasons if product.call.work else [*reasons, _EMPTY]
 
 
 def _rows_refuses(product: Product, gpu: Gpu) -> list[str]:
     most = rows.MOST_ROWS if _half_refuses(product, gpu) else _ROWS_BESIDE_MATRIX_UNIT
-    reasons = ["it sums in float32"] * (product.call.accumulator == FLOAT64)
+    reasons = ["it sums in float32"] if product.call.accumulator == FLOAT64 else []
     if (x := product.sides[1]).operand.sub_byte and x.operand.flipped:
         reasons.append(f"{x.name}'s rows share their bytes")
     if (count := product.call.out.shape[-1]) > most:
         reasons.append(f"it is for up to {most} rows, and there are {count}")
-    return reasons + ["there is nothing to multiply"] * (not product.call.work)
+    return reasons if product.call.work else [*reasons, _EMPTY]
 
 
 def _panels_summary(product: Product, gpu: Gpu) -> str:
@@ -144,15 +128,9 @@ def _panels_summary(product: Product, gpu: Gpu) -> str:
 
 
 KERNELS = [
-    _kernel(
-        "rows", rows.prepare, lambda product, gpu: str(rows.shape_of(product, gpu)), _rows_refuses
-    ),
+    _kernel("rows", rows.prepare, lambda p, gpu: str(rows.choose(p, gpu)), _rows_refuses),
     _tiled("fp8", _fp8_formats, _fp8_refuses),
     _tiled("half", _half_formats, _half_refuses),
     _kernel("panels", panels.prepare, _panels_summary, _panels_refuses),
-    _tiled(
-        "fma",
-        lambda product, _: (product.call.accumulator,) * 2,
-        lambda *_: [],
-    ),
+    _tiled("fma", lambda product, _: (product.call.accumulator,) * 2, lambda *_: []),
 ]

@@ -14,8 +14,9 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from fewbits.arrays.buffers import Spec, contiguous
+from fewbits.arrays.buffers import Spec
 from fewbits.arrays.devices import Gpu
+from fewbits.backends.gpu import memory
 from fewbits.backends.gpu.language import Program, Tile, TileVariable
 from fewbits.backends.gpu.matmul import tiles
 from fewbits.backends.gpu.matmul.product import GpuOperand, Product
@@ -31,7 +32,7 @@ _PANEL_VALUES = 1 << 23
 _PANEL_ROWS = 2048
 _GRAIN = 64  # a multiple of every tile's height, and of what tensor cores want K padded to
 _STAGING_TILE = (4, 512)
-_REST = 2.0**11  # the rest is raised by this, to stay clear of underflow
+_REST = 2.0**11  # multiplies the second panel, which holds the remainders, lest they underflow
 
 
 def problem(side: GpuOperand) -> str | None:
@@ -41,7 +42,7 @@ def problem(side: GpuOperand) -> str | None:
 
 
 class Panel(NamedTuple):
-    """The scratch for some of a side's rows."""
+    """A float16 buffer, into which `height` rows of an operand are decoded at a time."""
 
     side: GpuOperand
     height: int
@@ -49,8 +50,8 @@ class Panel(NamedTuple):
 
     @staticmethod
     def of(side: GpuOperand) -> Panel:
-        rows, depth = side.operand.codes.shape
-        width = round_up(depth, _GRAIN)
+        rows, k = side.operand.codes.shape
+        width = round_up(k, _GRAIN)
         most = min(max(_PANEL_VALUES // width, _GRAIN), _PANEL_ROWS)
         return Panel(side, round_up(-(-rows // -(-rows // most)), _GRAIN), width)
 
@@ -60,7 +61,7 @@ class Panel(NamedTuple):
 
     @property
     def shifts(self) -> bool:
-        """Whether each row needs a power of two."""
+        """Whether each row must be scaled by a power of two to fit float16's range."""
         if self.side.block and not tiles.folds_exactly(self.side, FLOAT16):
             return True
         return not holds(FLOAT16, self.side.operand.codes.dtype)
@@ -72,14 +73,9 @@ class Panel(NamedTuple):
 
     def scratch(self) -> dict[str, Spec]:
         home, name = self.side.operand.codes, self.side.name
-        shapes = {
-            "panel": (FLOAT16, (self.parts * self.height, self.width)),
-            "shift": (FLOAT32, (self.height, 1)),
-        }
-        return {
-            f"{name}_{key}": contiguous(*kind, home.library, home.device)
-            for key, kind in shapes.items()
-        }
+        panel = memory.scratch(FLOAT16, (self.parts * self.height, self.width), home)
+        shift = memory.scratch(FLOAT32, (self.height, 1), home)
+        return {f"{name}_panel": panel, f"{name}_shift": shift}
 
     def rows(self, local: Span) -> Span:
         """Rows of the panel, as rows of the side."""
@@ -89,26 +85,25 @@ class Panel(NamedTuple):
 
 
 def _row_shifts(panel: Panel, rows: Span, steps: Tile) -> tuple[Tile, Tile]:
-    """The power of two that takes each row's peak just below 2^15, and its inverse."""
+    """The power of two that takes each row's absmax just below 2^15, and its inverse."""
     f, side, step = steps.f, panel.side, _STAGING_TILE[1]
-    peaks = TileVariable(f.zeros(I32, rows.count, step))
+    absmax = TileVariable(f.zeros(I32, rows.count, step))
     with f.loop(steps) as k:
         window = Window((), rows, Span(k, step, side.operand.codes.shape[1]))
-        peaks.value = maximum(
-            peaks.value, abs(side.values(window, FLOAT32, bool(side.block))).view(I32)
-        )
-    exponent = minimum(maximum(peaks.value.reduce("max", 1).with_axis(1) >> 23, 15), 254) - 14
+        so_far, values = absmax.value, side.values(window, FLOAT32, bool(side.block))
+        absmax.value = maximum(so_far, abs(values).view(I32))
+    exponent = minimum(maximum(absmax.value.reduce_rows("max") >> 23, 15), 254) - 14
     return ((254 - exponent) << 23).view(F32), (exponent << 23).view(F32)
 
 
-def _stager(panel: Panel, gpu: Gpu, extent: int) -> Program:
+def _stage(panel: Panel, gpu: Gpu, extent: int) -> Program:
+    """The program that decodes rows into a panel. A row that does not fit gets a NaN shift."""
     f, side, (height, step) = Program("stage", gpu, extent), panel.side, _STAGING_TILE
     f.count = panel.height // height
-    local, steps = (
-        Span(f.number(), height, panel.height),
-        f.size(-(-panel.width // step), hinted=False),
-    )
-    rows, ((name, halves), (shift_name, shifts)) = panel.rows(local), panel.scratch().items()
+    local = Span(f.program_id(), height, panel.height)
+    steps = f.unhinted(-(-panel.width // step))
+    rows = panel.rows(local)
+    (name, halves), (shift_name, shifts) = panel.scratch().items()
     up, down = _row_shifts(panel, rows, steps) if panel.shifts else (None, None)
     misses = TileVariable(f.zeros(I32, height, step))
     with f.loop(steps) as k:
@@ -123,11 +118,11 @@ def _stager(panel: Panel, gpu: Gpu, extent: int) -> Program:
         if down is not None:
             misses.value |= (~(abs(kept * down - values) <= abs(values) * 2.0**-22)).to(I32)
         for i, part in enumerate(parts):
-            number = local.number + f.size(i * f.count, hinted=False)
+            number = local.number + f.unhinted(i * f.count)
             place = Window((), Span(number, height, halves.shape[0]), Span(k, step, panel.width))
             strided(f, name, halves, element=F16).store(place, part)
     if down is not None:
-        marked = select(misses.value.reduce("max", 1).with_axis(1) > 0, math.nan, down)
+        marked = select(misses.value.reduce_rows("max") > 0, math.nan, down)
         strided(f, shift_name, shifts, element=F32).store(_column(local), marked)
     return f
 
@@ -136,7 +131,7 @@ def _column(rows: Span) -> Window:
     return Window((), rows, Span(rows.number.constant(0), 1, 1))
 
 
-def _finisher(product: Product, panels: list[Panel], sums: Spec, gpu: Gpu, extent: int) -> Program:
+def _epilogue(product: Product, panels: list[Panel], sums: Spec, gpu: Gpu, extent: int) -> Program:
     by_fma = tiles.choose(product, (FLOAT32, FLOAT32), gpu)
     f, (left, right) = Program("finish", gpu, extent), panels
     local = tiled(f, (left.height, right.height), by_fma.shape, rows_vary=False)
@@ -155,23 +150,23 @@ def _finisher(product: Product, panels: list[Panel], sums: Spec, gpu: Gpu, exten
             _, (name, spec) = panel.scratch().items()
             shifts = strided(f, name, spec, element=F32).load(_column(span))
             total *= shifts.transposed() if i else shifts
-            marks.append(shifts.ne(shifts).to(I32).reduce("max", 1).reduce("max", 0))
+            marks.append(shifts.ne(shifts).to(I32).max())
     result = TileVariable(total)
     if marks:
         with f.when(reduce(add, marks) > 0):
-            result.value = tiles.sums_of(by_fma, window)
-    product.finish(window, result.value)
+            result.value = tiles.mainloop(by_fma, window)
+    product.epilogue(window, result.value)
     return f
 
 
 def prepare(product: Product, gpu: Gpu) -> Commands:
     home, panels = product.call.home, [Panel.of(side) for side in product.sides]
     shape = tuple(panel.parts * panel.height for panel in panels)
-    sums = contiguous(FLOAT32, shape, home.library, home.device)
+    sums = memory.scratch(FLOAT32, shape, home)
     scratch = panels[0].scratch() | panels[1].scratch() | {"sums": sums}
     extent = max(product.extent, *(spec.span[1] for spec in scratch.values()))
-    stage_left, stage_right = (product.launch(_stager(panel, gpu, extent)) for panel in panels)
-    finish = product.launch(_finisher(product, panels, sums, gpu, extent))
+    stage_left, stage_right = (product.launch(_stage(panel, gpu, extent)) for panel in panels)
+    finish = product.launch(_epilogue(product, panels, sums, gpu, extent))
     (left, right), (a, b) = panels, product.names
 
     def multiply(slots: Slots) -> None:

@@ -1,4 +1,4 @@
-"""A product as the kernels see it: two sides to read, and an epilogue."""
+"""What the matmul kernels share: loading and decoding the two operands, and the epilogue."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fewbits.arrays.operands import Operand
-from fewbits.backends.gpu.isa import Tiles, half_pair
+from fewbits.backends.gpu.isa import GpuIsa, half_pair
 from fewbits.backends.gpu.language import Program, Tile, interleave
-from fewbits.backends.gpu.launch import GpuLaunch, number
+from fewbits.backends.gpu.launch import GpuLaunch, float_argument
 from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided
 from fewbits.backends.gpu.scales import Blocks, spread
 from fewbits.backends.shared.decode import decode
@@ -23,7 +23,7 @@ from fewbits.plan.launches import Commands, bound
 
 
 class GpuOperand(NamedTuple):
-    """An operand of shape (*batch, rows, K), and the name of its arguments."""
+    """An operand of shape (*batch, rows, K), and the name that its slots begin with."""
 
     name: str
     operand: Operand
@@ -53,13 +53,13 @@ class GpuOperand(NamedTuple):
         f, scales = window.f, self.operand.scales
         assert scales
         codes = Blocks(window, scales.block).load(strided(f, f"{self.name}_grid", scales.grid))
-        return decode(Tiles(f.gpu), codes, scales.format, FLOAT32)
+        return decode(GpuIsa(f.gpu), codes, scales.format, FLOAT32)
 
     def globals(self, f: Program) -> tuple[Tile, Tile]:
-        return number(f, f"{self.name}_factor"), number(f, f"{self.name}_divisor")
+        return float_argument(f, f"{self.name}_factor"), float_argument(f, f"{self.name}_divisor")
 
     def values(self, window: Window, work: Format, fold: bool) -> Tile:
-        """Decoded, and multiplied by the scales if `fold` is set. In float64 they always are."""
+        """The decoded values, times their scales if `fold` is set or `work` is float64."""
         if not self.operand.scales or not (fold or work == FLOAT64):
             return self._decoded(window, work)
         scales = self.scales(window)
@@ -72,26 +72,25 @@ class GpuOperand(NamedTuple):
         operand, dtype = self.operand, self.operand.codes.dtype
         nibbles = operand.sub_byte and dtype == E2M1 and not operand.flipped
         if not nibbles or window.columns.length % 2:
-            return decode(Tiles(window.f.gpu), self.codes(window), dtype, work)
+            return decode(GpuIsa(window.f.gpu), self.codes(window), dtype, work)
         pairs = self.array(window.f).load(window._replace(columns=window.columns.in_runs(2)))
         halves = half_pair(pairs.to(U32) * 0x1001, E2M1, 0)
         return interleave(halves) * 2.0 ** (FLOAT16.bias - E2M1.bias)
 
     def remaining_scale(self, window: Window) -> Tile | None:
-        """What each row's float32 sum still lacks, as a column: all that is constant along K."""
+        """Each row's scale that is constant along K, as a column, for the epilogue to apply."""
         if not self.operand.scales:
             return None
         factor, divisor = self.globals(window.f)
         if self.block:
             return (factor / divisor).broadcast((1, 1))
-        first = replace(
-            window.columns, number=factor.constant(0, window.rows.number.type), count=1, length=1
-        )
+        zero = factor.constant(0, window.rows.number.type)
+        first = replace(window.columns, number=zero, count=1, length=1)
         return spread(self.scales(window._replace(columns=first)) * factor / divisor, window.shape)
 
 
 def _with_strides(operand: Operand) -> Operand:
-    """On a GPU a packed weight is only rows, perhaps padded."""
+    """A packed weight as a strided array, since on a GPU it is only rows, perhaps padded."""
     if not operand.panels:
         return operand
     *batch, rows, columns = operand.stored.shape
@@ -103,7 +102,7 @@ def _with_strides(operand: Operand) -> Operand:
 
 
 class Product(NamedTuple):
-    """`left @ right.T`. The left is the longer, so it is the weight unless the batch is huge."""
+    """`left @ right.T`. The left has more rows, so it is the weight unless the batch is huge."""
 
     call: Matmul
     names: tuple[str, str]
@@ -123,7 +122,7 @@ class Product(NamedTuple):
         return GpuOperand(self.names[0], self.call.a), GpuOperand(self.names[1], self.call.b)
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.call.a.codes.shape[-1]
 
     @property
@@ -134,20 +133,20 @@ class Product(NamedTuple):
 
     @property
     def constants(self) -> dict[str, int]:
-        """The activation's, as arguments."""
+        """The bits of the activation's constants, which are arguments so as not to recompile."""
         found = self.call.activation.constants if self.call.activation else []
         return {f"constant{i}": bits for i, bits in enumerate(found)}
 
-    def finish(self, window: Window, sums: Tile) -> None:
+    def epilogue(self, window: Window, sums: Tile) -> None:
         """Apply the remaining scales, the bias and the activation, narrow once, and store."""
         f, call, work = sums.f, self.call, self.call.accumulator
-        isa, (left, right) = Tiles(f.gpu), self.sides
-        if work == FLOAT32 and self.depth:
+        isa, (left, right) = GpuIsa(f.gpu), self.sides
+        if work == FLOAT32 and self.k:
             if (scale := left.remaining_scale(window)) is not None:
                 sums *= scale
             if (scale := right.remaining_scale(window.transposed())) is not None:
                 sums *= scale.transposed()
-        z = sums * number(f, "scale", wide=work == FLOAT64)
+        z = sums * float_argument(f, "scale", wide=work == FLOAT64)
         if call.bias:
             z += decode(isa, strided(f, "bias", call.bias).load(window), call.bias.dtype, work)
         if call.activation:

@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 from fewbits.arrays.devices import Gpu
-from fewbits.backends.gpu.isa import E4M3FNUZ, TYPES, Tiles
+from fewbits.backends.gpu.isa import E4M3FNUZ, TYPES, GpuIsa
 from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
 from fewbits.backends.gpu.matmul.product import GpuOperand, Product
-from fewbits.backends.gpu.memory import Span, Window, power_of_two_above, split_number
+from fewbits.backends.gpu.memory import Span, Window, next_power_of_2, unravel
 from fewbits.backends.gpu.scales import spread
 from fewbits.backends.shared.types import float_type
 from fewbits.backends.shared.values import minimum, select
@@ -20,8 +20,8 @@ from fewbits.plan.launches import Commands
 PROMOTE_EVERY = 128
 # From this length on, scaling the sum of a block is cheaper than scaling its codes.
 LONG_BLOCK = 64
-_SHORTEST_STEP = 16
-_GROUP = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
+_MIN_BLOCK_K = 16
+_GROUP_M = 8  # rows of tiles that run together, so that their operands stay in the L2 cache
 _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 
 
@@ -41,7 +41,7 @@ def problem(side: GpuOperand, fmt: Format) -> str | None:
     """Why a side cannot be an operand in `fmt`."""
     if not holds(fmt, dtype := side.operand.codes.dtype):
         return f"{fmt} does not hold {side.name}'s {dtype}"
-    if side.block and side.block % _SHORTEST_STEP and not folds_exactly(side, fmt):
+    if side.block and side.block % _MIN_BLOCK_K and not folds_exactly(side, fmt):
         return f"{side.name} has a scale for every {side.block} along K, which {fmt} cannot absorb"
     return None
 
@@ -49,15 +49,15 @@ def problem(side: GpuOperand, fmt: Format) -> str | None:
 class ProductTiling(NamedTuple):
     product: Product
     formats: tuple[Format, Format]  # of the two operands
-    folds: tuple[bool, ...]  # whether a side's scales go into its operand, or else onto each step
+    folds: tuple[bool, ...]  # whether a side is scaled before the dot product, or else after it
     shape: tuple[int, int]
-    step: int
+    block_k: int
     warps: int
     stages: int
 
     def __str__(self) -> str:
         names = " x ".join(dict.fromkeys(fmt.name for fmt in self.formats))
-        return f"{names} operands, in tiles of {self.shape[0]} x {self.shape[1]} x {self.step}"
+        return f"{names} operands, in tiles of {self.shape[0]} x {self.shape[1]} x {self.block_k}"
 
 
 def _is_direct(side: GpuOperand, fmt: Format) -> bool:
@@ -65,15 +65,15 @@ def _is_direct(side: GpuOperand, fmt: Format) -> bool:
 
 
 def _tile(product: Product, gpu: Gpu, decodes: bool, two_sums: bool) -> tuple[int, int]:
-    """The largest that spills no registers, and leaves no multiprocessor idle."""
+    """The largest tile of the result that spills no registers and leaves no multiprocessor idle."""
     *batch, rows, columns = product.call.out.shape
     if gpu.runtime == "hip":
         widest = 64 if decodes or two_sums else 128
     else:  # from Hopper on, the right operand takes no registers
-        roomy = gpu.shared_bytes > (200 if decodes else 160) << 10
-        widest = 256 if roomy and not two_sums and product.depth % 16 == 0 else 128
+        large_smem = gpu.shared_bytes > (200 if decodes else 160) << 10
+        widest = 256 if large_smem and not two_sums and product.k % 16 == 0 else 128
     height = 64 if gpu.runtime == "hip" and gpu.warp == 32 and decodes else 128
-    width = min(max(16, power_of_two_above(columns)), widest)
+    width = min(max(16, next_power_of_2(columns)), widest)
     while max(height, width) > 64:
         if math.prod(batch) * -(-rows // height) * -(-columns // width) >= _ENOUGH_PROGRAMS:
             break
@@ -87,34 +87,33 @@ def choose(product: Product, formats: tuple[Format, Format], gpu: Gpu) -> Produc
     if fmt.bits >= 32:
         folds = tuple(bool(side.block) for side in product.sides)
         shape = (32, 16 if columns <= 16 else 64) if fmt == FLOAT32 else (16, 16)
-        return ProductTiling(product, formats, folds, shape, _SHORTEST_STEP, warps=4, stages=2)
+        return ProductTiling(product, formats, folds, shape, _MIN_BLOCK_K, warps=4, stages=2)
     # Only the left operand of Hopper's matrix instruction can come straight from registers.
     decoded = [not _is_direct(*pair) for pair in zip(product.sides, formats, strict=True)]
     if decoded == [False, True] and columns >= 64:
         product, formats = product.swapped(), formats[::-1]
     blocks = [side.block or 0 for side in product.sides]
-    folds = tuple(
-        block % LONG_BLOCK > 0 and folds_exactly(side, fmt)
-        for side, block in zip(product.sides, blocks, strict=True)
-    )
+    sides = zip(product.sides, blocks, strict=True)
+    folds = tuple(block % LONG_BLOCK > 0 and folds_exactly(side, fmt) for side, block in sides)
     stepped = [block for block, fold in zip(blocks, folds, strict=True) if block and not fold]
     height, width = _tile(product, gpu, any(decoded), two_sums=bool(stepped) or fmt.bits == 8)
-    step = math.gcd(PROMOTE_EVERY if fmt.bits == 8 or width <= 32 else 64, *stepped)
-    room = gpu.shared_bytes // ((height + width) * step * fmt.itemsize)
+    block_k = math.gcd(PROMOTE_EVERY if fmt.bits == 8 or width <= 32 else 64, *stepped)
+    room = gpu.shared_bytes // ((height + width) * block_k * fmt.itemsize)
     stages = min(4, room) if gpu.runtime == "cuda" else 2
     warps = 8 if height * width >= 128 * (128 if gpu.runtime == "cuda" else 64) else 4
-    return ProductTiling(product, formats, folds, (height, width), step, warps, stages)
+    return ProductTiling(product, formats, folds, (height, width), block_k, warps, stages)
 
 
 def _window(f: Program, tiling: ProductTiling) -> Window:
+    """Set the grid, and return this program's tile. Tiles go in groups of `_GROUP_M` rows."""
     out, (height, width) = tiling.product.call.out, tiling.shape
     *batch, rows, columns = out.shape
     down, across = -(-rows // height), -(-columns // width)
     f.count = math.prod(batch) * down * across
-    *outer, number = split_number(f.number(), [*batch, down * across])
-    per_group = f.size(_GROUP * across, hinted=False)
-    top, within = number // per_group * _GROUP, number % per_group
-    tall = minimum(f.size(down, hinted=False) - top, _GROUP)
+    *outer, number = unravel(f.program_id(), [*batch, down * across])
+    per_group = f.unhinted(_GROUP_M * across)
+    top, within = number // per_group * _GROUP_M, number % per_group
+    tall = minimum(f.unhinted(down) - top, _GROUP_M)
     dense = [stride == out.dtype.itemsize for stride in out.strides[-2:]]
     row = Span(top + within % tall, height, rows, varies=not dense[0])
     return Window(tuple(outer), row, Span(within // tall, width, columns, varies=not dense[1]))
@@ -129,37 +128,34 @@ def _operand(side: GpuOperand, window: Window, fmt: Format, fold: bool, work: Fo
         codes = side.codes(window)
         codes = select((codes & 0x7F).eq(0x7F), 0x80, select(codes.eq(0x80), 0, codes))
         return codes.view(TYPES[fmt])
-    return Tiles(window.f.gpu).exactly(side.values(window, work, fold), fmt)
+    return GpuIsa(window.f.gpu).exactly(side.values(window, work, fold), fmt)
 
 
-def sums_of(tiling: ProductTiling, window: Window) -> Tile:
-    """The sums of a window of the result, which `Product.finish` has yet to scale."""
-    f, (product, formats, folds, _, step, *_) = window.f, tiling
+def mainloop(tiling: ProductTiling, window: Window) -> Tile:
+    """Loop along K for a window of the result. `Product.epilogue` has yet to scale these sums."""
+    f, (product, formats, folds, _, block_k, *_) = window.f, tiling
     work, sides = product.call.accumulator, product.sides
     zeros = f.zeros(float_type(work), *window.shape)
-    if not product.depth:
+    if not product.k:
         return zeros
     total, fp8 = TileVariable(zeros), formats[0].bits == 8
-    with f.loop(f.size(-(-product.depth // step), hinted=False)) as k:
-        depth = Span(k, step, product.depth)
-        parts = [Window(window.batch, span, depth) for span in (window.rows, window.columns)]
+    with f.loop(f.unhinted(-(-product.k // block_k))) as k:
+        along_k = Span(k, block_k, product.k)
+        parts = [Window(window.batch, span, along_k) for span in (window.rows, window.columns)]
         a, b = (_operand(*each, work) for each in zip(sides, parts, formats, folds, strict=True))
-        scales = {
-            i: spread(side.scales(part), part.shape)
-            for i, (side, part, fold) in enumerate(zip(sides, parts, folds, strict=True))
-            if side.block and not fold
-        }
-        factors = [scale.transposed() if i else scale for i, scale in scales.items()]
-        if not factors and not fp8:
+        unfolded = [i for i in (0, 1) if sides[i].block and not folds[i]]
+        scales = [spread(sides[i].scales(parts[i]), parts[i].shape) for i in unfolded]
+        if 1 in unfolded:  # the right side's scales run along the result's columns
+            scales[-1] = scales[-1].transposed()
+        if not scales and not fp8:
             total.value = dot(a, b, total.value)
         else:
             partial = dot(a, b, zeros)
-            partial = partial * factors.pop() if len(factors) > 1 else partial
+            partial = partial * scales.pop() if len(scales) > 1 else partial
             # Triton would fold a plain sum back into the dot product, where it is narrow.
-            total.value = partial.fma(factors[0] if factors else 1.0, total.value)
-    halved = sum(
-        fmt == E4M3FNUZ != s.operand.codes.dtype for s, fmt in zip(sides, formats, strict=True)
-    )
+            total.value = partial.fma(scales[0] if scales else 1.0, total.value)
+    # Each side that was read as e4m3fnuz, but is not stored so, came out half as large.
+    halved = sum(formats[i] == E4M3FNUZ != sides[i].operand.codes.dtype for i in (0, 1))
     return total.value * 2.0**halved if halved else total.value
 
 
@@ -167,5 +163,5 @@ def prepare(tiling: ProductTiling, gpu: Gpu) -> Commands:
     product = tiling.product
     f = Program("tiles", gpu, product.extent, tiling.warps, tiling.stages)
     window = _window(f, tiling)
-    product.finish(window, sums_of(tiling, window))
+    product.epilogue(window, mainloop(tiling, window))
     return product.launch(f)
