@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fewbits.arrays import buffers, transfers
-from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer
+from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer, publish
 from fewbits.arrays.operands import Operand
 from fewbits.arrays.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of
 from fewbits.backends.cpu.convert import quantize as cpu
@@ -55,9 +55,8 @@ def _describe_quantize(
     given: bool,
     global_given: bool,
 ) -> Quantize:
-    grid = buffers.contiguous(
-        scheme.scale, schemes.grid_shape(scheme, x.shape), x.library, x.device
-    )
+    grid_shape = schemes.grid_shape(scheme, x.shape)
+    grid = buffers.contiguous(scheme.scale, grid_shape, x.library, x.device)
     element = scheme.element if scheme.element.bits == 8 else UINT8
     stored = Bits(scheme.element.bits).storage_shape(x.shape)
     data = buffers.contiguous(element, stored, x.library, x.device)
@@ -163,8 +162,8 @@ def quantize(
         )
     rule = schemes.resolve_rule("quantize", record, scale_rule)
     factor = None if global_scale is None else _checked_global(global_scale, record, source.spec)
-    are_given = scale is not None, factor is not None
-    call, plan = QUANTIZE.plan(source.spec, record, mode, rule, *are_given)
+    has_scale, has_global = scale is not None, factor is not None
+    call, plan = QUANTIZE.plan(source.spec, record, mode, rule, has_scale, has_global)
     given = None if scale is None else _checked_scales(scale, record, source.spec)
     codes, grid = map(buffers.allocate, call.results)
     if given is not None:
@@ -174,9 +173,7 @@ def quantize(
     if call.global_fit:
         found: Any = slots["factor"]  # a GPU's kernel leaves it in the GPU's memory
         factor = Resident(found.address, found.owner) if isinstance(found, Buffer) else found
-    return assembled(
-        buffers.publish(codes), buffers.publish(grid), record, source.spec.shape, factor
-    )
+    return assembled(publish(codes), publish(grid), record, source.spec.shape, factor)
 
 
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
@@ -198,4 +195,4 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
     slots = {"source": source.codes, "grid": source.grid, "factor": factor, "divisor": divisor}
     if plan.run(slots | {"out": result}):
         outputs.warn_lost_nan("dequantize", record)
-    return buffers.publish(result)
+    return publish(result)

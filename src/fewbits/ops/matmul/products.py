@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fewbits.arrays import buffers, transfers
-from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer
+from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, allocate, as_buffer
 from fewbits.arrays.libraries import library_of
 from fewbits.arrays.operands import Operand, OperandData, Scales
 from fewbits.arrays.quantized import Quantized
@@ -236,16 +236,16 @@ def _product(
     graph = None if activation is None else _activation(name, activation, a.operand, b.operand)
     alpha = scale if type(scale) is float else _number(name, scale, a.codes.spec)
     if a.codes.spec.on_gpu and isinstance(bias, int | float | np.generic):
-        bias = transfers.place(
-            buffers.as_numpy(name, bias), a.codes.spec.library, a.codes.spec.device
-        )
+        home = a.codes.spec
+        bias = transfers.place(buffers.as_numpy(name, bias), home.library, home.device)
     addend = None if bias is None else as_buffer(name, bias)
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
     bias_spec, out_spec = addend and addend.spec, given and given.spec
-    signature = a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec
-    call, plan = operation.plan(*signature)
-    result = given or buffers.allocate(call.result)
+    call, plan = operation.plan(
+        a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec
+    )
+    result = given or allocate(call.result)
     if given:
         a, b = _detached(a, given), _detached(b, given)
         addend = addend and outputs.detached(addend, given)
