@@ -47,6 +47,7 @@ def test_a_model_with_no_parameter_left():
     assert torch.equal(*(x.generate(toys.IDS, max_new_tokens=2) for x in (model, twin)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("architecture", "scheme", "tied"),
     [

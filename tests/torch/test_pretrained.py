@@ -58,6 +58,7 @@ def is_packed(model):
     return all(name.split(".")[-2] in ("embed_tokens", "wpe", "gate", "router") for name in wide)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", CONFIGS)
 @pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
 def test_quantizing_saving_and_loading(kind, scheme, tmp_path):

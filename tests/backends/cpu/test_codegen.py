@@ -43,6 +43,7 @@ def workload():
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
 
 
+@pytest.mark.quick("generic", "zen4", "neon")
 @pytest.mark.parametrize(
     "name", [*DEVICES, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
 )

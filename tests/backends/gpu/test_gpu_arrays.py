@@ -79,6 +79,7 @@ def test_work_is_ordered_on_a_side_stream(gpu):
         assert_same(gpu.get(fb.cast(x.neg_(), "float32")), -X.astype(np.float32))
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp4"])
 def test_no_weight_is_expanded(target, scheme, monkeypatch):

@@ -29,6 +29,7 @@ def moves(gpu, monkeypatch):
     return lambda x: gpu.put(fb.to_numpy(x)), lambda x: x.cpu()
 
 
+@pytest.mark.sweep(at_most=5)
 @on("sm_90")
 @pytest.mark.parametrize("name", [name for name in CASES if name != "decoding, split"])
 def test_values_and_gradients(moves, name):

@@ -33,7 +33,7 @@ def wild(rng, *shape, dtype=np.float32):
 
 
 # The first has every conversion in hardware, and the second has none.
-@pytest.mark.sweep
+@pytest.mark.quick("sm_90-cast", "sm_90-full", "sm_90-quantize", "gfx942-cast", "gfx942-pack")
 @on("sm_90", "gfx942")
 @pytest.mark.parametrize(
     "operation", ["cast", "round_to", "full", "quantize", "dequantize", "pack"]
@@ -92,7 +92,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=4)
 @pytest.mark.every_triton
 @on("sm_90", "cupy sm_75", "sm_61")
 @pytest.mark.parametrize("view", VIEWS)
@@ -124,6 +124,7 @@ def test_out_may_be_strided_and_may_overlap(gpu, rng):
     assert_same(gpu.get(whole), x)
 
 
+@pytest.mark.sweep(at_most=4)
 @on("sm_90")
 @pytest.mark.parametrize("scheme", [*SCHEMES.values(), *OWN_SCHEMES], ids=str)
 def test_any_shape_in_any_scheme(gpu, rng, scheme):

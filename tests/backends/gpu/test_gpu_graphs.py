@@ -92,6 +92,7 @@ def test_reductions(gpu, rng, name):
     )
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.every_triton
 @on("sm_90")
 @pytest.mark.parametrize("shape", [(2, 2100), (300, 20)], ids=str)

@@ -137,7 +137,7 @@ def test_every_fp8_code_reaches_the_sum(gpu, rows, element):
     np.testing.assert_array_equal(got, np.tile(values_of(weight)[:, 5], (rows, 1)))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.every_triton
 @on("sm_75", "cupy sm_70")
 @pytest.mark.parametrize(

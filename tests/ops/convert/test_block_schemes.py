@@ -128,7 +128,7 @@ def test_the_order_of_bits(backend):
     assert six.data.shape == (4,)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=5)
 @pytest.mark.parametrize("scheme", [*MX, "nvfp4", *GENERAL], ids=str)
 @pytest.mark.parametrize("backend_name", ["generic", "avx2", "avx512"])
 def test_any_shape_agrees_with_the_reference(backend_name, rng, scheme):

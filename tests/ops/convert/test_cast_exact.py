@@ -122,7 +122,7 @@ def test_booleans_are_zero_and_one(backend):
     assert fb.cast(x, "e2m1").tolist() == fb.cast(x, "int16").tolist() == [0, 1, 1, 1]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=4)
 @pytest.mark.parametrize("name", INTEGERS)
 @pytest.mark.parametrize("carrier", [np.float32, np.float64])
 def test_floats_to_integers(backend, name, carrier):
@@ -151,7 +151,7 @@ def test_integers_clamp(backend, source):
         ]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=6)
 @pytest.mark.parametrize(
     ("exponent", "mantissa", "bias", "specials", "signed"),
     [

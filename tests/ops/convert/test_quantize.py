@@ -45,7 +45,7 @@ def test_scales_and_codes(backend, rng, scheme, shape):
     assert_same(fb.dequantize(adopted, "bf16"), dequantized(q).astype("bfloat16"))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp6", "nvfp4"])
 @given(x=views())
 def test_any_view_is_as_its_contiguous_copy(backend, scheme, x):

@@ -42,7 +42,7 @@ def test_each_over_any_axes(rng, name):
 SHAPES = [(3, 9000), (9000, 3), (2, 300001), (300, 2100), (40000, 17), (2, 70, 3, 600), (1, 1)]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=5)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_way_of_cutting_the_work(backend, rng, shape):
     whole = rng.integers(-4, 5, shape).astype("float8_e4m3fn")
@@ -59,6 +59,7 @@ def test_every_way_of_cutting_the_work(backend, rng, shape):
         )
 
 
+@pytest.mark.sweep(at_most=1)
 def test_accumulators_are_wide(backend):
     ones = fb.ones(3000, "bf16")
     assert [f(ones).tolist() for f in (fb.sum, fb.mean, fb.var)] == [3008, 1, 0]
@@ -109,6 +110,7 @@ def test_extremes_of_wide_types(backend, rng, dtype):
         np.testing.assert_array_equal(getattr(fb, name)(x, 1), getattr(np, name)(x, 1), strict=True)
 
 
+@pytest.mark.sweep(at_most=1)
 def test_nothing_to_reduce(backend):
     x = np.ones((0, 3), np.float16)
     for function, value in [
@@ -159,6 +161,7 @@ def test_softmax_and_its_kin(backend, rng, axis):
         )
 
 
+@pytest.mark.sweep(at_most=1)
 def test_norms(backend, rng):
     x, weight, bias = (
         rng.standard_normal(shape).astype("f4") for shape in ((4, 6, 50), (6, 50), (50,))

@@ -61,7 +61,7 @@ def test_every_16_bit_input_is_correctly_rounded(backend, dtype):
         assert_same(getattr(fb, name)(x), functions.correctly_rounded(name, dtype), x)
 
 
-@pytest.mark.quick("float8_e4m3fn", "float4_e2m1fn")
+@pytest.mark.quick("float8_e4m3fn")
 @pytest.mark.parametrize("dtype", [name for name in oracles.NARROW[2:] if name != oracles.E8M0])
 def test_every_narrower_input_is_correctly_rounded(dtype):
     x = every_code(dtype)
@@ -85,6 +85,7 @@ def test_every_power_of_two_is_correctly_rounded():
         )
 
 
+@pytest.mark.sweep(at_most=1)
 def test_float32_is_within_its_bound(backend, rng):
     (x,) = floats(rng, 1)
     for name, (rough, approximated) in functions.UNARY.items():
@@ -103,6 +104,7 @@ PREDICATES = (
 )
 
 
+@pytest.mark.sweep(at_most=1)
 def test_functions_of_two_floats(backend, rng):
     a, b = floats(rng, 2)
     for name in [*EXACT.split(), *PREDICATES.split()]:
@@ -338,6 +340,7 @@ def test_a_few_channels_are_moved_to_either_end(backend, channels, dtype, rng):
             assert (fb.cast(x, to, out=guarded(np.zeros(x.shape, to))) == x).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(30_001, 3), (7, 4096, 3), (1300, 63), (1152, 62)])
 def test_many_short_rows_and_repeated_ones(backend, shape, rng):
     x, row, longer = (
@@ -371,7 +374,7 @@ def test_a_nan_in_the_last_of_many_short_rows_is_reported():
         fb.add(x, x[0], dtype="e2m1")
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("shape", [(259, 301), (3, 30_000), (30_000, 3), (5, 130, 131)])
 def test_large_transposed_operands(backend, shape, rng):
     x = guarded(rng.integers(-9, 9, shape[::-1]).astype("float16")).T

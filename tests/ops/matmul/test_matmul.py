@@ -105,6 +105,7 @@ def test_block_scales_in_every_orientation(matmul_backend, rng, kind):
             assert_within_bound(z, left, right)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["fp8-block", "mxfp6", "nvfp4"])
 def test_float64_meets_the_dequantized_values(backend, rng, kind):
     x, q = make(rng, (5, 300), "float64"), make(rng, (70, 300), kind)
@@ -145,7 +146,7 @@ def problems(draw):
     return operands
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_small_integers_are_exact_in_any_arrangement(matmul_backend, examples):
     settings(max_examples=examples)(given(problems())(assert_exact))()
 
@@ -170,6 +171,7 @@ def test_larger_than_every_block(matmul_backend, rng, kind, flip_a, flip_b):
     assert np.array_equal(y, wide(a) @ wide(b))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "scheme",
     [
@@ -188,6 +190,7 @@ def test_custom_blocks_on_both_sides(matmul_backend, rng, scheme):
         assert_within_bound(fb.linear(x, w, out_dtype="float32"), values(x), values(weight).T)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "blocks", [((1, 128), (128, 128)), ((128, 128), (1, 128)), (None, (1, None))]
 )
@@ -345,6 +348,7 @@ def test_activations(matmul_backend, activation, exact):
     assert_same(specials + 0, [np.nan, np.inf, 0])
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*has no NaN")
 @pytest.mark.parametrize("name", [name for name in FLOATS if name != E8M0])
 def test_every_output_format(backend, name):
@@ -402,6 +406,7 @@ def test_a_packed_weight_is_a_snapshot_and_an_unpacked_one_is_not():
     assert (fb.linear(x, q)[0], fb.linear(x, packed)[0]) == (8, 4 * 448)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8", "mxfp6"])
 def test_a_weight_packed_for_another_tier(matmul_backend, rng, scheme):
     weight, x = make(rng, (70, 131), scheme), make(rng, (5, 131), "bfloat16")

@@ -38,6 +38,7 @@ def by_the_table(g, m, p, numbers, name, nesterov, wide):
     return [float(nearest(x, name)) for x in (u, v, r(p - u))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("nesterov", "wide", "wanted"),
     [
@@ -146,6 +147,7 @@ def test_a_list_is_stepped_as_a_whole_with_noise_of_its_own_for_each(backend, rn
     assert got[-1][2].tobytes() != got[-2][2].tobytes()
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("name", ["bfloat16", "float16"])
 @pytest.mark.parametrize("update", ["stochastic", "kahan"])
 def test_weights_and_moments_track_float64(name, update, rng):
