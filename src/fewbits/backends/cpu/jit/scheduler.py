@@ -1,6 +1,6 @@
 """The thread pool's scheduler, as generated code that never takes the GIL.
 
-A job is a number of tasks, each a call of `task(arguments, plan, index, scratch)`. The caller and
+A job is a number of tasks, each a call of `task(arguments, parameters, index, scratch)`. The caller and
 its helpers claim indices from one counter, so a helper that is slow to wake costs nothing: the
 caller never waits for a worker that has not started. It does wait for all of an OpenMP team, and
 for a worker that was preempted in a task, and reports such a stall.
@@ -50,7 +50,7 @@ class System(Record):
 
 
 class JobHeader(Record):
-    """The start of a job's record. The kernel's plan follows it in memory."""
+    """The start of a job's record. The kernel's parameters follow it in memory."""
 
     task = Field(PTR)
     tasks = Field()
@@ -81,10 +81,12 @@ _WORKED = 2 * LINE  # the nanoseconds that the caller spent on tasks
 _PAUSED = 1 << 61  # stored as the next task's index, it ends all claims
 
 
-def exit_if_cancelled(plan: Value) -> None:
+def exit_if_cancelled(parameters: Value) -> None:
     """Emit a return if the job has been cancelled, for a loop that may run for seconds."""
-    with plan.f.when(JobHeader(plan + -JobHeader.layout.size).is_cancelled(), rare=True):
-        plan.f.exit()
+    with parameters.f.when(
+        JobHeader(parameters + -JobHeader.layout.size).is_cancelled(), rare=True
+    ):
+        parameters.f.exit()
 
 
 def _now(f: Function, system: System, wanted: Value) -> Value:
