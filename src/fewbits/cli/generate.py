@@ -42,7 +42,7 @@ def generate(
             'generate: it needs torch and transformers. Run pip install "fewbits[torch]".'
         ) from None
     generation.quieten()
-    recipe = Schemes.of("generate", "fp8" if scheme is None else scheme, None, None)
+    schemes = Schemes.of("generate", "fp8" if scheme is None else scheme, None, None)
     choice, found = Choice.of("generate", None, exclude or ()), files.locate(model, files.TOKENIZER)
     settings.architecture(model, found.folder, None)  # a folder may be no model at all
     tokenizer = settings.tokenizer(model, found.folder)
@@ -51,7 +51,7 @@ def generate(
         terminal.warn(
             f"{model} is run as it is stored, so --exclude does nothing without --scheme."
         )
-    network = pretrained.load(model, found, None if is_as_stored else recipe, choice, None, None)
+    network = pretrained.load(model, found, None if is_as_stored else schemes, choice, None, None)
     length, (first, *later) = generation.generate(
         network, tokenizer, prompt, max_tokens, temperature, raw, _write
     )

@@ -292,8 +292,8 @@ class Attention:
         return [*reasons, "it is too long"] if too_long else reasons
 
 
-# The part that an array plays in an optimizer's step. "peak" is AMSGrad's `max_exp_avg_sq`.
-Role: TypeAlias = Literal["param", "grad", "momentum", "variance", "peak", "compensation"]
+# The part that an array plays in an optimizer's step. "max_variance" is AMSGrad's `max_exp_avg_sq`.
+Role: TypeAlias = Literal["param", "grad", "momentum", "variance", "max_variance", "compensation"]
 UpdateMode: TypeAlias = Literal["stochastic", "kahan", "nearest"]
 
 
@@ -326,8 +326,8 @@ class Rule(NamedTuple):
     @staticmethod
     def draw(role: Role) -> tuple[int, int]:
         """What is added to the key, and where in that random word the role's 16 bits are."""
-        salt = GOLDEN >> 32 << 32 if role in ("variance", "peak") else 0
-        return salt, 16 if role in ("momentum", "peak") else 0
+        salt = GOLDEN >> 32 << 32 if role in ("variance", "max_variance") else 0
+        return salt, 16 if role in ("momentum", "max_variance") else 0
 
 
 class Rates(NamedTuple):

@@ -279,7 +279,7 @@ class Adam(_Fused, torch.optim.Adam):
     def _names(self, group: _State) -> dict[Role, str]:
         roles: list[Role] = ["momentum", "variance"]
         if group["amsgrad"]:
-            roles.append("peak")
+            roles.append("max_variance")
         return {role: steps.argument_name(Rule("adam"), role) for role in roles}
 
 

@@ -61,8 +61,8 @@ class _Arrival(NamedTuple):
 
 
 class _Loader:
-    def __init__(self, weights: list[Weight], recipe: Schemes | None, choice: Choice) -> None:
-        self._recipe, self._choice = recipe, choice
+    def __init__(self, weights: list[Weight], schemes: Schemes | None, choice: Choice) -> None:
+        self._schemes, self._choice = schemes, choice
         self.faults: list[str] = []  # raised within transformers, they would become long reports
         self._joined: dict[str, tuple[str, ...]] = {}
         self._waiting: dict[tuple[str, ...], list[_Arrival]] = {}
@@ -77,30 +77,34 @@ class _Loader:
             groups.setdefault(sources.get(uses[0].name, uses[0].name), []).extend(uses)
         self._choice.warn_of_typos("from_pretrained", list(groups.values()))
         reasons = {name: self._choice.reason_to_keep(uses) for name, uses in groups.items()}
-        if self._recipe and all(reasons.values()):
+        if self._schemes and all(reasons.values()):
             raise nothing_to_do("from_pretrained", list(reasons.values()))
         chosen = (uses for name, uses in groups.items() if not reasons[name])
-        if self._recipe:
-            for names in self._recipe.joined(chosen):
+        if self._schemes:
+            for names in self._schemes.joined(chosen):
                 self._joined |= dict.fromkeys(names, tuple(names))
         conversions: dict[str, Callable[[Tensor], Tensor]] = {}
         for name, uses in groups.items():
-            recipe = None if reasons[name] else self._recipe
+            schemes = None if reasons[name] else self._schemes
             for use in uses:
-                conversions[use.name] = partial(self._convert, uses, use.weight.shape, recipe)
+                conversions[use.name] = partial(self._convert, uses, use.weight.shape, schemes)
         return conversions
 
     def _convert(
-        self, uses: list[Use], shape: torch.Size, recipe: Schemes | None, x: Tensor
+        self, uses: list[Use], shape: torch.Size, schemes: Schemes | None, x: Tensor
     ) -> Tensor:
         if x.shape != shape:
             self.faults.append(
                 f"{uses[0].name} has shape {tuple(x.shape)}, but the model needs {tuple(shape)}."
             )
             return torch.empty(shape, dtype=x.dtype)
-        if recipe and not recipe.already(x, uses):
+        if schemes and not schemes.already(x, uses):
             is_joined = uses[0].name in self._joined
-            x = self._with_others(recipe, x, uses) if is_joined else recipe.apply(x, uses, None)[0]
+            x = (
+                self._with_others(schemes, x, uses)
+                if is_joined
+                else schemes.apply(x, uses, None)[0]
+            )
         elif isinstance(x, PackedWeight):
             can_pack = not any(use.obstacle() for use in uses)
             turned = oriented(x, uses[0].is_flipped) if can_pack else None
@@ -112,22 +116,22 @@ class _Loader:
         self.forget()
         return x
 
-    def _with_others(self, recipe: Schemes, x: Tensor, uses: list[Use]) -> PackedWeight:
+    def _with_others(self, schemes: Schemes, x: Tensor, uses: list[Use]) -> PackedWeight:
         """A placeholder, which is filled once all the weights that share its scale have come."""
         names, is_flipped = self._joined[uses[0].name], uses[0].is_flipped
         shape = tuple((x.mT if is_flipped else x).shape)
-        packed = standing_for(blank(shape, recipe.scheme), is_flipped, x.dtype)
+        packed = standing_for(blank(shape, schemes.scheme), is_flipped, x.dtype)
         arrivals = self._waiting.setdefault(names, [])
         arrivals.append(_Arrival(x, uses, packed))
         if {arrival.uses[0].name for arrival in arrivals} == set(names):
-            self._fill(recipe, self._waiting.pop(names))
+            self._fill(schemes, self._waiting.pop(names))
         return packed
 
     @staticmethod
-    def _fill(recipe: Schemes, arrivals: list[_Arrival]) -> None:
-        scale = recipe.shared_scale(arrival.dense for arrival in arrivals)
+    def _fill(schemes: Schemes, arrivals: list[_Arrival]) -> None:
+        scale = schemes.shared_scale(arrival.dense for arrival in arrivals)
         for dense, uses, packed in arrivals:
-            overwrite(packed, recipe.apply(dense, uses, scale)[0])
+            overwrite(packed, schemes.apply(dense, uses, scale)[0])
 
     def forget(self) -> None:
         for weight in self._files:
@@ -136,8 +140,8 @@ class _Loader:
 
     def finish(self, model: nn.Module) -> None:
         """Install the packed weights, and copy the rest, so that nothing refers to the files."""
-        while self._recipe and self._waiting:  # a partner was in the scheme already
-            self._fill(self._recipe, self._waiting.popitem()[1])
+        while self._schemes and self._waiting:  # a partner was in the scheme already
+            self._fill(self._schemes, self._waiting.popitem()[1])
         for weight, uses in packed_uses(model):
             install_all(uses, weight)
         for x in (*(p for p in model.parameters() if p.ndim < 2), *model.buffers()):
@@ -149,20 +153,20 @@ class _Loader:
 def load(
     name: str | os.PathLike[str],
     found: files.Files,
-    recipe: Schemes | None,
+    schemes: Schemes | None,
     choice: Choice,
     dtype: torch.dtype | None,
     model_class: Any,
 ) -> Any:
     kind, config = settings.architecture(name, found.folder, model_class)
     checkpoint = Checkpoint(found)
-    if recipe is None and checkpoint.convention is None:
+    if schemes is None and checkpoint.convention is None:
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "fp8".')
     weights = weights_of(checkpoint)
     floats = ("bfloat16", "float16", "float32")
     wide = (w.kind for w in weights if w.kind in floats and len(w.shape) < 3)
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
-    loader = _Loader(weights, recipe, choice)
+    loader = _Loader(weights, schemes, choice)
     model, outcome = kind.from_pretrained(
         None,
         config=config,

@@ -46,8 +46,8 @@ def _descend(rule: Rule, x: dict[Role, Values], rates: Rates) -> dict[Role, Valu
         direction = g + rates.keep * m if rule.nesterov else m
     if rule.kind == "adam":
         v = new["variance"] = rates.keep2 * x["variance"] + rates.take2 * g * g
-        if "peak" in x:
-            v = new["peak"] = np.maximum(x["peak"], v)
+        if "max_variance" in x:
+            v = new["max_variance"] = np.maximum(x["max_variance"], v)
         direction = rates.unbias * direction / (rates.unbias2 * np.sqrt(v) + rates.eps)
     if rule.decay == "decoupled":
         direction = direction + rates.decay * p

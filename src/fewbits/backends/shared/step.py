@@ -67,8 +67,8 @@ def _adam(
     momentum = old["momentum"] * number("keep") + grad * number("take")
     variance = old["variance"] * number("keep2") + grad * number("take2") * grad
     new: dict[Role, V] = {"momentum": momentum, "variance": variance}
-    if "peak" in old:
-        new["peak"] = variance = larger(old["peak"], variance)
+    if "max_variance" in old:
+        new["max_variance"] = variance = larger(old["max_variance"], variance)
     size = variance.sqrt() * number("unbias2") + number("eps")
     return momentum * number("unbias") / size, new
 

@@ -202,17 +202,17 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
             raise TypeError(f"{name}: got no array or number, but a fused function needs one.")
         # The repr is part of the key, since 1 and 1.0 are equal but give different graphs.
         layout = tuple((key, () if _is_traced(x) else (x, repr(x))) for key, x in items)
-        recipe = Traceable(name, _called, (weakref.ref(held), layout), FusedValue)
+        traceable = Traceable(name, _called, (weakref.ref(held), layout), FusedValue)
         # A constant could refer to the function, and would then keep its own plan for ever.
-        return evaluate(recipe, traced, owner=held if len(traced) == len(items) else None)
+        return evaluate(traceable, traced, owner=held if len(traced) == len(items) else None)
 
     return fused
 
 
 def activation_graph(operation: str, function: Callable[..., Any], work: Format) -> Graph:
     """Trace a product's activation: an elementwise function of one value, from and to `work`."""
-    recipe = Traceable(operation, function, stand_in=FusedValue)
-    recorder, values, several = trace(recipe, [Spec(work, (), ())])
+    traceable = Traceable(operation, function, stand_in=FusedValue)
+    recorder, values, several = trace(traceable, [Spec(work, (), ())])
     if several or recorder.swept:
         raise ValueError(f"{operation}: the activation must be elementwise, and have one result.")
     return pruned(recorder.steps, [Output(values[0].held_in(work).number, work)])[0]

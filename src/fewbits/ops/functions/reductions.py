@@ -286,8 +286,8 @@ def _spread(name: str, doc: str, trace: Callable[..., Any], skip_nan: bool) -> _
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Array:
-        recipe = Traceable(name, _reduced, (_hashable(axis), skip_nan, trace, bool(keepdims)))
-        return evaluate(recipe, (x, ddof), out, dtype)
+        traceable = Traceable(name, _reduced, (_hashable(axis), skip_nan, trace, bool(keepdims)))
+        return evaluate(traceable, (x, ddof), out, dtype)
 
     return _published(function, name, f"{doc} It divides by the count less `ddof`.")
 

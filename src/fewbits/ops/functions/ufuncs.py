@@ -357,5 +357,7 @@ def nan_to_num(
     >>> nan_to_num(np.array([np.nan, -np.inf], np.float16)).tolist()
     [0.0, -65504.0]
     """
-    recipe = Traceable("nan_to_num", _nan_to_num, (posinf is not None, neginf is not None))
-    return evaluate(recipe, (x, nan, *(n for n in (posinf, neginf) if n is not None)), out, dtype)
+    traceable = Traceable("nan_to_num", _nan_to_num, (posinf is not None, neginf is not None))
+    return evaluate(
+        traceable, (x, nan, *(n for n in (posinf, neginf) if n is not None)), out, dtype
+    )

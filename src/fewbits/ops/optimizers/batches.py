@@ -40,14 +40,14 @@ class Update(NamedTuple):
 def argument_name(rule: Rule, role: Role) -> str:
     """The name that torch, and so the caller, has for the array in this role."""
     momentum = "exp_avg" if rule.kind == "adam" else "momentum_buffer"
-    names = {"momentum": momentum, "variance": "exp_avg_sq", "peak": "max_exp_avg_sq"}
+    names = {"momentum": momentum, "variance": "exp_avg_sq", "max_variance": "max_exp_avg_sq"}
     return names.get(role, role)
 
 
 def _allowed(rule: Rule, role: Role, param: Format) -> list[Format]:
     if rule.kind == "caffe2" or role in ("param", "grad"):
         return [param]
-    underflows = param == FLOAT16 and role in ("variance", "peak", "compensation")
+    underflows = param == FLOAT16 and role in ("variance", "max_variance", "compensation")
     return [BFLOAT16, FLOAT32] if underflows else list(dict.fromkeys([BFLOAT16, FLOAT32, param]))
 
 

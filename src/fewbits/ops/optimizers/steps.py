@@ -260,7 +260,7 @@ def adamw_step(
     given: dict[Role, Any] = {"param": param, "grad": grad}
     given |= {"momentum": exp_avg, "variance": exp_avg_sq}
     if max_exp_avg_sq is not None:
-        given["peak"] = max_exp_avg_sq
+        given["max_variance"] = max_exp_avg_sq
     if compensation is not None:
         given["compensation"] = compensation
     _run("adamw_step", rule, rates, step_key("adamw_step", seed, step), given)

@@ -73,16 +73,16 @@ def as_results(recorder: Recorder, returned: Any) -> tuple[list[Traced], bool]:
 
 
 def trace(
-    recipe: Traceable, parameters: Sequence[Spec | Kind]
+    traceable: Traceable, parameters: Sequence[Spec | Kind]
 ) -> tuple[Recorder, list[Traced], bool]:
-    recorder = Recorder(recipe.name, recipe.stand_in)
+    recorder = Recorder(traceable.name, traceable.stand_in)
     dtypes = [as_float(p.dtype) for p in parameters if isinstance(p, Spec)]
     recorder.keeps_doubles = not dtypes or FLOAT64 in dtypes
     stand_ins = [
         recorder.array(i, p) if isinstance(p, Spec) else recorder.scalar(i, p)
         for i, p in enumerate(parameters)
     ]
-    return recorder, *as_results(recorder, recipe.function(*stand_ins, *recipe.options))
+    return recorder, *as_results(recorder, traceable.function(*stand_ins, *traceable.options))
 
 
 def stored_types(values: Sequence[Traced], dtype: DType | None) -> list[DType | None]:
@@ -139,24 +139,24 @@ def _iteration_space(
     return shape, axes, closing
 
 
-def _result_place(recipe: Traceable, specs: Sequence[Spec]) -> tuple[Library, str]:
-    if recipe.place or not specs:
-        return recipe.place or ("numpy", "cpu")
+def _result_place(traceable: Traceable, specs: Sequence[Spec]) -> tuple[Library, str]:
+    if traceable.place or not specs:
+        return traceable.place or ("numpy", "cpu")
     first = min(specs, key=lambda spec: spec.library == "numpy")
-    return first.library, common_device(recipe.name, *specs)
+    return first.library, common_device(traceable.name, *specs)
 
 
 def describe(
     _: str,
-    recipe: Traceable,
+    traceable: Traceable,
     parameters: tuple[Spec | Kind, ...],
     dtype: DType | None,
     outs: tuple[Spec | None, ...],
 ) -> TracedCall:
-    name = recipe.name
+    name = traceable.name
     specs = {i: p for i, p in enumerate(parameters) if isinstance(p, Spec)}
-    home = _result_place(recipe, [*specs.values(), *filter(None, outs)])
-    recorder, values, several = trace(recipe, parameters)
+    home = _result_place(traceable, [*specs.values(), *filter(None, outs)])
+    recorder, values, several = trace(traceable, parameters)
     if outs and len(outs) != len(values):
         raise ValueError(
             f"{name}: out has {len(outs)} arrays, but there are {len(values)} results."
@@ -168,10 +168,10 @@ def describe(
         own = value.kind.dtype
         own = FLOAT32 if value.kind.weak and own == FLOAT64 and not recorder.keeps_doubles else own
         stored = asked or (out.dtype if out else own)
-        seen = (math.prod(value.shape),) if recipe.flattens else value.shape
+        seen = (math.prod(value.shape),) if traceable.flattens else value.shape
         result = outputs.result_spec(name, stored, seen, *home, out, value.kind.dtype == BOOL)
         results.append(result)
-        views.append(_padded(_view(result, value, recipe.flattens), len(shape)))
+        views.append(_padded(_view(result, value, traceable.flattens), len(shape)))
         described.append(Output(value.number, stored, closes))
     steps, numbers = captured.as_scalars(recorder, len(parameters))
     graph, used, scalars = pruned(steps, described)

@@ -1,7 +1,7 @@
 """The thread pool's scheduler, as generated code that never takes the GIL.
 
-A job is a number of tasks, each a call of `task(arguments, parameters, index, scratch)`. The caller and
-its helpers claim indices from one counter, so a helper that is slow to wake costs nothing: the
+A job is a number of tasks, each a call of `task(arguments, parameters, index, scratch)`. The caller
+and its helpers claim indices from one counter, so a helper that is slow to wake costs nothing: the
 caller never waits for a worker that has not started. It does wait for all of an OpenMP team, and
 for a worker that was preempted in a task, and reports such a stall.
 """
