@@ -64,8 +64,8 @@ def generate(
     weights = terminal.size(generation.weight_bytes(network))
     size = memory("VmRSS")
     resident = f", and {terminal.size(size)} resident in all" if size else ""
-    schemes = " and ".join(generation.schemes(network))
-    in_schemes = f" in {schemes}" if schemes else ""
+    names = " and ".join(generation.schemes(network))
+    in_schemes = f" in {names}" if names else ""
     typer.echo(f"{weights} of weights{in_schemes}{resident}.", err=True)
     if dense := generation.left_dense(network, choice):
         others = f" and {len(dense) - 1} more" if len(dense) > 1 else ""
