@@ -29,9 +29,11 @@ MATRIX = {
     "gfx1201": (r"v_wmma\w*f16", r"v_wmma\w*fp8_fp8"),
 }
 THOROUGH = ("sm_75", "sm_90", "gfx942")
-# A kernel takes about a second, so `make test` has one target of each family.
+# A kernel takes about a second, so `make test` has one target of each family, and leaves the
+# oldest of them to the oldest Triton.
+UNLESS_OLDEST = [] if triton.__version__.startswith("3.6.") else [pytest.mark.slow]
 CASES = [
-    pytest.param("sm_75", False, marks=pytest.mark.every_triton),
+    pytest.param("sm_75", False, marks=[pytest.mark.every_triton, *UNLESS_OLDEST]),
     pytest.param("sm_90", True),
     pytest.param("gfx942", False),
     *(pytest.param(t, True, marks=[pytest.mark.slow, pytest.mark.every_triton]) for t in THOROUGH),
