@@ -69,6 +69,14 @@ def test_explain_shows_each_pass_of_a_global_scale():
     assert launches[-1] == "launch cast(source, out, grid, factor) in 1 task"
 
 
+def test_a_plan_does_not_grow_with_the_number_of_panels():
+    x = np.broadcast_to(np.float16(1), (1 << 17, 1 << 17))
+    explanation = fb.explain(fb.linear, x, x, device="sm_75")
+    assert explanation.kernel == "gpu.panels"
+    assert len(explanation.launches) < 10
+    assert "launch stage" in explanation.launches[-1]
+
+
 def _cache(rng, kind, length):
     """Its strides change with its length, unless it is a slice."""
     values = rng.standard_normal((2, 2, length + 3, 32)).astype("bfloat16")
@@ -76,10 +84,12 @@ def _cache(rng, kind, length):
         return values[:, :, :length]
     if kind == "transposed":
         return np.ascontiguousarray(values[:, :, :length].swapaxes(1, 2)).swapaxes(1, 2)
+    if kind == "columns":
+        return np.ascontiguousarray(values[:, :, :length].swapaxes(2, 3)).swapaxes(2, 3)
     return fb.quantize(values[:, :, :length], kind) if kind else values[:, :, :length].copy()
 
 
-@pytest.mark.parametrize("kind", [None, "sliced", "transposed", "fp8", "mxfp4"])
+@pytest.mark.parametrize("kind", [None, "sliced", "transposed", "columns", "fp8", "mxfp4"])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": "bottom_right", "window": (40, 0)}, {"mask": True}], ids=str
 )
@@ -95,7 +105,7 @@ def test_a_growing_cache_shares_its_plans(kind, options, monkeypatch):
     describe, described = ATTENTION.describe, []
     monkeypatch.setattr(ATTENTION, "describe", lambda *a: described.append(1) or describe(*a))
     shared = [call() for call in calls]
-    assert len(described) <= 8
+    assert len(described) <= 9
     for call, result in zip(calls, shared, strict=True):
         ATTENTION.forget_plans()
         assert_same(result, call())

@@ -169,8 +169,8 @@ def describe(
 def plan_key(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: Options) -> Hashable:
     """A key that stays equal while a KV cache grows, for as long as one plan can serve it.
 
-    It omits the strides. Of the number of keys it keeps what fixes the splits, and whether the
-    arrays agree on it.
+    A call with a known key skips `describe`, so the key must hold all that `describe` checks. Of
+    the number of keys that is whether the arrays agree on it, and what fixes the splits.
     """
     length = k.codes.shape[-2:-1]
     keys = math.prod(length)
@@ -178,7 +178,8 @@ def plan_key(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: Option
     def of_cache(x: Operand) -> Hashable:
         codes, scales = x.codes, x.scales and (x.scales.format, x.scales.block)
         shape = codes.shape[:-2], codes.shape[-2:-1] == length, codes.shape[-1:], len(codes.shape)
-        return codes.dtype, codes.library, codes.device, shape, codes.strides[-1:], scales, x.panels
+        is_dense = codes.strides[-1:] == (codes.dtype.itemsize,)
+        return codes.dtype, codes.library, codes.device, shape, is_dense, scales, x.panels
 
     masked = mask and (mask.dtype, mask.library, mask.device, mask.shape[:-1])
     mask_agrees = mask and mask.shape[-1:] in ((), (1,), length)

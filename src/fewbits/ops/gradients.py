@@ -14,7 +14,10 @@ def wanted(*inputs: Array) -> bool:
     torch = imported("torch")
     if torch is None or not torch.is_grad_enabled():
         return False
-    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+    for x in inputs:  # noqa: SIM110  (a generator would add a tenth to a small call)
+        if isinstance(x, torch.Tensor) and x.requires_grad:
+            return True
+    return False
 
 
 @cache

@@ -81,6 +81,22 @@ class InPython(Command):
         return f"in Python: {self.name}"
 
 
+@dataclass(frozen=True)
+class Loop(Command):
+    """Run the body once for each value, which it finds in a slot."""
+
+    slot: str
+    values: range
+    body: Commands
+
+    def load(self) -> Start:
+        body = Plan(self.body)
+        return lambda slots: sum(body.run(slots | {self.slot: value}) for value in self.values)
+
+    def __str__(self) -> str:
+        return f"for {self.slot} in {self.values}: {'; '.join(map(str, self.body))}"
+
+
 def bound(commands: Iterable[Command], **bindings: Binding) -> Commands:
     """The same commands, with their launches on other slots. So one kernel is part of another.
 

@@ -1,15 +1,16 @@
-"""A new kind of weight, or a new microkernel, is one record in a list."""
+"""A new decoder, instruction or microkernel is one record in a list."""
 
 import numpy as np
 import pytest
 from routines import routines_of
 
 import fewbits as fb
-from fewbits.backends.cpu.matmul import decoders, microkernels, strategy
+from fewbits.backends.cpu.matmul import decoders, instructions, kernels, microkernels, strategy
 from fewbits.backends.cpu.primitives import panel_width
 from fewbits.backends.shared.types import F32, I32
 from fewbits.formats.packing import Panels
 from fewbits.ops.control import OPERATIONS
+from fewbits.ops.matmul.products import LINEAR
 
 
 class SignedBytes(decoders.Decoder):
@@ -65,3 +66,21 @@ def test_records_from_elsewhere_are_picked_up(rng, rows):
     assert (packed[:] == weight).all()
     routines = routines_of(OPERATIONS[0].host(), lambda: fb.linear(x, packed))
     assert any("ashr <" in routine.text() for routine in routines if routine.name == "tile")
+
+
+class Subtracting(instructions.Instruction):
+    """Wrong on purpose, so that its use shows."""
+
+    def refuses(self, call, device):
+        return ["it takes one row"] if call.out.shape[0] > 1 else []
+
+    def accumulate(self, target, a, b, sums):
+        return super().accumulate(target, -a, b, sums)
+
+
+@pytest.mark.usefixtures("_listed")
+def test_an_instruction_runs_only_where_it_does_not_refuse(monkeypatch):
+    monkeypatch.setattr(LINEAR, "kernels", [*kernels.kernels_of(Subtracting()), *LINEAR.kernels])
+    x = np.ones((2, 64), np.float32)
+    assert fb.linear(x[:1], x).tolist() == [[-64, -64]]
+    assert fb.linear(x, x).tolist() == [[64, 64]] * 2

@@ -1,5 +1,6 @@
 """The compiler's cache and the thread pool."""
 
+import ctypes
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 from harness import run_python
 
 import fewbits as fb
-from fewbits.backends.cpu.jit import contention
+from fewbits.backends.cpu.jit import contention, openmp, pool
 from fewbits.plan import threads as cores
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -346,3 +347,20 @@ def test_a_team_that_is_kept_off_its_cores_is_left_and_stops_spinning():
     first_two = sorted(os.sched_getaffinity(0))[:2]
     script = f"\n        import os; os.sched_setaffinity(0, {first_two}){script}"
     assert run_python(script, {"OMP_WAIT_POLICY": "active"}) == "True False S"
+
+
+def test_a_caller_that_a_larger_team_leaves_without_work_reports_no_stall(monkeypatch):
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    def team_of_three(function, run, *_):
+        drain = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
+        with ThreadPoolExecutor(2) as helpers:  # which take both places before the caller comes
+            list(helpers.map(drain, [run, run]))
+        drain(run)
+
+    stalls, address = [], ctypes.cast(team_of_three, ctypes.c_void_p).value
+    monkeypatch.setattr(cores, "_chosen", 2)
+    monkeypatch.setattr(openmp, "fork_team", lambda _: address)
+    calm = SimpleNamespace(is_active=False, note_stall=lambda *a, **_: stalls.append(a))
+    monkeypatch.setattr(pool._pool(), "backoff", calm)
+    assert fb.cast(np.ones(1 << 23, np.float32), "e4m3fn").all()
+    assert not stalls

@@ -41,7 +41,7 @@ class Ufunc:
     ) -> None:
         self.__name__, self.__module__ = name, "fewbits"
         self._arity, self._widens = arity, widens
-        self._recipe = Traceable(name, trace)
+        self._traceable = Traceable(name, trace, (None,) if widens else ())
         meaning = meaning or f"NumPy's {name}"
         self.__doc__ = _DOC.format(name=name, parameters=", ".join("xyz"[:arity]), meaning=meaning)
 
@@ -51,8 +51,10 @@ class Ufunc:
                 f"{self.__name__}: got {len(arguments)} arguments, but takes {self._arity}. "
                 "Pass out= and dtype= by name."
             )
-        options = (asked_type(self.__name__, dtype, out),) if self._widens else ()
-        return evaluate(self._recipe._replace(options=options), arguments, out, dtype)
+        traceable = self._traceable
+        if self._widens and (asked := asked_type(self.__name__, dtype, out)):
+            traceable = traceable._replace(options=(asked,))
+        return evaluate(traceable, arguments, out, dtype)
 
     def __repr__(self) -> str:
         return f"<fewbits.{self.__name__}>"

@@ -88,7 +88,8 @@ def evaluate(
     in_place = bool(buffers) and any(
         x.overlaps(b) for x in given if isinstance(x, Buffer) for b in buffers if b
     )
-    signature = in_place, traceable, tuple(parameters), record, tuple(b and b.spec for b in buffers)
+    into = tuple([b and b.spec for b in buffers])
+    signature = in_place, traceable, tuple(parameters), record, into
     if owner is None:
         call, plan = EVALUATE.plan(*signature)
     else:
@@ -97,12 +98,12 @@ def evaluate(
     given += call.captured
     for position, limit in call.limits:
         require_fit(name, given[position], limit)
-    outs = tuple(b or allocate(spec) for b, spec in zip_longest(buffers, call.results))
-    inputs = tuple(given[i] for i in call.arrays)
-    if buffers:
+    outs = [b or allocate(spec) for b, spec in zip_longest(buffers, call.results)]
+    inputs = [given[i] for i in call.arrays]
+    if in_place:
         described = zip(inputs, call.inputs, strict=True)
-        inputs = tuple(_undisturbed(call, x, spec, outs) for x, spec in described)
-    values = (*inputs, *outs, *[given[i] for i in call.scalars])
+        inputs = [_undisturbed(call, x, spec, outs) for x, spec in described]
+    values = inputs + outs + [given[i] for i in call.scalars]
     if plan.run(dict(zip(call.slots, values, strict=True))):
         outputs.warn_lost_nan(name, call.graph.lacking_nan)
     pairs = zip_longest(targets, outs)

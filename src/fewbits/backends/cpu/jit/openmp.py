@@ -58,8 +58,8 @@ def stop_spinning(seconds: float) -> None:
         return
     team = runtime.omp_get_max_threads()
     # libgomp counts only one of the two leaders.
-    size = min((os.cpu_count() or 1) - team + 2, _MOST_SLEEPERS)
-    if size <= 1:
+    size = (os.cpu_count() or 1) - team + 2
+    if not 1 < size <= _MOST_SLEEPERS:  # a smaller team would have no effect
         return
     parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 2)
 

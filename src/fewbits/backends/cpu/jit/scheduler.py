@@ -194,8 +194,10 @@ def launch(f: Function, target: Target) -> None:
     for i, word in enumerate((address, job, arguments, scratch, threads, caller, f.value(-1, I64))):
         (run + 8 * i).store(word)
     (run + _NEXT_TASK).store(start)
-    for word_at in (_NEXT_THREAD, _FLAGS, _WORKED, _Run.offset_of("deadline")):
+    for word_at in (_NEXT_THREAD, _FLAGS, _Run.offset_of("deadline")):
         (run + word_at).store(f.value(0, I64))
+    # In a team that is larger than the job, the caller may get no part. Its wait is no stall.
+    (run + _WORKED).store(f.value(1 << 62, I64))
     with f.when(JobHeader(job).may_pause.ne(0) & system.time.to(I64).ne(0)):
         (run + _Run.offset_of("deadline")).store(system.time.call(0) + 1)
     busy, alone = system.mailboxes, f.variable(1)

@@ -1,6 +1,6 @@
 """How a microkernel turns a weight's stored codes into operands, in registers.
 
-A new kind of weight is one more subclass of `Decoder`, listed in `DECODERS`.
+A new way to decode is one more subclass of `Decoder`, listed in `DECODERS`.
 """
 
 from __future__ import annotations

@@ -28,6 +28,10 @@ class Instruction:
     def refuses(self, call: Matmul, device: Device) -> list[str]:
         return call.objections()
 
+    def summing_in(self, accumulator: Format) -> Instruction:
+        """A product that needs float64 takes the same kernel, with the wider multiply-add."""
+        return _FLOAT64_FMA if accumulator == FLOAT64 else self
+
     def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
         return primitives.multiply_add(target, a, b, sums)
 
@@ -96,10 +100,5 @@ class _Bfloat16Widening(_Bfloat16Dot):
         return reasons
 
 
-FLOAT32_FMA = Instruction()
-INSTRUCTIONS = [_Bfloat16Widening(), _Bfloat16Dot(), FLOAT32_FMA, _Float64()]  # the best first
-
-
-def instruction_for(target: Target, accumulator: Format) -> Instruction:
-    usable = (x for x in INSTRUCTIONS if any(tier.needs <= target.features for tier in x.tiers))
-    return next(x for x in usable if x.accumulator == accumulator)
+FLOAT32_FMA, _FLOAT64_FMA = Instruction(), _Float64()
+INSTRUCTIONS = [_Bfloat16Widening(), _Bfloat16Dot(), FLOAT32_FMA]  # the best first

@@ -12,6 +12,7 @@ from fewbits.backends.cpu.jit.pool import threads_for
 from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.matmul import driver
 from fewbits.backends.cpu.matmul.epilogue import epilogue
+from fewbits.backends.cpu.matmul.instructions import Instruction
 from fewbits.backends.cpu.matmul.loops import Pitches
 from fewbits.backends.cpu.matmul.stages import ROW_STEP
 from fewbits.backends.cpu.matmul.strategy import Strategy, choose
@@ -27,8 +28,8 @@ _NO_GRID = grid_of((0, 0), (WHOLE, WHOLE))
 _SLACK = 512  # bytes after each region of scratch, for vectors that run past its end
 
 
-def launch_of(call: Matmul, target: Target, arguments: Block) -> CpuLaunch:
-    strategy, mr, nr, candidates = choose(call, target)
+def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) -> CpuLaunch:
+    strategy, mr, nr, candidates = choose(dot, call, target)
     (*batch, m, n), k, a, b = call.out.shape, call.a.codes.shape[-1], call.a, call.b
     per_weight = 0.03 * strategy.kernel.decoder.bits / 8 + 5 * m / target.vector_bits
     nanoseconds = math.prod(batch) * (n * k * per_weight + 0.1 * m * (n + k) + 150)

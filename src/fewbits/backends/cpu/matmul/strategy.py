@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.matmul import stages
-from fewbits.backends.cpu.matmul.instructions import instruction_for
+from fewbits.backends.cpu.matmul.instructions import Instruction
 from fewbits.backends.cpu.matmul.microkernels import MICROKERNELS, Microkernel
 from fewbits.backends.cpu.matmul.scaling import SEGMENT, OperandForm, Scaling, form_of, scaling_of
-from fewbits.formats.dtypes import Format
 from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Matmul
 
@@ -87,15 +86,17 @@ class Strategy:
 
 
 @lru_cache(1024)
-def candidates(target: Target, sums: Format, a: OperandForm, b: OperandForm) -> list[Strategy]:
-    kernels = (kind(target, instruction_for(target, sums), b) for kind in MICROKERNELS)
+def candidates(target: Target, dot: Instruction, a: OperandForm, b: OperandForm) -> list[Strategy]:
+    kernels = (kind(target, dot, b) for kind in MICROKERNELS)
     return [Strategy(kernel, a) for kernel in kernels if kernel.accepts()]
 
 
-def choose(call: Matmul, target: Target) -> tuple[Strategy, int, int, list[Strategy]]:
+def choose(
+    dot: Instruction, call: Matmul, target: Target
+) -> tuple[Strategy, int, int, list[Strategy]]:
     """The best strategy for an oriented call, its mr and nr, and all that any size may get."""
     (m, n), k = call.out.shape[-2:], call.a.codes.shape[-1]
-    found = candidates(target, call.accumulator, form_of(call.a), form_of(call.b))
+    found = candidates(target, dot.summing_in(call.accumulator), form_of(call.a), form_of(call.b))
     best = next(strategy for strategy in found if strategy.kernel.suits(m, n, k))
     # Reading the weight costs about as much as two rows, and every tile pays it.
     mr, nr = min(best.tiles, key=lambda tile: -(-m // tile[0]) * (tile[0] + 2))

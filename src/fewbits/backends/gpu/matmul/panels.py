@@ -26,7 +26,7 @@ from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, holds
 from fewbits.formats.packing import round_up
 from fewbits.plan.blocks import Slots
-from fewbits.plan.launches import Allocate, Commands, InPython, bound
+from fewbits.plan.launches import Allocate, Commands, InPython, Loop
 
 _PANEL_VALUES = 1 << 23
 _PANEL_ROWS = 2048
@@ -172,10 +172,7 @@ def prepare(product: Product, gpu: Gpu) -> Commands:
     def multiply(slots: Slots) -> None:
         home.site.half_product(*(slots[n].owner for n in (f"{a}_panel", f"{b}_panel", "sums")))
 
-    commands: Commands = [Allocate(name, spec) for name, spec in scratch.items()]
     each_pair = [*stage_left, InPython("the vendor's GEMM", multiply), *finish]
-    for column in right.starts:
-        commands += bound(stage_right, **{f"{b}_first": column})
-        for row in left.starts:
-            commands += bound(each_pair, **{f"{a}_first": row, f"{b}_first": column})
-    return commands
+    each_right = [*stage_right, Loop(f"{a}_first", left.starts, each_pair)]
+    room = [Allocate(name, spec) for name, spec in scratch.items()]
+    return [*room, Loop(f"{b}_first", right.starts, each_right)]
