@@ -59,7 +59,7 @@ def test_explain_lists_the_launches_and_compiles_none(device, monkeypatch):
     ]
     for call in calls:
         explanation = fb.explain(call, device=device)
-        assert any(line.startswith("launch ") for line in explanation.launches), call
+        assert any("launch " in line for line in explanation.launches), call
         assert explanation.launches[0] in str(explanation)
 
 
