@@ -347,7 +347,7 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class OptimizerStep:
-    """Slots: the `Rates`, key, and each parameter's arrays: param0, grad0, ..., param1, ...
+    """Slots: the `Rates`, key, and arrays, which lists the buffers of each parameter in turn.
 
     A parameter's stream is what it adds to the key, and to its elements' row-major indices, which
     count modulo 2^32.
@@ -357,14 +357,7 @@ class OptimizerStep:
     rule: Rule
     arrays: tuple[tuple[Spec, ...], ...]
     streams: tuple[tuple[int, int], ...]
-
-    @cached_property
-    def array_slots(self) -> list[str]:
-        return [f"{role}{i}" for i in range(len(self.arrays)) for role, _ in self.rule.formats]
-
-    @property
-    def writes(self) -> list[str]:
-        return self.array_slots
+    writes: ClassVar = ("arrays",)
 
     @property
     def home(self) -> Spec:

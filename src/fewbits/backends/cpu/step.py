@@ -20,9 +20,9 @@ from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
 from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import BFLOAT16
-from fewbits.plan.blocks import Address, Block, Scalar
+from fewbits.plan.blocks import Block, Scalar, Slots
 from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
-from fewbits.plan.launches import Commands
+from fewbits.plan.launches import Commands, InPython
 from fewbits.plan.walk import step_walk
 
 _PREFETCH_AHEAD = 1024  # bytes, measured on Zen 5
@@ -137,9 +137,15 @@ def _prepare(call: OptimizerStep, target: Target) -> Commands:
         tasks, offset = tasks + count, offset + len(shape)
     parameters = (b"".join([struct.pack("=q", len(entries)), *entries, *shapes]),)
     rates = (Scalar(name, "d") for name in Rates._fields)
-    arguments: Block = (*rates, Scalar("key", "Q"), *map(Address, call.array_slots))
+    table = struct.Struct(f"={len(entries) * len(call.rule.formats)}Q")
+
+    def list_addresses(slots: Slots) -> None:  # quicker than a slot for each of a thousand arrays
+        slots["addresses"] = table.pack(*[buffer.address for buffer in slots["arrays"]])
+
+    arguments: Block = (*rates, Scalar("key", "Q"), Scalar("addresses", f"{table.size}s"))
     whole = launch(step(target, call.rule), tasks, arguments, parameters, 0.3 * call.work)
-    return [replace(whole, may_pause=False)]  # half a step could be neither finished nor undone
+    # Half a step could be neither finished nor undone, so it may not pause.
+    return [InPython("list the addresses", list_addresses), replace(whole, may_pause=False)]
 
 
 KERNELS = tiers.kernels(_prepare)

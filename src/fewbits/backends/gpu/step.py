@@ -138,12 +138,17 @@ def _prepare(call: OptimizerStep, gpu: Gpu) -> Commands:
             commands += bound([one(call.arrays[i])], salt=salt, first=first, **own)
         return commands
 
+    names = [f"{role}{i}" for i in range(len(call.arrays)) for role, _ in call.rule.formats]
+
+    def name_arrays(slots: Slots) -> None:
+        slots.update(zip(names, slots["arrays"], strict=True))
+
     members = _sharing(call)
     shared = _together(call, members, gpu) if members else []
     if members and call.rule.is_capturable:
         shared = [_UnlessCaptured(shared, apart(members), call.home)]
     filled = {i for i, specs in enumerate(call.arrays) if specs[0].size}
-    return shared + apart(sorted(filled - set(members)))
+    return [InPython("name the arrays", name_arrays), *shared, *apart(sorted(filled - {*members}))]
 
 
 def _summarize(call: OptimizerStep, gpu: Gpu) -> str:

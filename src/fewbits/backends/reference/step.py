@@ -62,7 +62,7 @@ def _descend(rule: Rule, x: dict[Role, Values], rates: Rates) -> dict[Role, Valu
 
 def step(call: OptimizerStep, slots: Slots) -> None:
     rule, formats = call.rule, dict(call.rule.formats)
-    buffers = (slots[name] for name in call.array_slots)
+    buffers = iter(slots["arrays"])
     rates, key = Rates(*(slots[name] for name in Rates._fields)), slots["key"]
     work, advance = rule.work.name, _caffe2 if rule.kind == "caffe2" else _descend
     for specs, (salt, first) in zip(call.arrays, call.streams, strict=True):

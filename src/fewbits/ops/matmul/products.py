@@ -28,6 +28,7 @@ from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import activation_graph
 from fewbits.ops.matmul import backward
 from fewbits.ops.matmul.pack import Packed, as_operand
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Operation
 from fewbits.plan.graph import Graph
@@ -250,7 +251,11 @@ def _product(
         a, b = _detached(a, given), _detached(b, given)
         addend = addend and outputs.detached(addend, given)
         alpha = _detached_number(alpha, given)
-    slots = {**a.slots("a"), **b.slots("b"), "bias": addend, "out": result, "scale": alpha}
+    # Each operand's `slots`, written out, because a small product takes only microseconds.
+    slots: Slots = {"a": a.codes, "a_grid": a.grid, "b": b.codes, "b_grid": b.grid}
+    slots["a_factor"], slots["a_divisor"] = a.globals
+    slots["b_factor"], slots["b_divisor"] = b.globals
+    slots["bias"], slots["out"], slots["scale"] = addend, result, alpha
     if plan.run(slots):
         outputs.warn_lost_nan(name, call.result.dtype)
     return outputs.delivered(out) if given else buffers.publish(result)

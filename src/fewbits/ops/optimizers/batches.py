@@ -158,9 +158,8 @@ def run(name: str, updates: Sequence[Update]) -> None:
                 common_device(name, call.home, as_buffer(name, rates.lr.owner).spec)
             if key is None and call.rule.update != "nearest":
                 key = noise_key(name, None, True, call.home)
-            arrays = map(buffers.__getitem__, positions)
-            slots: Slots = dict(zip(call.array_slots, arrays, strict=True))
-            slots.update(rates._asdict(), key=key or 0)
+            arrays = list(map(buffers.__getitem__, positions))
+            slots: Slots = rates._asdict() | {"key": key or 0, "arrays": arrays}
             planned.append((STEP.plan(call)[1], slots))
     if everything:
         _require_apart(name, updates, everything)
