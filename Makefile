@@ -52,7 +52,7 @@ test-install:
 	tests/install.sh $(PYTHONS)
 
 fuzz: $(VENV)/.with-test
-	PYTHONPATH=tests/support/gpu $(BIN)/python tests/support/fuzz.py $(SEEDS)
+	PYTHONPATH=tests:tests/support/gpu $(BIN)/python tests/support/fuzz.py $(SEEDS)
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
