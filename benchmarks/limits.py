@@ -18,7 +18,7 @@ _STEPS = 1 << 18
 
 
 def _target(candidates=tiers.TIERS):
-    return next(tier for tier in candidates if not tier.refuses("cpu", host())).target(host())
+    return next(tier for tier in candidates if not tier.refuses(host())).target(host())
 
 
 @routine

@@ -12,6 +12,7 @@ from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints.load import Checkpoint, load
 from fewbits.checkpoints.save import save
 from fewbits.errors import NoKernelError, PerformanceWarning
+from fewbits.formats.codebooks import Codebook
 from fewbits.formats.dtypes import Format
 from fewbits.formats.layout import Layout
 from fewbits.formats.schemes import Scheme
@@ -49,7 +50,8 @@ from fewbits.ops.functions.ufuncs import (
 
 __version__ = "0.1.0"
 __all__ = [  # noqa: RUF022
-    "Checkpoint", "Explanation", "Format", "NoKernelError", "Packed", "PerformanceWarning",
+    "Checkpoint", "Codebook", "Explanation", "Format", "NoKernelError", "Packed",
+    "PerformanceWarning",
     "Quantized", "Scheme", "arange", "cast", "dequantize", "explain", "full", "fuse",
     "get_num_threads", "linear", "load", "matmul", "ones", "pack", "quantize", "round_to", "save",
     "set_num_threads", "to_numpy", "to_torch", "use", "zeros",

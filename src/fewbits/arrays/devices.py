@@ -122,13 +122,14 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 DEVICES = {
     device.name: device
     for device in (
-        Device("zen4", _X86, "znver4", AVX512 | {"avx512vbmi", "avx512bf16", AMD}),
+        Device("zen4", _X86, "znver4", AVX512 | {"avx512vbmi", "avx512bf16", "avx512vnni", AMD}),
         Device("zen3", _X86, "znver3", AVX2 | {AMD}),
         Device("avx512", _X86, "skylake-avx512", AVX512),
+        Device("alderlake", _X86, "alderlake", AVX2 | {"avxvnni"}),
         Device("avx2", _X86, "haswell", AVX2),
         Device("generic", _X86, "x86-64", frozenset()),
         Device("neon", _ARM, "generic", NEON),
-        Device("graviton3", _ARM, "neoverse-v1", NEON | {"bf16"}),
+        Device("graviton3", _ARM, "neoverse-v1", NEON | {"bf16", "dotprod", "i8mm"}),
     )
 }
 KNOWN_FEATURES = frozenset().union(*(device.features for device in DEVICES.values()))

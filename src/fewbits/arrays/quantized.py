@@ -2,61 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from fewbits.arrays import buffers, gpu_libraries, slicing, transfers
-from fewbits.arrays.buffers import (
-    Array,
-    Buffer,
-    Number,
-    Resident,
-    Spec,
-    as_buffer,
-    as_numpy,
-    device_of,
-)
+from fewbits.arrays.adopting import adopt_codes, adopt_grid, checked_global, in_one_byte
+from fewbits.arrays.buffers import Array, Number, Resident, Spec, as_buffer, as_numpy, device_of
 from fewbits.arrays.libraries import Library, library_of
 from fewbits.arrays.operands import Operand, OperandData, Scales
 from fewbits.errors import require_version
-from fewbits.formats.dtypes import FLOAT32, UINT8, Format, numpy_dtype
-from fewbits.formats.float_mode import as_double
+from fewbits.formats.dtypes import FLOATS, numpy_dtype
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Bits
-from fewbits.formats.schemes import Scheme, block_shape, grid_shape, resolve_scheme
+from fewbits.formats.schemes import (
+    ROLES,
+    Role,
+    Scheme,
+    arguments_of,
+    grids_of,
+    resolve_scheme,
+    shares_bytes,
+    stored_grids,
+)
 
-_STATE_VERSION = 1
+# Version 2 added all that version 1 could not hold: integers, codebooks and further grids.
+_STATE_VERSION = 2
+
+Grids: TypeAlias = Mapping[Role, Array]  # an array for each of a scheme's `stored_grids`
 
 
 class Quantized:
     """Codes, and a grid of scales with one entry per block. The arrays are adopted, not copied.
 
-    A value is `code * (scale * global_scale / global_divisor)` in float32, an absent factor
-    being 1.
+    A value is computed in float32, as whichever of these the scheme calls for:
+
+        code * (scale * global_scale / global_divisor)       an absent factor being 1
+        (code - zero_point) * scale
+        code * scale + offset
+        code * (scale * super_scale) + offset * super_offset
 
     Indexing gives another `Quantized` with exactly the same values. Any NumPy index will do for the
-    leading axes, and slices give views. The last axis takes a slice that starts on a block. Rows
-    taken from taller blocks get a scale each, and so a scheme with blocks of one row.
+    leading axes, and slices give views. The last axis takes a slice that starts on a block, or on a
+    super-block if there are any. Rows taken from taller blocks get a scale each, and so a scheme
+    with blocks of one row.
 
     Args:
-        data: the codes, in the scheme's element dtype or as uint8. 4- and 6-bit codes are uint8,
-            packed along the last axis from the lowest bits, each row starting on a byte.
+        data: the codes, in the scheme's element dtype or as uint8. Codes of fewer than 8 bits are
+            uint8, packed along the last axis from the lowest bits, each row starting on a byte.
+            Signed integers are two's complement.
         scale: the grid, with the rank of `data`. Edge blocks may be short. A number will do for a
             single scale, and a last axis of length 1 may be left off. 8-bit scales may be uint8
             codes. Other dtypes are converted: to a narrow format, only if that is exact.
         scheme: a name such as "fp8", or a `Scheme`.
         shape: the logical shape. By default, as many codes as `data` holds.
-        global_scale, global_divisor: one number each. A float32 array on a GPU stays there.
+        global_scale, global_divisor: one number each, for a scheme that has no other grid than
+            `scale`. A float32 array on a GPU stays there.
+        zero_point, offset, super_scale, super_offset: those further grids that the scheme has,
+            given as `scale` is. An integer takes a byte. But where scale and offset both have 4
+            bits, as in q2_k, they are copied into one.
 
     >>> codes = np.array([[0x21, 0xF7]], np.uint8)  # 0.5, 1, 6, -6 in e2m1
     >>> q = Quantized(codes, [[4.0]], "mxfp4")
     >>> q.shape, fb.dequantize(q[0, :3]).tolist()
     ((1, 4), [2.0, 4.0, 24.0])
+    >>> fb.dequantize(Quantized(codes, [[0.5]], "uint4", zero_point=[[2]])).tolist()
+    [[-0.5, 0.0, 2.5, 6.5]]
     """
+
+    _data: Array
+    _grids: Grids
+    _scheme: Scheme
+    _shape: Shape
+    _globals: tuple[Number | None, Number | None]
 
     def __init__(
         self,
@@ -67,28 +88,36 @@ class Quantized:
         *,
         global_scale: Array | None = None,
         global_divisor: Array | None = None,
+        zero_point: Array | None = None,
+        offset: Array | None = None,
+        super_scale: Array | None = None,
+        super_offset: Array | None = None,
     ) -> None:
-        self._scheme = resolve_scheme("Quantized", scheme)
-        element = self._scheme.element
-        if str(getattr(data, "dtype", None)) == "torch.float4_e2m1fn_x2" and element.bits == 4:
-            data = data.view(Spec(UINT8, (), (), "torch").native_dtype)
-        codes = as_buffer("Quantized", data)
-        if codes.spec.dtype != UINT8 and (codes.spec.dtype != element or element.bits < 8):
-            needed = f"{element} or uint8 codes" if element.bits == 8 else "codes packed in uint8"
-            raise TypeError(
-                f"Quantized: data is {codes.spec.dtype}, but {self._scheme} needs {needed}. "
-                "To quantize values, call quantize()."
-            )
-        self._shape = _logical_shape(shape, codes.spec.shape, element)
-        self._data = data if codes.spec.library != "numpy" else codes.owner
-        if element.bits == 8:
-            self._data = _viewed_as(self._data, codes.spec, element, codes.spec.library)
-        like = replace(codes.spec, shape=self._shape)
-        self._scale = adopt_grid("Quantized", scale, self._scheme, like)
-        self._globals = (
-            checked_global("Quantized", "global_scale", global_scale, like),
-            checked_global("Quantized", "global_divisor", global_divisor, like),
+        record = resolve_scheme("Quantized", scheme)
+        given = dict(
+            zip(ROLES, (scale, zero_point, offset, super_scale, super_offset), strict=True)
         )
+        for role in ROLES[1:]:
+            if (is_absent := given[role] is None) == (role in grids_of(record)):
+                problem = f"needs {role}=" if is_absent else f"has no {role}. Leave it out"
+                raise TypeError(f"Quantized: {record} {problem}.")
+        grids = {role: given[role] for role in grids_of(record)}
+        self._adopt(data, grids, record, shape, global_scale, global_divisor)
+
+    def _adopt(
+        self, data: Array, grids: Grids, scheme: Scheme, shape: Shape | None, *globals: Array | None
+    ) -> None:
+        self._data, like = adopt_codes(data, scheme, shape)
+        roles = (role for role in ROLES if role in grids)
+        own = {role: adopt_grid("Quantized", role, grids[role], scheme, like) for role in roles}
+        if shares_bytes(scheme) and "offset" in own:
+            own["scale"] = in_one_byte(own["scale"], own.pop("offset"), scheme)
+        factor = checked_global("Quantized", "global_scale", globals[0], like)
+        divisor = checked_global("Quantized", "global_divisor", globals[1], like)
+        if len(own) > 1 and (factor, divisor) != (None, None):
+            raise TypeError(f"Quantized: {scheme} has no global factors. Leave them out.")
+        self._grids, self._scheme, self._shape = own, scheme, like.shape
+        self._globals = factor, divisor
 
     @property
     def data(self) -> Array:
@@ -98,7 +127,29 @@ class Quantized:
     @property
     def scale(self) -> Array:
         """The grid of scales, with the array's rank: uint8 if the library lacks their dtype."""
-        return self._scale
+        grid = self._grids["scale"]
+        return grid & 15 if shares_bytes(self._scheme) else grid
+
+    @property
+    def zero_point(self) -> Array | None:
+        """Each block's uint8 code for zero, or None if the scheme has no zero point."""
+        return self._grids.get("zero_point")
+
+    @property
+    def offset(self) -> Array | None:
+        """What is added to each block, or None if the scheme has no offset."""
+        grids = self._grids
+        return grids["scale"] >> 4 if shares_bytes(self._scheme) else grids.get("offset")
+
+    @property
+    def super_scale(self) -> Array | None:
+        """What multiplies the integer scales of each super-block, or None if there are none."""
+        return self._grids.get("super_scale")
+
+    @property
+    def super_offset(self) -> Array | None:
+        """What multiplies the integer offsets of each super-block, or None if there are none."""
+        return self._grids.get("super_offset")
 
     @property
     def scheme(self) -> Scheme:
@@ -120,8 +171,7 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         """The size of the codes and all the scales."""
-        parts = (self._data, self._scale, self.global_scale, self.global_divisor)
-        return sum(int(part.nbytes) for part in parts if part is not None)
+        return sum(int(part.nbytes) for part in parts_of(self))
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self._shape}, scheme={self._scheme.name!r})"
@@ -150,13 +200,17 @@ class Quantized:
         )
         spec = as_buffer("Quantized", self._data).spec
         view = buffers.as_integers if spec.on_gpu else partial(as_numpy, "Quantized")
-        data, scale = view(self._data), view(self._scale)
-        part = slicing.take(slicing.QuantizedParts(data, scale, self.scheme, self.shape), key)
-        if spec.on_gpu:
-            data, scale = part.data.view(self._data.dtype), part.scale.view(self._scale.dtype)
-        else:
-            data, scale = (transfers.place(x, spec.library, "cpu") for x in (part.data, part.scale))
-        return with_arrays(self, data, scale, part.scheme, part.shape)
+        grids = {role: view(grid) for role, grid in self._grids.items()}
+        whole = slicing.QuantizedParts(view(self._data), grids, self._scheme, self._shape)
+        part = slicing.take(whole, key)
+
+        def back(x: Array, original: Array) -> Array:
+            return (
+                x.view(original.dtype) if spec.on_gpu else transfers.place(x, spec.library, "cpu")
+            )
+
+        grids = {role: back(grid, self._grids[role]) for role, grid in part.grids.items()}
+        return with_arrays(self, back(part.data, self._data), grids, part.scheme, part.shape)
 
     def __iter__(self) -> Iterator[Quantized]:
         if len(self._shape) < 2:
@@ -164,26 +218,53 @@ class Quantized:
         return (self[i] for i in range(self._shape[0]))
 
     def __getstate__(self) -> dict[str, Any]:
-        data, scale = (transfers.fetch("pickle", part) for part in (self._data, self._scale))
+        grids = {role: transfers.fetch("pickle", grid) for role, grid in self._grids.items()}
+        scheme, is_old = arguments_of(self._scheme), self._scheme.element in FLOATS.values()
         return {
-            "version": _STATE_VERSION,
+            "version": 1 if is_old else _STATE_VERSION,
             **place_state(library_of(self._data), device_of(self._data)),
             "shape": self._shape,
-            "data": data.view(np.uint8),
-            "scale": scale.view(f"u{scale.itemsize}"),
-            "scheme": (self._scheme.element.name, self._scheme.block, self._scheme.scale.name),
+            "data": transfers.fetch("pickle", self._data).view(np.uint8),
+            **{role: grid.view(f"u{grid.itemsize}") for role, grid in grids.items()},
+            "scheme": tuple(scheme.values()) if is_old else scheme,
             "globals": [None if factor is None else float(factor) for factor in self._globals],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version("Quantized: this pickle", state["version"], _STATE_VERSION)
-        scheme = Scheme(*state["scheme"])
+        scheme = Scheme(*state["scheme"]) if state["version"] == 1 else Scheme(**state["scheme"])
         data = restored(state["data"], state)
-        scale = state["scale"].view(numpy_dtype(scheme.scale))
+        grids = {
+            role: state[role].view(numpy_dtype(x.dtype)) for role, x in stored_grids(scheme).items()
+        }
         if device_of(data) != "cpu":
-            scale = restored(scale, state)
-        factors = dict(zip(("global_scale", "global_divisor"), state["globals"], strict=True))
-        Quantized.__init__(self, data, scale, scheme, state["shape"], **factors)
+            grids = {role: restored(grid, state) for role, grid in grids.items()}
+        self._adopt(data, grids, scheme, state["shape"], *state["globals"])
+
+
+def grids_in(q: Quantized) -> Grids:
+    """The grids as they are stored."""
+    return q._grids
+
+
+def parts_of(q: Quantized) -> list[Array]:
+    """Every array and number that `q` holds."""
+    parts = (q.data, *q._grids.values(), q.global_scale, q.global_divisor)
+    return [part for part in parts if part is not None]
+
+
+def from_stored(
+    data: Array,
+    grids: Grids,
+    scheme: Scheme,
+    shape: Shape | None = None,
+    global_scale: Array | None = None,
+    global_divisor: Array | None = None,
+) -> Quantized:
+    """The constructor, for grids in the form in which they are stored."""
+    q = object.__new__(Quantized)
+    q._adopt(data, grids, scheme, shape, global_scale, global_divisor)
+    return q
 
 
 def place_state(library: Library, device: str) -> dict[str, str]:
@@ -202,10 +283,13 @@ def restored(array: Array, state: dict[str, Any]) -> Array:
 
 def moved(q: Quantized, library: Library, device: str) -> Quantized:
     """`q` in another library or device: a view from host to host, and otherwise a copy."""
-    on_host = (transfers.fetch("Quantized", part) for part in (q.data, q.scale))
-    data, scale = (transfers.place(part, library, device) for part in on_host)
-    factor, divisor = (None if number is None else float(number) for number in q._globals)
-    return Quantized(data, scale, q.scheme, q.shape, global_scale=factor, global_divisor=divisor)
+
+    def move(x: Array) -> Array:
+        return transfers.place(transfers.fetch("Quantized", x), library, device)
+
+    factors = (None if number is None else float(number) for number in q._globals)
+    grids = {role: move(grid) for role, grid in q._grids.items()}
+    return from_stored(move(q.data), grids, q.scheme, q.shape, *factors)
 
 
 def _public_scalar(number: Number | None) -> Array | None:
@@ -224,125 +308,67 @@ def global_factor(q: Quantized) -> float | None:
 
 
 def assembled(
-    data: Array, scale: Array, scheme: Scheme, shape: Shape, global_scale: Number | None
+    data: Array, grids: Grids, scheme: Scheme, shape: Shape, global_scale: Number | None
 ) -> Quantized:
     """A `Quantized` made of a kernel's results, skipping the constructor's slow checks."""
     q = object.__new__(Quantized)
-    q._data, q._scale, q._scheme, q._shape = data, scale, scheme, shape
+    q._data, q._grids, q._scheme, q._shape = data, grids, scheme, shape
     q._globals = global_scale, None
     return q
 
 
-def blank(shape: Shape, scheme: Scheme, global_scale: float | None = None) -> Quantized:
+def blank(shape: Shape, scheme: Scheme, *globals: Array | None) -> Quantized:
     """A placeholder `Quantized` that has the right dtypes and shapes, and takes no memory."""
     data = np.broadcast_to(np.uint8(0), Bits(scheme.element.bits).storage_shape(shape))
-    scale = np.broadcast_to(np.ones((), numpy_dtype(scheme.scale)), grid_shape(scheme, shape))
-    return Quantized(data, scale, scheme, shape, global_scale=global_scale)
+    grids = {
+        role: np.broadcast_to(np.ones((), numpy_dtype(grid.dtype)), grid.shape(shape))
+        for role, grid in stored_grids(scheme).items()
+    }
+    return from_stored(data, grids, scheme, shape, *globals)
 
 
 def with_arrays(
     q: Quantized,
     data: Array,
-    scale: Array,
+    grids: Grids,
     scheme: Scheme | None = None,
     shape: Shape | None = None,
 ) -> Quantized:
-    """A `Quantized` of other codes and scales, with the global factors of `q`."""
-    factors = {"global_scale": q.global_scale, "global_divisor": q.global_divisor}
-    return Quantized(data, scale, scheme or q.scheme, shape or q.shape, **factors)
+    """A `Quantized` of other codes and grids, with the global factors of `q`."""
+    factors = q.global_scale, q.global_divisor
+    return from_stored(data, grids, scheme or q.scheme, shape or q.shape, *factors)
 
 
-def _logical_shape(shape: Shape | None, stored: Shape, element: Format) -> Shape:
-    if shape is None:
-        shape = Bits(element.bits).logical_shape(stored)
-    shape = buffers.checked_shape("Quantized", shape)
-    if (needed := Bits(element.bits).storage_shape(shape)) != stored:
-        raise ValueError(
-            f"Quantized: shape is {shape}, which takes data of shape {needed} in {element}, "
-            f"but data has {stored}."
-        )
-    return shape
-
-
-def _viewed_as(array: Array, spec: Spec, fmt: Format, library: Library) -> Array:
-    """`array` viewed as `fmt`, or as uint8 if `library` has no dtype for that."""
-    dtype = buffers.storable(replace(spec, dtype=fmt, library=library)).dtype
-    return array if dtype == spec.dtype else array.view(replace(spec, dtype=dtype).native_dtype)
-
-
-def _converted(operation: str, name: str, buffer: Buffer, fmt: Format) -> Buffer:
-    if buffer.spec.dtype == fmt or (buffer.spec.dtype == UINT8 and fmt.bits == 8):
-        return buffer
-    buffer = transfers.download(buffer) if buffer.spec.on_gpu else buffer
-    if buffer.spec.dtype == UINT8 or buffer.spec.device != "cpu":
-        raise TypeError(f"{operation}: {name} is {buffer.spec.dtype}, but must be {fmt} values.")
-    with np.errstate(all="ignore"):
-        values = buffer.numpy().astype(np.float64)
-        result = values.astype(numpy_dtype(fmt))
-        inexact = fmt != FLOAT32 and (result.astype(np.float64) != values) & ~np.isnan(values)
-    if np.any(inexact):
-        raise ValueError(
-            f"{operation}: {name} holds {values[inexact][0]}, which is not a value of {fmt}. "
-            "Round it with cast first."
-        )
-    return as_buffer(operation, result)
-
-
-def checked_global(operation: str, name: str, value: Array | None, like: Spec) -> Number | None:
-    if value is None:
-        return None
-    buffer = as_buffer(operation, value)
-    if buffer.spec.size != 1:
-        raise ValueError(f"{operation}: {name} must be one number.")
-    if buffer.spec.device != "cpu":
-        return buffers.resident(operation, name, buffer, like)
-    return as_double(_converted(operation, name, buffer, FLOAT32).numpy())
-
-
-def adopt_grid(operation: str, scale: Array, scheme: Scheme, like: Spec) -> Array:
-    """Check `scale` as the scale grid of an array `like`, and put it in its library and device."""
-    given, wanted = as_buffer(operation, scale), grid_shape(scheme, like.shape)
-    is_literal = isinstance(scale, list | tuple) or given.spec.size == 1
-    if not (like.on_gpu and given.spec.device == "cpu" and is_literal):
-        buffers.common_device(operation, like, given.spec)
-    shape = given.spec.shape
-    if wanted not in (shape, (*shape, 1)) and not (given.spec.size == 1 and set(wanted) <= {1}):
-        raise ValueError(
-            f"{operation}: scale has shape {shape}, but {scheme} on shape {like.shape} needs "
-            f"{wanted}, one for each block."
-        )
-    grid = _converted(operation, "scale", given, scheme.scale)
-    library: Library = grid.spec.library
-    in_place = (library, grid.spec.device) == (like.library, like.device)
-    if not in_place or library == "numpy":
-        scale, library = as_numpy(operation, grid.owner), "numpy"
-    scale = scale if shape == wanted else scale.reshape(wanted)
-    scale = _viewed_as(scale, replace(grid.spec, library=library), scheme.scale, like.library)
-    return scale if in_place else transfers.place(scale.copy(), like.library, like.device)
-
-
-def scales_of(scheme: Scheme, grid: Spec) -> Scales:
-    grid = replace(grid, dtype=scheme.scale).broadcast_to(grid.shape)
-    return Scales(grid, block_shape(scheme, len(grid.shape)))
+def mapped(q: Quantized, change: Callable[[Array], Array]) -> Quantized:
+    """`q`, with `change` applied to its codes and to each of its grids."""
+    return with_arrays(q, change(q.data), {role: change(x) for role, x in q._grids.items()})
 
 
 def operand_of(operation: str, q: Quantized) -> OperandData:
     """`q` as a product's operand. Its arrays are read afresh, as their owner may resize them."""
-    codes, grid = as_buffer(operation, q.data), as_buffer(operation, q.scale)
+    codes = as_buffer(operation, q._data)
+    stored = {role: as_buffer(operation, grid) for role, grid in q._grids.items()}
     factor, divisor = (1.0 if number is None else number for number in q._globals)
-    described = _scaled_operand(operation, codes.spec, grid.spec, q.scheme, q.shape)
-    return OperandData(described, codes, grid, (factor, divisor))
+    specs = (grid.spec for grid in stored.values())
+    described = _scaled_operand(operation, q._scheme, q._shape, codes.spec, *specs)
+    grids = tuple(stored.get(role, stored["scale"]) for role in described.roles)
+    return OperandData(described, codes, grids, (factor, divisor))
 
 
 @lru_cache(maxsize=4096)
 def _scaled_operand(
-    operation: str, codes: Spec, grid: Spec, scheme: Scheme, shape: Shape
+    operation: str, scheme: Scheme, shape: Shape, codes: Spec, *grids: Spec
 ) -> Operand:
-    shapes = Bits(scheme.element.bits).storage_shape(shape), grid_shape(scheme, shape)
-    sizes = codes.dtype.itemsize, grid.dtype.itemsize
-    if (codes.shape, grid.shape) != shapes or sizes != (1, scheme.scale.itemsize):
-        raise ValueError(
-            f"{operation}: a Quantized's arrays were changed in place, and its {grid.dtype} scales "
-            f"of shape {grid.shape} no longer fit its {codes.dtype} codes of shape {codes.shape}."
-        )
-    return Operand(replace(codes, dtype=scheme.element, shape=shape), scales_of(scheme, grid))
+    stored = dict(zip(stored_grids(scheme), grids, strict=True))
+    fits = (codes.shape, codes.dtype.itemsize) == (
+        Bits(scheme.element.bits).storage_shape(shape),
+        1,
+    )
+    for own, grid in zip(stored_grids(scheme).values(), grids, strict=True):
+        if not fits or (grid.shape, grid.dtype.itemsize) != (own.shape(shape), own.dtype.itemsize):
+            raise ValueError(
+                f"{operation}: a Quantized's arrays were changed in place, and its {grid.dtype} "
+                f"scales of shape {grid.shape} no longer fit its {codes.dtype} codes of shape "
+                f"{codes.shape}."
+            )
+    return Operand(replace(codes, dtype=scheme.element, shape=shape), Scales.of(scheme, stored))

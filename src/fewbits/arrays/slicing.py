@@ -8,34 +8,51 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits.formats.packing import Bits
-from fewbits.formats.schemes import WHOLE, Scheme, block_shape
+from fewbits.formats.schemes import WHOLE, GridFormat, Role, Scheme, grids_of, with_blocks
 
 
 class QuantizedParts(NamedTuple):
     data: Any  # NumPy's, or an array on a GPU
-    scale: Any
+    grids: dict[Role, Any]
     scheme: Scheme
     shape: tuple[int, ...]
 
 
 def take(parts: QuantizedParts, key: tuple[Any, ...]) -> QuantizedParts:
-    """Index codes and scales together. The last axis takes only a slice. No value changes."""
-    data, scale, scheme, shape = parts
+    """Index codes and grids together. The last axis takes only a slice. No value changes."""
+    data, grids, scheme, shape = parts
     *leading, last = _without_ellipsis(key, len(shape))
-    length, stored, blocks = _columns(last, scheme, shape[-1])
+    formats = grids_of(scheme)
+    *_, longest = formats.values()
+    length, stored = _columns(last, scheme, longest.extents(1)[0], shape[-1])
     data = _pick(data, leading, stored)
-    if scheme.block is None:
-        scale = scale.reshape((1,) * data.ndim)
-    elif len(shape) == 1 or scheme.block[0] == 1:
-        scale = _pick(scale, leading, blocks)
-    elif (rows := _whole_blocks(leading[-1], shape[-2], scheme.block[0] or WHOLE)) is not None:
-        scale = _pick(scale, [*leading[:-1], rows], blocks)
-    else:  # the rows are taken out of their blocks, so each gets a copy of its scales
-        lines = np.arange(math.prod(scale.shape[:-1])).reshape(scale.shape[:-1])
-        line = lines[..., np.arange(shape[-2]) // (scheme.block[0] or WHOLE)][tuple(leading)]
-        scale = _pick(scale.reshape(lines.size, scale.shape[-1]), [line], blocks)
-        scheme = Scheme(scheme.element, (1, scheme.block[1]), scheme.scale)
-    return QuantizedParts(data, scale, scheme, (*data.shape[:-1], length))
+    height = longest.extents(len(shape))[-2] if len(shape) > 1 and scheme.block else 1
+    cuts_blocks = height > 1 and _whole_blocks(leading[-1], shape[-2], height) is None
+    if cuts_blocks and scheme.super_block:
+        raise IndexError(
+            f"Quantized: the rows are indexed by {leading[-1]!r}, but in {scheme} they take only a "
+            f"slice of step 1 that starts at a multiple of {height}."
+        )
+
+    def of_grid(grid: Any, own: GridFormat) -> Any:
+        if own.block is None:
+            return grid.reshape((1,) * data.ndim)
+        tall, wide = (1, *own.extents(len(shape)))[-2:]
+        blocks = _whole_blocks(last, shape[-1], wide)
+        assert blocks is not None
+        if tall == 1:
+            return _pick(grid, leading, blocks)
+        if not cuts_blocks:
+            return _pick(grid, [*leading[:-1], _whole_blocks(leading[-1], shape[-2], tall)], blocks)
+        # The rows are taken out of their blocks, so each gets a copy of its entries.
+        lines = np.arange(math.prod(grid.shape[:-1])).reshape(grid.shape[:-1])
+        line = lines[..., np.arange(shape[-2]) // tall][tuple(leading)]
+        return _pick(grid.reshape(lines.size, grid.shape[-1]), [line], blocks)
+
+    grids = {role: of_grid(grid, formats[role]) for role, grid in grids.items()}
+    if cuts_blocks and scheme.block:
+        scheme = with_blocks(scheme, (1, scheme.block[1]))
+    return QuantizedParts(data, grids, scheme, (*data.shape[:-1], length))
 
 
 def _pick(array: Any, leading: list[Any], last: slice) -> Any:
@@ -83,17 +100,16 @@ def _whole_blocks(item: object, length: int, block: int) -> slice | None:
     return slice(start // block, -(-stop // block)) if step == 1 and start % block == 0 else None
 
 
-def _columns(item: object, scheme: Scheme, length: int) -> tuple[int, slice, slice]:
-    """The new length of the last axis, and its slices of the data and of the scales."""
-    bits, block = scheme.element.bits, block_shape(scheme, 1)[0]
-    blocks = _whole_blocks(item, length, block)
-    if blocks is not None and isinstance(item, slice):
+def _columns(item: object, scheme: Scheme, block: int, length: int) -> tuple[int, slice]:
+    """The new length of the last axis, and its slice of the data. No `block` may be cut."""
+    bits = scheme.element.bits
+    if _whole_blocks(item, length, block) is not None and isinstance(item, slice):
         start, stop, step = item.indices(length)
         count = len(range(start, stop, step))
         if bits == 8 or not count:
-            return count, item if count else slice(0), blocks
+            return count, item if count else slice(0)
         if step == 1 and start * bits % 8 == 0:
-            return count, slice(start * bits // 8, *Bits(bits).storage_shape((stop,))), blocks
+            return count, slice(start * bits // 8, *Bits(bits).storage_shape((stop,)))
     grain = math.lcm(Bits(bits).codes_per(8), 1 if block == WHOLE else block)
     needs = f" of step 1 that starts at a multiple of {grain}" if grain > 1 else ""
     raise IndexError(

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays.quantized import Quantized
+from fewbits.arrays.quantized import Quantized, from_stored
 from fewbits.checkpoints import container, files
 from fewbits.checkpoints.container import FP4, Stored
 from fewbits.checkpoints.settings import Settings, brief
-from fewbits.formats.dtypes import E8M0, FLOAT32, FLOATS, Format
+from fewbits.formats.dtypes import E8M0, FLOAT32, FLOATS, DType, Format
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Bits
-from fewbits.formats.schemes import Scheme, grid_shape
+from fewbits.formats.schemes import Role, Scheme, grid_shape, grids_of
 from fewbits.ops.convert.blocked import Blocked, from_layout
 
 StoredValue: TypeAlias = NDArray[Any] | Quantized | Blocked
@@ -131,11 +131,13 @@ def scaled(
     shape: Shape | None = None,
     adapt_codes: Adapter | None = None,
     adapt_scale: Adapter | None = None,
+    others: Mapping[Role, Stored] | None = None,
     **factors: Stored,
 ) -> Weight:
     """Check codes against scales, and make a weight. `factors` may give either global factor.
 
     With `adapt_scale`, the caller has checked the scale's shape, and the function gives the grid.
+    `others` are the scheme's further grids.
     """
     bits, stored = scheme.element.bits, codes.shape
     if codes.dtype not in (scheme.element.name, "uint8", "int8" if bits < 8 else "uint8"):
@@ -149,9 +151,17 @@ def scaled(
     if adapt_scale is None:
         require_shape(scale, _accepted_shapes(grid), f"{scheme} on {list(shape)}")
     exponents = scale.dtype == "uint8" and scheme.scale == FLOAT32
-    if scale.dtype not in _scale_dtypes(scheme.scale):
+    if scale.dtype not in _scale_dtypes(grids_of(scheme)["scale"].dtype):
         raise ValueError(f"{scale} cannot hold the {scheme.scale} scales of {scheme}.")
+    grids = dict(others or {})
+    for role, tensor in grids.items():
+        own = grids_of(scheme)[role]
+        require_shape(tensor, [own.shape(shape)], f"{scheme} on {list(shape)}")
+        if tensor.dtype not in (own.dtype.name, "uint8" if own.dtype.bits == 8 else None):
+            raise ValueError(f"{tensor} cannot hold the {own.dtype} {role} of {scheme}.")
     for factor in factors.values():
+        if grids:
+            raise ValueError(f"{factor} is a global scale, which {scheme} does not have.")
         if math.prod(factor.shape) != 1 or factor.dtype not in _WIDE:
             raise ValueError(f"{factor} is a global scale, so it must be one float.")
 
@@ -160,12 +170,15 @@ def scaled(
         scales = scales.view(E8M0.name) if exponents else scales
         data, scales = (adapt_codes or np.asarray)(data), (adapt_scale or np.asarray)(scales)
         numbers = {key: factor.read() for key, factor in factors.items()}
-        return Quantized(data, scales.reshape(grid), scheme, shape, **numbers)
+        arrays = {role: tensor.read() for role, tensor in grids.items()}
+        return from_stored(
+            data, {"scale": scales.reshape(grid), **arrays}, scheme, shape, **numbers
+        )
 
-    return Weight(name, shape, scheme, (codes, scale, *factors.values()), read)
+    return Weight(name, shape, scheme, (codes, scale, *grids.values(), *factors.values()), read)
 
 
-def _scale_dtypes(fmt: Format) -> tuple[str, ...]:
+def _scale_dtypes(fmt: DType) -> tuple[str, ...]:
     """The dtypes that may store scales of `fmt`. uint8 holds its codes, or for float32 e8m0."""
     if fmt == FLOAT32:
         return (*_WIDE, E8M0.name, "uint8")

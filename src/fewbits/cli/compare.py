@@ -10,15 +10,22 @@ import typer
 
 from fewbits.cli import measure, plot, terminal
 from fewbits.cli.machine import describe_machine
-from fewbits.cli.options import AsJson
-from fewbits.formats.schemes import SCHEMES
+from fewbits.cli.options import SCHEME_HELP, Activations, AsJson
+from fewbits.formats.activations import (
+    checked_activations,
+    require_integer_dots,
+    why_no_integer_dots,
+)
+from fewbits.formats.schemes import SCHEMES, Scheme, in_words, resolve_scheme
 
 
-def _run(source: str | None, batches: list[int]) -> dict[str, Any]:
+def _run(
+    source: str | None, batches: list[int], schemes: list[Scheme], activations: str | None
+) -> dict[str, Any]:
     weights, others = [measure.generated_layer()], 0
     if source is not None:
         weights, others = measure.checkpoint_weights(source)
-    comparison = measure.Comparison(weights)
+    comparison = measure.Comparison(weights, schemes, activations)
     with terminal.progress() as progress:
         for weight in progress.track(weights, description="quantizing"):
             comparison.add(weight)
@@ -30,6 +37,12 @@ def _run(source: str | None, batches: list[int]) -> dict[str, Any]:
     return {**context, **comparison.report()}
 
 
+def _label(entry: dict[str, Any]) -> str:
+    """A format's name or, if that is too long for a table, its description."""
+    name: str = entry["name"]
+    return name if len(name) <= 48 else in_words(Scheme.named(name))
+
+
 def _most_accurate(formats: list[dict[str, Any]]) -> dict[str, Any]:
     """The first format whose weight error is within 5% of the least."""
     least = min(entry["weight_error"] for entry in formats)
@@ -37,7 +50,7 @@ def _most_accurate(formats: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _advice(formats: list[dict[str, Any]]) -> list[str]:
-    """Recommend the most accurate narrow format, and the most accurate of the narrowest ones.
+    """Recommend the most accurate narrow format, and the most accurate of 4 bits or fewer.
 
     Formats of one size differ in speed by about as much as two runs do. So the choice rests on size
     and error, which are the same in every run, and the speed is only quoted.
@@ -47,17 +60,16 @@ def _advice(formats: list[dict[str, Any]]) -> list[str]:
     def gain(entry: dict[str, Any]) -> str:
         speed = entry["speed"][0]
         return (
-            f"{entry['name']}: {entry['bytes'] / baseline['bytes']:.0%} of the memory of "
+            f"{_label(entry)}: {entry['bytes'] / baseline['bytes']:.0%} of the memory of "
             f"{measure.BASELINE}, and {speed['speedup']:.1f}x its speed for a batch of "
             f"{speed['rows']} on this machine."
         )
 
-    bits = {entry["name"]: SCHEMES[entry["name"]].element.bits for entry in narrow}
-    small = _most_accurate([x for x in narrow if bits[x["name"]] == min(bits.values())])
-    return [
-        f"For the least error in a narrow format, use {gain(_most_accurate(narrow))}",
-        f"If {small['output_error']:.0%} error will do, use {gain(small)}",
-    ]
+    best, small = _most_accurate(narrow), [x for x in narrow if x["code_bits"] <= 4]
+    lines = [f"For the least error in a narrow format, use {gain(best)}"]
+    if small and (other := _most_accurate(small)) is not best:
+        lines.append(f"If {other['output_error']:.0%} error will do, use {gain(other)}")
+    return lines if narrow[1:] else []
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -70,13 +82,15 @@ def _show(report: dict[str, Any]) -> None:
     for entry in formats:
         times = [f"{terminal.duration(s['seconds'])}  {s['speedup']:.2f}x" for s in entry["speed"]]
         errors = (f"{entry[kind]:.2%}" for kind in ("weight_error", "output_error"))
-        table.add_row(entry["name"], terminal.size(entry["bytes"]), *errors, *times)
+        table.add_row(_label(entry), terminal.size(entry["bytes"]), *errors, *times)
     share = report["timed_parameters"] / report["parameters"]
     sample = "every matrix" if share == 1 else f"an even sample, {share:.0%} of the weights"
     notes = [
         f"Errors are relative RMS. Times are one pass over {sample}.",
         "Activations are bf16, and the bf16 row is fewbits' own kernel.",
     ]
+    if rounded := [_label(entry) for entry in formats if entry["activations"] == "int8"]:
+        notes.append(f"They are then rounded to int8 for {', '.join(rounded)}.")
     if report["other_parameters"] > 0.01 * report["parameters"]:
         others = terminal.count(report["other_parameters"])
         notes.append(f"Left out: {others} values in other tensors.")
@@ -107,6 +121,11 @@ def compare(
             min=1, max=1 << 16, help="Rows to time at once. May be repeated.", show_default="1, 64"
         ),
     ] = None,
+    scheme: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{SCHEME_HELP} May be repeated.", show_default="all that have names"),
+    ] = None,
+    activations: Activations = None,
     as_json: AsJson = False,
     chart: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
@@ -115,10 +134,15 @@ def compare(
     """Quantize a checkpoint in each scheme, and show size, error and speed beside bf16."""
     if chart:
         plot.check(chart)
-    report = _run(source, list(dict.fromkeys(batch or [1, 64])))
+    schemes = [resolve_scheme("compare", name) for name in scheme or SCHEMES]
+    rounding = checked_activations("compare", activations)
+    if rounding and all(map(why_no_integer_dots, schemes)):
+        require_integer_dots("compare", schemes[0])
+    report = _run(source, list(dict.fromkeys(batch or [1, 64])), schemes, rounding)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         _show(report)
     if chart:
-        plot.write(chart, f"{terminal.printable(report['source'])}\n{report['machine']}", report)
+        title = f"{terminal.printable(report['source'])}\n{report['machine']}"
+        plot.write(chart, title, report, list(map(_label, report["formats"])))

@@ -15,9 +15,9 @@ import typer
 from fewbits.checkpoints.convert import CheckpointConversion, Layer
 from fewbits.checkpoints.selection import Selection, matches
 from fewbits.cli import terminal
-from fewbits.cli.options import AsJson, Destination, Every, SourceArgument
+from fewbits.cli.options import SCHEME_HELP, AsJson, Destination, Every, SourceArgument
 from fewbits.formats.dtypes import Format, resolve
-from fewbits.formats.schemes import SCALE_RULES, SCHEMES, resolve_rule, resolve_scheme
+from fewbits.formats.schemes import SCALE_RULES, resolve_rule, resolve_scheme
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def _as_data(layer: Layer) -> dict[str, object]:
 def quantize(
     source: SourceArgument,
     destination: Destination,
-    scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.", show_default=False)],
+    scheme: Annotated[str, typer.Option(help=SCHEME_HELP, show_default=False)],
     include: Annotated[
         list[str] | None,
         typer.Option(

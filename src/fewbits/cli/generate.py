@@ -10,7 +10,7 @@ from fewbits.checkpoints import files
 from fewbits.checkpoints.load import Checkpoint
 from fewbits.cli import terminal
 from fewbits.cli.machine import memory
-from fewbits.formats.schemes import SCHEMES
+from fewbits.cli.options import SCHEME_HELP, Activations
 
 
 def _write(text: str) -> None:
@@ -22,12 +22,13 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="A message for a chat model, or text to continue.")],
     scheme: Annotated[
         str | None,
-        typer.Option(help=f"One of {', '.join(SCHEMES)}. By default the model's own, or else fp8."),
+        typer.Option(help=f"{SCHEME_HELP} By default the model's own, or else fp8 or q8_0."),
     ] = None,
     exclude: Annotated[
         list[str] | None,
         typer.Option(help="A glob of layers to leave as they are, such as lm_head."),
     ] = None,
+    activations: Activations = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
     raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
@@ -42,7 +43,8 @@ def generate(
             'generate: it needs torch and transformers. Run pip install "fewbits[torch]".'
         ) from None
     generation.quieten()
-    schemes = Schemes.of("generate", "fp8" if scheme is None else scheme, None, None)
+    default = "q8_0" if activations else "fp8"
+    schemes = Schemes.of("generate", default if scheme is None else scheme, None, None, activations)
     choice, found = Choice.of("generate", None, exclude or ()), files.locate(model, files.TOKENIZER)
     settings.architecture(model, found.folder, None)  # a folder may be no model at all
     tokenizer = settings.tokenizer(model, found.folder)
@@ -51,7 +53,8 @@ def generate(
         terminal.warn(
             f"{model} is run as it is stored, so --exclude does nothing without --scheme."
         )
-    network = pretrained.load(model, found, None if is_as_stored else schemes, choice, None, None)
+    recipe = None if is_as_stored else schemes
+    network = pretrained.load(model, found, recipe, choice, None, None, schemes.activations)
     length, (first, *later) = generation.generate(
         network, tokenizer, prompt, max_tokens, temperature, raw, _write
     )

@@ -19,6 +19,7 @@ from fewbits.backends.cpu.jit.compiler import host
 from fewbits.cli import terminal
 from fewbits.cli.machine import gpu_sites, processor_name
 from fewbits.cli.options import AsJson
+from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.dtypes import FLOATS, in_numpy, resolve
 from fewbits.formats.schemes import SCHEMES
 from fewbits.plan.dispatch import dry_run
@@ -34,6 +35,11 @@ def _short_name(fmt: fb.Format) -> str:
 def _weights(shape: tuple[int, int]) -> dict[str, Any]:
     plain = {_short_name(fmt): np.zeros(shape, fmt.name) for fmt in _FORMATS}
     return plain | {name: blank(shape, scheme) for name, scheme in SCHEMES.items()}
+
+
+def _with_int8_activations(x: Any, weight: fb.Quantized) -> Callable[[], object]:
+    with fb.use("reference"):  # which compiles nothing
+        return partial(fb.linear, x, fb.pack(weight, activations="int8"))
 
 
 def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
@@ -53,6 +59,9 @@ def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
         yield "pack", name, partial(fb.pack, weight)
         yield "matmul with bf16", name, partial(fb.linear, half, weight)
         yield "matmul with float32", name, partial(fb.linear, single, weight)
+    for name, scheme in SCHEMES.items():
+        if not for_gpu and not why_no_integer_dots(scheme):
+            yield "matmul with int8 activations", name, _with_int8_activations(half, weights[name])
     for name in ("float32", "float16", "bfloat16"):
         yield "attention", name, partial(fb.attention, *[weights[name]] * 3)
         copies = (weights[name].copy() for _ in range(2))

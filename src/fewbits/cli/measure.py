@@ -18,15 +18,15 @@ from fewbits.checkpoints import files
 from fewbits.checkpoints.accuracy import relative, squares
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.source import Weight as Tensor
+from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.dtypes import FLOATS
-from fewbits.formats.schemes import SCHEMES
+from fewbits.formats.schemes import Scheme
 
 BASELINE = "bf16"
-FORMATS = (BASELINE, *SCHEMES)
 ROUNDS = 7
 
 # Timing keeps every format in memory at once, so of a larger model it keeps an even sample.
-_TIMED_PARAMETERS = 160 << 20
+_TIMED_VALUES = 2 << 30  # in all the formats together
 _PROBE_ROWS = 8
 
 
@@ -96,9 +96,14 @@ class _Tally:
 class Comparison:
     """Measures every format: `add` each weight, `time` each batch size in rounds, then `report`."""
 
-    def __init__(self, weights: Sequence[NamedMatrix]) -> None:
-        self._tallies = {name: _Tally() for name in FORMATS}
-        self._share = _TIMED_PARAMETERS / sum(math.prod(weight.shape) for weight in weights)
+    def __init__(
+        self, weights: Sequence[NamedMatrix], schemes: Sequence[Scheme], activations: str | None
+    ) -> None:
+        self._schemes = {scheme.name: scheme for scheme in schemes}
+        self._tallies = {name: _Tally() for name in (BASELINE, *self._schemes)}
+        self._activations = activations
+        total = sum(math.prod(weight.shape) for weight in weights)
+        self._share = _TIMED_VALUES / max(len(self._tallies), 12) / total
         self._matrices = self._parameters = self._timed_parameters = 0
         self._skipped: list[str] = []
 
@@ -115,8 +120,10 @@ class Comparison:
         if timed:
             self._timed_parameters += values.size
         for name, tally in self._tallies.items():
-            narrow = fb.cast(values, name) if name == BASELINE else fb.quantize(values, name)
-            packed = fb.pack(narrow)
+            scheme = self._schemes.get(name)
+            narrow = fb.quantize(values, scheme) if scheme else fb.cast(values, name)
+            rounds = scheme and not why_no_integer_dots(scheme)
+            packed = fb.pack(narrow, activations=self._activations if rounds else None)
             sums = squares(narrow, values)
             tally.nbytes += narrow.nbytes
             tally.weight_squares += sums
@@ -149,7 +156,7 @@ class Comparison:
             "parameters": self._parameters,
             "timed_parameters": self._timed_parameters,
             "skipped": self._skipped,
-            "formats": [self._describe(name) for name in FORMATS],
+            "formats": [self._describe(name) for name in self._tallies],
         }
 
     def _describe(self, name: str) -> dict[str, Any]:
@@ -158,6 +165,8 @@ class Comparison:
         return {
             "name": name,
             "bytes": tally.nbytes,
+            "code_bits": self._schemes[name].element.bits if name in self._schemes else 16,
+            "activations": weight.activations or BASELINE,
             "weight_error": relative(tally.weight_squares),
             "output_error": relative(tally.output_squares),
             "worst_matrix": {"name": tally.worst[1], "weight_error": tally.worst[0]},

@@ -7,6 +7,8 @@ from typing import Annotated, TypeAlias
 
 import typer
 
+from fewbits.formats.schemes import SCHEMES
+
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SourceArgument: TypeAlias = Annotated[
     str, typer.Argument(help="A safetensors file, a folder or a hub name.", show_default=False)
@@ -17,3 +19,8 @@ Destination: TypeAlias = Annotated[
 Every: TypeAlias = Annotated[
     bool, typer.Option("--all", help="List each numbered layer by itself.")
 ]
+Activations: TypeAlias = Annotated[
+    str | None,
+    typer.Option(metavar="int8", help="Round inputs to int8, for the CPU's integer dot products."),
+]
+SCHEME_HELP = f"One of {', '.join(SCHEMES)}, or a call such as 'Scheme(int3, (1, 64), float16)'."

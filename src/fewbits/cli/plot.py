@@ -23,7 +23,7 @@ def check(path: Path) -> None:
         raise ImportError("--plot needs matplotlib. Install fewbits[plot].") from None
 
 
-def write(path: Path, title: str, report: dict[str, Any]) -> None:
+def write(path: Path, title: str, report: dict[str, Any], names: list[str]) -> None:
     from matplotlib.figure import Figure
 
     formats = report["formats"]
@@ -34,9 +34,10 @@ def write(path: Path, title: str, report: dict[str, Any]) -> None:
     for i, speed in enumerate(formats[0]["speed"]):
         ratios = [entry["speed"][i]["speedup"] for entry in formats]
         panels.append((f"speed over bf16, batch of {speed['rows']}", "{:.2f}x", ratios))
-    figure = Figure(figsize=(1 + 2.8 * len(panels), 3.6), layout="constrained")
+    figure = Figure(
+        figsize=(1 + 2.8 * len(panels), 1.6 + 0.25 * len(formats)), layout="constrained"
+    )
     figure.suptitle(title, parse_math=False)
-    names = [entry["name"] for entry in formats]
     colours = ["#9aa0a6"] + ["#1a73e8"] * (len(formats) - 1)
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (label, style, values) in zip(all_axes, panels, strict=True):

@@ -14,6 +14,7 @@ from fewbits.arrays import transfers
 from fewbits.arrays.buffers import Array, device_of
 from fewbits.arrays.libraries import Library, library_of
 from fewbits.arrays.quantized import moved
+from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.dtypes import FLOATS, in_numpy
 from fewbits.formats.rounding import MODES
 from fewbits.formats.schemes import SCHEMES
@@ -28,9 +29,12 @@ class Sample(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     exact: bool = True
+    on_gpu: bool = True
 
     def on(self, library: Library, device: str) -> Callable[[], Any] | None:
-        """The call, with its arrays on `device`; None if `library` lacks one of their dtypes."""
+        """The call, with its arrays on `device`; None if it cannot be made there."""
+        if device != "cpu" and not self.on_gpu:
+            return None
         placed = [place(x, library, device) for x in self.arguments]
         for x, y in zip(self.arguments, placed, strict=True):
             if isinstance(x, np.ndarray) and x.dtype.name not in str(y.dtype):
@@ -90,7 +94,8 @@ def _products() -> Iterator[Sample]:
     for rows, title in ((1, "one row"), (72, "many rows")):
         x = _normal(rows, _K)
         for dtype in ("float16", "bfloat16"):
-            for name, weight in {**weights, dtype: dense.astype(dtype)}.items():
+            some = {k: q for k, q in weights.items() if dtype == "bfloat16" or "fp" in k}
+            for name, weight in {**some, dtype: dense.astype(dtype)}.items():
                 label = f"{title} of {dtype} x {name}"
                 yield Sample("linear", label, linear, (x.astype(dtype), weight))
         yield Sample("linear", f"{title} of float32 x fp8", linear, (x, weights["fp8"]))
@@ -115,6 +120,20 @@ def _full_tiles() -> Iterator[Sample]:
         "16 rows x fp8": (halves[:16], fp8),
     }.items():
         yield Sample("linear", f"full tiles of {label}", linear, arguments)
+
+
+def _integer_dots() -> Iterator[Sample]:
+    """The weights are packed beforehand, since a kernel for integer dots does no packing."""
+
+    def product(x: Array, weight: fb.Quantized) -> Array:
+        return fb.linear(x, packed[weight.scheme], out_dtype="float32")
+
+    dense = _normal(136, _K)
+    weights = [fb.quantize(dense, x) for x in SCHEMES.values() if not why_no_integer_dots(x)]
+    packed = {weight.scheme: fb.pack(weight, activations="int8") for weight in weights}
+    for weight in weights:
+        label = f"int8 activations x {weight.scheme}"
+        yield Sample("linear", label, product, (_normal(37, _K), weight), exact=False, on_gpu=False)
 
 
 def _graphs() -> Iterator[Sample]:
@@ -175,7 +194,7 @@ def _layouts() -> Iterator[Sample]:
 @cache
 def samples() -> list[Sample]:
     inexact = (sample._replace(exact=False) for sample in _products())
-    products = [*inexact, *_full_tiles()]
+    products = [*inexact, *_full_tiles(), *_integer_dots()]
     others = [*_graphs(), *_attention(), *_steps(), *_layouts()]
     return [*_conversions(), *_schemes(), *products, *others]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,12 @@ class Panels(NamedTuple):
 
     def placement(self, n: int, k: int) -> Placement:
         return Placement.of("pack", self.layout, (n, k), 1)
+
+    def rows(self, storage: NDArray[Any], picks: NDArray[np.intp], k: int) -> NDArray[Any]:
+        """A row-major copy of some rows of a matrix that is stored so."""
+        panel, lane = divmod(picks, self.width)
+        steps = storage[panel, :, lane]
+        return np.array(steps.reshape(*picks.shape, math.prod(steps.shape[-2:]))[..., :k])
 
 
 class Bits(NamedTuple):

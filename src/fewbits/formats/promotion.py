@@ -14,6 +14,7 @@ from fewbits.formats.dtypes import (
     DType,
     Format,
     Integer,
+    has_nan_for_zero,
     holds,
 )
 
@@ -22,7 +23,7 @@ INT32, INT64, UINT64 = Integer(32, True), Integer(64, True), Integer(64, False)
 
 def _contains(wide: Format, narrow: Format) -> bool:
     """Whether `wide` has every value of `narrow`, its sign, zeros, infinity and NaN included."""
-    if wide.specials == "fnuz" != narrow.specials:
+    if has_nan_for_zero(wide) and not has_nan_for_zero(narrow):
         return False
     traits = ("signed", "subnormals", "has_infinity", "has_nan")
     return holds(wide, narrow) and all(getattr(wide, t) >= getattr(narrow, t) for t in traits)

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from fewbits.formats.dtypes import DType, Format, is_integer
 
-Mode: TypeAlias = Literal["nearest", "nearest_away", "toward_zero", "up", "down", "stochastic"]
+Mode: TypeAlias = Literal[
+    "nearest", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"
+]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 # "all" clamps overflow and infinity, "finite" clamps overflow only, and "none" is IEEE 754.

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from fewbits.arrays.buffers import Spec, common_device, contiguous
-from fewbits.arrays.operands import Operand, Scales
+from fewbits.arrays.operands import Grid, Operand, grid_slot
 from fewbits.formats.dtypes import BOOL, DType, Format, working_format
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import round_up
@@ -86,7 +86,7 @@ def _check_types(q: Spec, k: Operand, v: Operand, mask: Spec | None, scores: Sha
             f"attention: q is {q.dtype}, but must be a float of 16 bits or more. Cast it."
         )
     for name, operand in (("k", k), ("v", v)):
-        if operand.panels or not isinstance(operand.codes.dtype, Format):
+        if operand.panels or not (operand.scales or isinstance(operand.codes.dtype, Format)):
             raise TypeError(f"attention: {name} must be a float array or a Quantized.")
     if mask and not (mask.dtype == BOOL or isinstance(mask.dtype, Format)):
         raise TypeError(
@@ -132,8 +132,9 @@ def describe(
     def grouped_kv(operand: Operand) -> Operand:
         if not (operand.scales and operand.codes.size):
             return Operand(by_key(operand.codes))
-        block = (1,) * (len(batch) + 3) + operand.scales.block[-2:]
-        return Operand(by_key(operand.codes), Scales(by_key(operand.scales.grid), block))
+        outer = (1,) * (len(batch) + 3)
+        scales = operand.scales.map(lambda x: Grid(x.role, by_key(x.spec), outer + x.block[-2:]))
+        return Operand(by_key(operand.codes), scales)
 
     def new(dtype: DType, count: int, length: int, width: int) -> Spec:
         return contiguous(dtype, (*batch, heads, splits, count, length, width), q.library, device)
@@ -176,7 +177,7 @@ def plan_key(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: Option
     keys = math.prod(length)
 
     def of_cache(x: Operand) -> Hashable:
-        codes, scales = x.codes, x.scales and (x.scales.format, x.scales.block)
+        codes, scales = x.codes, tuple((y.role, y.spec.dtype, y.block) for y in x.grids)
         shape = codes.shape[:-2], codes.shape[-2:-1] == length, codes.shape[-1:], len(codes.shape)
         is_dense = codes.strides[-1:] == (codes.dtype.itemsize,)
         return codes.dtype, codes.library, codes.device, shape, is_dense, scales, x.panels
@@ -195,7 +196,8 @@ def length_slots(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: Op
     low, high = _band(options, queries, keys)
     slots = {"keys": keys, "low": low, "high": high}
     arrays = {"k": k.codes, "v": v.codes, "mask": mask}
-    arrays |= {"k_grid": k.scales and k.scales.grid, "v_grid": v.scales and v.scales.grid}
+    for name, operand in (("k", k), ("v", v)):
+        arrays |= {grid_slot(grid.role, name): grid.spec for grid in operand.grids}
     for name, spec in arrays.items():
         strides = _grouped_strides(spec, len(batch), group if name == "mask" else 1) if spec else ()
         slots |= {Attention.stride_slot(name, axis): n for axis, n in enumerate(strides)}

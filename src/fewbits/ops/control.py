@@ -11,7 +11,7 @@ from fewbits.arrays.devices import resolve_device
 from fewbits.formats.dtypes import is_integer
 from fewbits.ops.attention import ATTENTION
 from fewbits.ops.convert.cast import CAST, ROUND_TO
-from fewbits.ops.convert.quantize import DEQUANTIZE, QUANTIZE
+from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE
 from fewbits.ops.convert.relayout import RELAYOUT
 from fewbits.ops.functions.fill import FULL
 from fewbits.ops.matmul.pack import PACK
@@ -30,6 +30,7 @@ OPERATIONS: list[Operation[Any]] = [
     ROUND_TO,
     FULL,
     QUANTIZE,
+    FIT,
     DEQUANTIZE,
     EVALUATE,
     ATTENTION,
@@ -47,9 +48,9 @@ def explain(
     It lists the kernel's launches too. Nothing is compiled, and nothing runs.
 
     Args:
-        device: a machine that need not be present: "zen4", "zen3", "avx512", "avx2", "generic",
-            "neon", "graviton3", or a GPU such as "sm_75" or "gfx942". By default, where the
-            arrays are.
+        device: a machine that need not be present: "zen4", "zen3", "avx512", "alderlake", "avx2",
+            "generic", "neon", "graviton3", or a GPU such as "sm_75" or "gfx942". By default, where
+            the arrays are.
 
     >>> x = fb.ones((4, 4), "bf16")
     >>> e = explain(fb.linear, x, x, device="avx2")

@@ -66,11 +66,23 @@ def rebound(block: Block, bindings: Mapping[str, Binding]) -> Block:
     return tuple(bind(word) if isinstance(word, Hole) else word for word in block)
 
 
+def _with_constants_joined(block: Block) -> list[Hole | bytes]:
+    words: list[Hole | bytes] = []
+    for word in block:
+        if not isinstance(word, Hole | bytes):
+            word = struct.pack("=Q", word.address)
+        if isinstance(word, bytes) and words and isinstance(words[-1], bytes):
+            words[-1] += word
+        else:
+            words.append(word)
+    return words
+
+
 def packer(block: Block) -> Callable[[Slots], bytes]:
     """A function that fills the block's holes. It runs in every call, so all else is done here."""
     codes, template = "=", list[Any]()
     addresses, scalars, either = [], [], []
-    for word in block:
+    for word in _with_constants_joined(block):
         if isinstance(word, Address):
             addresses.append((len(template), word.slot, word.offset))
             code, values = "Q", list[Any]([0])
@@ -80,10 +92,8 @@ def packer(block: Block) -> Callable[[Slots], bytes]:
         elif isinstance(word, AddressOrScalar):
             either.append((len(template), word.slot))
             code, values = "Qd", [0, 0]
-        elif isinstance(word, bytes):
-            code, values = f"{len(word)}s", [word]
         else:
-            code, values = "Q", [word.address]
+            code, values = f"{len(word)}s", [word]
         codes += code
         template += values
     layout = struct.Struct(codes)

@@ -14,7 +14,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 from fewbits.arrays.buffers import Number, Spec, contiguous
 from fewbits.arrays.operands import Operand, Scales
 from fewbits.caching import cached_property
-from fewbits.formats.dtypes import FLOAT32, UINT8, Format, Integer, holds, working_format
+from fewbits.formats.dtypes import FLOAT32, UINT8, DType, Format, Integer, holds, working_format
 from fewbits.formats.layout import Placement, Shape
 from fewbits.formats.rounding import GOLDEN, NOISE_BITS, Rounding, for_store
 from fewbits.formats.schemes import ScaleRule
@@ -38,11 +38,11 @@ class _OnSource:
 
 @dataclass(frozen=True)
 class Cast(_OnSource):
-    """Slots: source, out and the noise's key. With scales: grid, and the global factor and divisor.
+    """Slots: source, out and the noise's key. With scales: their grids, factor and divisor.
 
-    `out = round(source)`. With `scales` the source is first multiplied by them, or divided if
-    `divide` is set. With `via` it is rounded to that format under `rounding`, and then stored under
-    `store`.
+    `out = round(source)`. With `scales` the source is codes, which are first given their values;
+    or if `divide` is set, `out` is the codes of the source's values. With `via` it is rounded to
+    that format under `rounding`, and then stored under `store`.
     """
 
     out: Spec
@@ -88,11 +88,12 @@ class Fill:
 
 
 class Fit(NamedTuple):
-    """A rule for a scale: `absmax / top`, clamped to the limits, or 1 if the absmax is zero."""
+    """A rule for a scale: `absmax / top`, clamped to the limits, or `blank` for all zeros."""
 
     top: float
     lowest: float
     highest: float
+    blank: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -111,20 +112,20 @@ class Quantize(_OnSource):
     fit: Fit
     global_fit: Fit | None
     has_global: bool  # whether the factor is any other than 1, be it found or given
-    results: tuple[Spec, Spec]  # the arrays that hold the codes and the scales
+    results: dict[str, Spec]  # the arrays that hold the codes and the scales, by slot
     writes: ClassVar = ("out", "grid")
 
     @property
-    def element(self) -> Format:
-        assert isinstance(self.encode.out.dtype, Format)
+    def element(self) -> DType:
         return self.encode.out.dtype
 
 
 @dataclass(frozen=True)
 class Pack(_OnSource):
-    """Slots: source and grid. The plan adds storage, its panels, and scales, a copy of the grid.
+    """Slots: source, and the weight's grids. The plan adds storage, its panels, and grid_panels.
 
-    The flag is raised unless all are known to be finite. The kernel chooses the copy's strides.
+    It also replaces each grid with a copy, which is in `grid_panels` unless that is None. The flag
+    is raised unless all are known to be finite.
     """
 
     weight: Operand
@@ -148,6 +149,7 @@ class Matmul:
     out: Spec
     result: Spec
     writes: ClassVar = ("out",)
+    ROUNDED_BLOCK: ClassVar = 32  # values of K that share a scale, if an input is rounded to int8
 
     @property
     def home(self) -> Spec:

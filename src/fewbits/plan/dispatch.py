@@ -54,7 +54,8 @@ class Kernel(Generic[Call]):
     refuses: Callable[[Call, Device], list[str]]
     prepare: Callable[[Call, Device], Commands]
     summarize: Callable[[Call, Device], str]
-    is_foreign: Callable[[Device], bool] = lambda _: False  # for another architecture: not listed
+    # One that is for another architecture, or for another kind of call, is not worth listing.
+    is_foreign: Callable[[Call, Device], bool] = lambda *_: False
 
     @cached_property
     def on_gpu(self) -> bool:
@@ -221,7 +222,8 @@ class Operation(Generic[Call]):
         refused: dict[str, list[str]] = {}
         for kernel in self.kernels:
             is_asked = forced == kernel.name or (kernel.on_gpu and forced == GPU)
-            if not is_asked and (not device.gpu if kernel.on_gpu else kernel.is_foreign(device)):
+            is_foreign = not device.gpu if kernel.on_gpu else kernel.is_foreign(call, device)
+            if is_foreign and not is_asked:
                 continue
             reasons = kernel.refuses(call, device)
             if is_out_of_reach and not kernel.on_gpu:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from fewbits.arrays.buffers import Spec
-from fewbits.arrays.operands import Operand, Scales
+from fewbits.arrays.operands import Grid, Operand
+from fewbits.formats.dtypes import FLOAT32
 from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Matmul
 
@@ -35,6 +36,13 @@ def is_ready(operand: Operand) -> bool:
     return operand.panels is not None and not operand.flipped
 
 
+def rounds_input(call: Matmul) -> bool:
+    """Whether a product's input is rounded to int8, as the weight that it meets allows."""
+    oriented = orient(call)[0]
+    is_allowed = oriented.b.rounds_input and is_ready(oriented.b) and not oriented.a.panels
+    return is_allowed and call.accumulator == FLOAT32 and not call.home.on_gpu
+
+
 def _merge_rows(spec: Spec) -> Spec | None:
     """The last batch axis and the rows as one axis, if the strides allow."""
     (*batch, count, rows, columns), (*outer, step, row_step, column_step) = spec.shape, spec.strides
@@ -53,12 +61,13 @@ def _drop_batch(spec: Spec) -> Spec | None:
 def _reshaped(operand: Operand, change: Callable[[Spec], Spec | None]) -> Operand | None:
     if change is _merge_rows and operand.sub_byte and operand.flipped:  # rows share their bytes
         return None
-    codes, scales = change(operand.codes), operand.scales
-    if scales:
-        grid = (change if scales.block[-2] == 1 else _drop_batch)(scales.grid)
-        if grid is None or (change is _merge_rows and scales.block[-2] not in (1, WHOLE)):
+    codes, grids = change(operand.codes), []
+    for role, spec, block in operand.grids:
+        new = (change if block[-2] == 1 else _drop_batch)(spec)
+        if new is None or (change is _merge_rows and block[-2] not in (1, WHOLE)):
             return None
-        scales = Scales(grid, scales.block[1:])
+        grids.append(Grid(role, new, block[1:]))
+    scales = operand.scales and operand.scales._replace(grids=tuple(grids))
     return replace(operand, codes=codes, scales=scales) if codes else None
 
 

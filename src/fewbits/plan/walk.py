@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fewbits.arrays.buffers import Spec, contiguous
-from fewbits.arrays.operands import Scales
+from fewbits.arrays.operands import Grid, Scales
 from fewbits.formats.dtypes import UINT8
 from fewbits.formats.layout import Shape
 from fewbits.formats.schemes import WHOLE
@@ -69,15 +69,21 @@ def _plain_walk(shape: Shape, strides: list[Shape], source: int = 0, out: int = 
 
 
 def walk_of(call: Cast) -> Walk:
-    """A cast's walk. Its operands are the source, output, scale grid and row-major index."""
+    """A cast's walk. Its operands are the source, output, row-major index and any grids."""
     shape, source, out = call.source.shape, call.source.strides, call.out.strides
     nothing = (0,) * len(shape)
     index = contiguous(UINT8, shape).strides if call.rounding.mode == "stochastic" else nothing
     if call.scales is None:
-        return _plain_walk(shape, [source, out, nothing, index])
-    may_turn = not (call.sub_byte_source or call.sub_byte_out)
-    grid, block = call.scales
-    return _block_walk(shape, [source, out, grid.strides, index], block, may_turn)
+        return _plain_walk(shape, [source, out, index])
+    may_turn = call.scales.is_plain and not (call.sub_byte_source or call.sub_byte_out)
+    grids = [grid.spec.strides for grid in call.scales.grids]
+    return _block_walk(shape, [source, out, index, *grids], call.scales.block, may_turn)
+
+
+def blocks_of(call: Cast, walk: Walk) -> list[Shape]:
+    """The block of each of a cast's grids, along the axes of its walk."""
+    others = call.scales.grids[1:] if call.scales else ()
+    return [walk.block, *((1, 1, *grid.block)[-len(walk.shape) :] for grid in others)]
 
 
 def with_long_rows(call: Cast) -> Cast:
@@ -85,16 +91,8 @@ def with_long_rows(call: Cast) -> Cast:
     if call.scales is None or len(call.source.shape) < 2 or call.work < LARGE:
         return call
     *outer, rows, columns = call.source.shape
-    grid, (*blocks, height, width) = call.scales
-    width = min(width, columns)
-    shape = (*outer, rows * columns)
-    if height >= rows and width == columns:
-        width, count, step = WHOLE, 1, 0
-    elif height == 1 and not columns % width:
-        count, step = shape[-1] // width, grid.strides[-1 if width < columns else -2]
-        if grid.strides[-2] != columns // width * step:
-            return call
-    else:
+    shape, grids = (*outer, rows * columns), [_joined(x, rows, columns) for x in call.scales.grids]
+    if None in grids:
         return call
     specs = []
     for spec, sub_byte in ((call.source, call.sub_byte_source), (call.out, call.sub_byte_out)):
@@ -102,9 +100,24 @@ def with_long_rows(call: Cast) -> Cast:
         if columns >= _LONG or rest or spec.strides[-2] != items * spec.strides[-1]:
             return call
         specs.append(replace(spec, shape=shape, strides=(*spec.strides[:-2], spec.strides[-1])))
-    grid = replace(grid, shape=(*grid.shape[:-2], count), strides=(*grid.strides[:-2], step))
-    scales = Scales(grid, (*blocks, width))
+    scales = Scales(tuple(filter(None, grids)))
     return with_long_rows(replace(call, source=specs[0], out=specs[1], scales=scales))
+
+
+def _joined(grid: Grid, rows: int, columns: int) -> Grid | None:
+    """The grid of a matrix whose rows are joined into one, if its blocks and strides allow."""
+    spec, (*blocks, height, width) = grid.spec, grid.block
+    width = min(width, columns)
+    if height >= rows and width == columns:
+        width, count, step = WHOLE, 1, 0
+    elif height == 1 and not columns % width:
+        count, step = rows * columns // width, spec.strides[-1 if width < columns else -2]
+        if spec.strides[-2] != columns // width * step:
+            return None
+    else:
+        return None
+    spec = replace(spec, shape=(*spec.shape[:-2], count), strides=(*spec.strides[:-2], step))
+    return Grid(grid.role, spec, (*blocks, width))
 
 
 def step_walk(specs: Sequence[Spec]) -> Walk:

@@ -16,6 +16,7 @@ import torch
 
 from fewbits import pickles as _pickles
 from fewbits.checkpoints import files as _files
+from fewbits.formats.activations import checked_activations as _checked_activations
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
 from fewbits.torch.converting import Schemes as _Recipe
@@ -47,6 +48,7 @@ def from_pretrained(
     scale_rule: ScaleRule | None = None,
     tied_scheme: str | Scheme | None = None,
     model_class: type | None = None,
+    activations: str | None = None,
 ) -> Any:
     """A transformers model on the CPU, whose weights stay packed. It is never held dense.
 
@@ -58,6 +60,8 @@ def from_pretrained(
         dtype: of the activations and the other parameters. By default, the checkpoint's.
         filter, exclude, scale_rule, tied_scheme: as for `quantize_`.
         model_class: such as `AutoModelForCausalLM`. By default, the checkpoint's architecture.
+        activations: "int8" lets the products round their input, as for `fewbits.pack`. With no
+            `scheme`, it applies to those of the checkpoint's weights whose codes allow it.
     """
     operation = "from_pretrained"
     if not isinstance(name, str | os.PathLike):
@@ -72,7 +76,9 @@ def from_pretrained(
         raise TypeError(f"{operation}: model_class is {model_class!r}, but must be a class.")
     if scheme is None and tied_scheme is not None:
         raise ValueError(f"{operation}: tied_scheme needs a scheme for the other weights.")
-    recipe = None if scheme is None else _Recipe.of(operation, scheme, scale_rule, tied_scheme)
+    rounding, recipe = _checked_activations(operation, activations), None
+    if scheme is not None:
+        recipe = _Recipe.of(operation, scheme, scale_rule, tied_scheme, rounding)
     choice = _Choice.of(operation, filter, exclude)
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(f'{operation} needs transformers. Run pip install "fewbits[torch]".')
@@ -80,7 +86,7 @@ def from_pretrained(
 
     try:
         found = _files.locate(name, [_files.GENERATION_CONFIG])
-        return pretrained.load(name, found, recipe, choice, dtype, model_class)
+        return pretrained.load(name, found, recipe, choice, dtype, model_class, rounding)
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None
 

@@ -13,13 +13,28 @@ from torch import Tensor, nn
 from fewbits.arrays.libraries import imported
 from fewbits.checkpoints import accuracy, global_scales, models
 from fewbits.formats import schemes
+from fewbits.formats.activations import (
+    checked_activations,
+    require_integer_dots,
+    why_no_integer_dots,
+)
+from fewbits.formats.dtypes import Format
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.ops.control import explain
 from fewbits.ops.convert.quantize import quantize
 from fewbits.torch.products import project
 from fewbits.torch.report import TIED, LayerReport, Report
 from fewbits.torch.survey import Choice, Use, install_all, uses_of
-from fewbits.torch.weight import PackedWeight, dense_values, pieces, repack, standing_for
+from fewbits.torch.weight import (
+    PackedWeight,
+    activations_of,
+    dense_values,
+    overwrite,
+    pieces,
+    repack,
+    scheme_of,
+    standing_for,
+)
 
 
 class Schemes(NamedTuple):
@@ -28,17 +43,28 @@ class Schemes(NamedTuple):
     scheme: Scheme
     rule: ScaleRule | None
     tied: Scheme | None
+    activations: str | None = None
 
     @staticmethod
-    def of(operation: str, scheme: object, rule: ScaleRule | None, tied: object) -> Schemes:
+    def of(
+        operation: str,
+        scheme: object,
+        rule: ScaleRule | None,
+        tied: object,
+        activations: object = None,
+    ) -> Schemes:
         record = schemes.resolve_scheme(operation, scheme)
         schemes.resolve_rule(operation, record, rule)
         for_tied = None if tied is None else schemes.resolve_scheme(operation, tied)
-        return Schemes(record, rule, for_tied)
+        if rounding := checked_activations(operation, activations):
+            require_integer_dots(operation, record)
+        return Schemes(record, rule, for_tied, rounding)
 
     def scheme_of(self, uses: Sequence[Use]) -> Scheme:
-        is_both = {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
-        return (self.tied or TIED) if is_both else self.scheme
+        if {isinstance(use.module, nn.Embedding) for use in uses} != {True, False}:
+            return self.scheme
+        is_float = isinstance(self.scheme.element, Format) and not self.activations
+        return self.tied or (TIED if is_float else schemes.SCHEMES["q8_0"])
 
     def already(self, weight: Tensor, uses: Sequence[Use]) -> str | None:
         """Why a weight is in a good scheme already, if it is. A tied table may have either."""
@@ -64,7 +90,7 @@ class Schemes(NamedTuple):
         rule = self.rule if scheme == self.scheme else None
         q = quantize(dense, scheme, scale_rule=rule, global_scale=global_scale)
         result = standing_for(q, is_flipped, weight.dtype)
-        repack(result)
+        repack(result, activations=self.activations)
         return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
 
 
@@ -79,19 +105,34 @@ def nothing_to_do(operation: str, reasons: Sequence[str | None]) -> ValueError:
     return ValueError(f"{operation}: no layer can be converted ({listed}).")
 
 
+def _reason_to_skip(uses: list[Use], recipe: Schemes, choice: Choice) -> str | None:
+    weight = uses[0].weight
+    already = recipe.already(weight, uses)
+    if already and isinstance(weight, PackedWeight):
+        can_round = not activations_of(weight) and not why_no_integer_dots(scheme_of(weight))
+        if not (recipe.activations and can_round):
+            return already
+    return "it is on the meta device" if weight.is_meta else choice.reason_to_keep(uses)
+
+
 def _convert(
     uses: list[Use], recipe: Schemes, skipped: str | None, global_scale: float | None
 ) -> LayerReport:
-    first, error, kernel = uses[0], None, None
+    first, error, kernel, scheme = uses[0], None, None, None
     shape, before = tuple(first.weight.shape), first.weight.nbytes
     if not skipped:
-        weight, error = recipe.apply(first.weight, uses, global_scale, measure=True)
+        weight = first.weight
+        if isinstance(weight, PackedWeight) and recipe.already(weight, uses):
+            repack(weight, activations=recipe.activations)
+            overwrite(weight, weight)  # which compiled graphs must not miss
+        else:
+            weight, error = recipe.apply(weight, uses, global_scale, measure=True)
         row = torch.empty(pieces(weight)[0].shape[1], dtype=weight.dtype, device=weight.device)
         kernel = explain(project, row, weight._matrices[0]).kernel
         install_all(uses, weight)
+        scheme = scheme_of(weight).name
     tied = tuple(use.name for use in uses[1:])
     after = first.weight.nbytes
-    scheme = None if skipped else recipe.scheme_of(uses).name
     return LayerReport(first.name, shape, before, after, error, kernel, skipped, tied, scheme)
 
 
@@ -103,6 +144,7 @@ def quantize_(
     exclude: str | Sequence[str] = (),
     scale_rule: ScaleRule | None = None,
     tied_scheme: str | Scheme | None = None,
+    activations: str | None = None,
 ) -> Report:
     """Quantize and pack a model's weights in place, one at a time, so a failure leaves it usable.
 
@@ -117,23 +159,22 @@ def quantize_(
             routers and untied embeddings, which are otherwise left as they are.
         exclude: globs, such as "lm_head" or "layers.0", for any run of a name's dotted parts.
         tied_scheme: for a table that an embedding and the head share, which rounding hurts most.
-            By default it takes a byte per value, as `Scheme("e3m4", (1, None), "e8m0")`.
-            `scale_rule` applies to it only if it is the same as `scheme`.
+            By default it takes a byte per value: "q8_0" beside integers, codebooks or int8
+            activations, and otherwise `Scheme("e3m4", (1, None), "e8m0")`. `scale_rule` applies to
+            it only if it is the same as `scheme`.
+        activations: "int8" lets the products round their input, as for `fewbits.pack`. Weights
+            that are in the scheme already keep their codes.
 
     Raises:
         ValueError: no layer is left to convert.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
-    recipe = Schemes.of("quantize_", scheme, scale_rule, tied_scheme)
+    recipe = Schemes.of("quantize_", scheme, scale_rule, tied_scheme, activations)
     choice = Choice.of("quantize_", filter, exclude)
     weights = uses_of(model)
     choice.warn_of_typos("quantize_", weights)
-    reasons = [
-        recipe.already(uses[0].weight, uses)
-        or ("it is on the meta device" if uses[0].weight.is_meta else choice.reason_to_keep(uses))
-        for uses in weights
-    ]
+    reasons = [_reason_to_skip(uses, recipe, choice) for uses in weights]
     if all(reasons):
         raise nothing_to_do("quantize_", reasons)
     pairs = list(zip(weights, reasons, strict=True))

@@ -13,7 +13,7 @@ from fewbits.arrays.libraries import imported
 from fewbits.errors import require_version
 from fewbits.torch import operators, state
 from fewbits.torch.products import autocast, look_up, project
-from fewbits.torch.weight import PackedWeight, changed, overwrite, pieces, repack
+from fewbits.torch.weight import PackedWeight, activations_of, changed, overwrite, pieces, repack
 
 _PICKLE_VERSION = 1
 _DERIVED = ("_handle", "_number", "_dtype")  # attributes that a compiled graph reads
@@ -72,7 +72,8 @@ class PackedLayer(nn.Module):
         return nn.Module.requires_grad_(self, requires_grad)
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), *self._schemes())))
+        rounding = "activations=int8" if any(map(activations_of, self._packed().values())) else None
+        return ", ".join(filter(None, (super().extra_repr(), *self._schemes(), rounding)))
 
     def _schemes(self) -> list[str]:
         """The names of the layer's schemes. State dicts record them, so they must never change."""

@@ -21,15 +21,26 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fewbits.arrays import rearranging
 from fewbits.checkpoints import atomic, files, folders
 from fewbits.checkpoints.save import write_json
 from fewbits.checkpoints.settings import Settings
 from fewbits.errors import require_version, warn
+from fewbits.formats.dtypes import FLOATS
 from fewbits.torch import _revived_model, saving
 from fewbits.torch.extensions import NAME, Config, Quantizer, describe
 from fewbits.torch.layers import packed_weights
 from fewbits.torch.survey import Use, install_all, packed_uses, uses_of
-from fewbits.torch.weight import PackedWeight, changed, repack, requantized
+from fewbits.torch.weight import (
+    PackedWeight,
+    activations_of,
+    changed,
+    pieces,
+    portable,
+    repack,
+    requantized,
+    scheme_of,
+)
 
 _PICKLE_VERSION = 1
 
@@ -234,7 +245,12 @@ def _resized(old: PackedWeight, new: Tensor) -> PackedWeight:
     values, kept = new.detach().float(), min(len(old), len(new))
     values[:kept] = changed(old, dtype=torch.float32).dequantize()[:kept]
     result = requantized(old, values, keeps_scale=True)
-    repack(result)
+    if len(pieces(old)) == 1 and scheme_of(old).element not in FLOATS.values():
+        # Unlike floats, these may get other codes when their own values are quantized again.
+        before, after = (portable(pieces(w)[0]) for w in (old, result))
+        joined = rearranging.concatenated([before[:kept], after[kept:]])
+        result = changed(result, [(joined,)]) if joined else result
+    repack(result, old.device, activations_of(old))
     return result
 
 

@@ -20,6 +20,7 @@ from fewbits.checkpoints import files, llama4, models
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Weight
+from fewbits.formats.activations import require_integer_dots, why_no_integer_dots
 from fewbits.formats.schemes import Scheme
 from fewbits.ops.convert.interop import to_torch
 from fewbits.torch import extensions, settings
@@ -61,8 +62,14 @@ class _Arrival(NamedTuple):
 
 
 class _Loader:
-    def __init__(self, weights: list[Weight], schemes: Schemes | None, choice: Choice) -> None:
-        self._schemes, self._choice = schemes, choice
+    def __init__(
+        self,
+        weights: list[Weight],
+        schemes: Schemes | None,
+        choice: Choice,
+        activations: str | None,
+    ) -> None:
+        self._schemes, self._choice, self._activations = schemes, choice, activations
         self.faults: list[str] = []  # raised within transformers, they would become long reports
         self._joined: dict[str, tuple[str, ...]] = {}
         self._waiting: dict[tuple[str, ...], list[_Arrival]] = {}
@@ -109,7 +116,7 @@ class _Loader:
             can_pack = not any(use.obstacle() for use in uses)
             turned = oriented(x, uses[0].is_flipped) if can_pack else None
             if turned is not None:
-                repack(turned)
+                repack(turned, activations=self._activations)
             x = x.dequantize().contiguous() if turned is None else turned
         else:
             x = x.clone()
@@ -157,16 +164,20 @@ def load(
     choice: Choice,
     dtype: torch.dtype | None,
     model_class: Any,
+    activations: str | None = None,
 ) -> Any:
     kind, config = settings.architecture(name, found.folder, model_class)
     checkpoint = Checkpoint(found)
     if schemes is None and checkpoint.convention is None:
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "fp8".')
     weights = weights_of(checkpoint)
+    stored = [w.kind for w in weights if isinstance(w.kind, Scheme)]
+    if activations and not schemes and all(map(why_no_integer_dots, stored)):
+        require_integer_dots("from_pretrained", stored[0])
     floats = ("bfloat16", "float16", "float32")
     wide = (w.kind for w in weights if w.kind in floats and len(w.shape) < 3)
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
-    loader = _Loader(weights, schemes, choice)
+    loader = _Loader(weights, schemes, choice, activations)
     model, outcome = kind.from_pretrained(
         None,
         config=config,

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewbits.arrays.quantized import Quantized, global_factor, moved
+from fewbits.arrays.quantized import Quantized, from_stored, global_factor, grids_in, moved
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
-from fewbits.formats.schemes import has_global_scale
+from fewbits.formats.elements import storage
+from fewbits.formats.schemes import has_global_scale, stored_grids
 from fewbits.ops.matmul.pack import Packed
 from fewbits.torch.weight import PackedWeight, changed, pieces, portable, requantized, scheme_of
 
 VERSION = 2  # which added the guard
 SAME_SCHEMES = "Quantize the model with the same scheme and tied_scheme."
 _FACTORS = ("global_scale", "global_divisor")
-_PARTS = {"codes": "data", "scales": "scale", **{factor: factor for factor in _FACTORS}}
 
 
 def _keys(name: str, weight: PackedWeight) -> list[str]:
@@ -33,8 +33,9 @@ def entries(name: str, weight: PackedWeight) -> Iterator[tuple[str, Tensor]]:
     yield name, torch.empty(0, dtype=weight.dtype, device=weight.device)
     for key, piece in zip(_keys(name, weight), pieces(weight), strict=True):
         q = moved(portable(piece), "torch", "cpu") if weight.is_cpu else portable(piece)
-        for part, attribute in _PARTS.items():
-            if (x := getattr(q, attribute)) is not None:
+        parts = {"codes": q.data, **{f"{role}s": grid for role, grid in grids_in(q).items()}}
+        for part, x in (parts | {factor: getattr(q, factor) for factor in _FACTORS}).items():
+            if x is not None:
                 yield f"{key}.{part}", torch.as_tensor(x)
 
 
@@ -67,14 +68,15 @@ def take_codes(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWe
 
     def read(old: Any) -> Quantized:
         key = next(keys)
-        codes, scales = state.pop(f"{key}.codes"), state.pop(f"{key}.scales")
+        codes = state.pop(f"{key}.codes")
+        grids = {role: state.pop(f"{key}.{role}s") for role in stored_grids(old.scheme)}
         element = old.scheme.element  # bytes would pass for the codes of any format
-        if element.bits == 8 and codes.dtype != getattr(torch, element.name, torch.uint8):
+        if element.bits == 8 and codes.dtype != getattr(torch, storage(element).name, torch.uint8):
             raise TypeError(f"its codes are {codes.dtype}, not {element}. {SAME_SCHEMES}")
         factors = {part: state.pop(f"{key}.{part}", None) for part in _FACTORS}
         is_unscaled = has_global_scale(old.scheme) and all(x is None for x in factors.values())
         if is_unscaled and global_factor(old[:0] if isinstance(old, Packed) else old) is not None:
             raise KeyError(f"{key}.global_scale")
-        return Quantized(codes, scales, old.scheme, old.shape, **factors)
+        return from_stored(codes, grids, old.scheme, old.shape, **factors)
 
     return changed(like, [tuple(map(read, matrix)) for matrix in like._matrices])

@@ -16,6 +16,7 @@ from torch import Tensor
 from fewbits.arrays import rearranging
 from fewbits.arrays.quantized import Quantized, global_factor
 from fewbits.errors import PerformanceWarning, warn
+from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.schemes import Scheme, has_global_scale
 from fewbits.ops.convert.interop import to_torch
 from fewbits.ops.convert.quantize import dequantize, quantize
@@ -161,12 +162,26 @@ def oriented(w: PackedWeight, is_flipped: bool) -> PackedWeight | None:
     return changed(w, [(rearranging.transposed(portable(p)),) for p in pieces(w)], flip=True)
 
 
-def repack(w: PackedWeight, device: torch.device | None = None) -> None:
-    """Pack every piece in place, on `device` if given. A failure changes nothing."""
-    w._matrices[:] = [
-        tuple(pack(piece if device is None else portable(piece).to(device)) for piece in matrix)
-        for matrix in w._matrices
-    ]
+def activations_of(w: PackedWeight) -> str | None:
+    """ "int8" if any of the weight's products may round their input."""
+    return next((p.activations for p in pieces(w) if isinstance(p, Packed) and p.activations), None)
+
+
+def repack(
+    w: PackedWeight, device: torch.device | None = None, activations: str | None = None
+) -> None:
+    """Pack every piece in place, on `device` if given. A failure changes nothing.
+
+    `activations`, by default those that the weight has, apply to each piece that can take them.
+    """
+    activations = activations or activations_of(w)
+
+    def packed(piece: Piece) -> Packed:
+        is_able = piece.scheme and not why_no_integer_dots(piece.scheme)
+        placed = piece if device is None else portable(piece).to(device)
+        return pack(placed, activations=activations if is_able else None)
+
+    w._matrices[:] = [tuple(map(packed, matrix)) for matrix in w._matrices]
 
 
 def requantized(like: PackedWeight, dense: Tensor, keeps_scale: bool = False) -> PackedWeight:
@@ -180,7 +195,7 @@ def requantized(like: PackedWeight, dense: Tensor, keeps_scale: bool = False) ->
 
 def overwrite(w: PackedWeight, new: PackedWeight) -> None:
     """Give `w`, and all that is tied to it, the values of `new`."""
-    repack(new, w.device)
+    repack(new, w.device, activations_of(w) or activations_of(new))
     operators.overwrite(w._matrices, new._matrices)
 
 

@@ -1,4 +1,4 @@
-"""Codes of 4 and 6 bits, packed into bytes from the least significant bit up.
+"""Codes of fewer than 8 bits, packed into bytes from the least significant bit up.
 
         byte 2     byte 1     byte 0
 4 bits  ffffeeee   ddddcccc   bbbbaaaa
@@ -12,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from fewbits.backends.cpu import memory
-from fewbits.backends.cpu.decode import bfloat16_code, decode, table_of
+from fewbits.backends.cpu.decode import bfloat16_codes, decode
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value, ValueLike, Variable, shuffle
 from fewbits.backends.cpu.primitives import float_lookup, has_nibble_lookup, nibble_lookup
 from fewbits.backends.shared.types import F32, U8, U32, uint
-from fewbits.backends.shared.values import select
-from fewbits.formats.dtypes import FLOAT32, Format, sign_bit
+from fewbits.backends.shared.values import by_bits, select
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32, DType, Format, Integer, holds, sign_bit
+from fewbits.formats.elements import table
 from fewbits.formats.packing import Bits
 
 
@@ -50,8 +51,8 @@ def pack(lanes: Value, bits: int) -> Value:
 
 def load(address: Value, bits: int, lanes: int, stride: ValueLike, count: Value) -> Value:
     """At least the first `count` of `lanes` codes, from bytes that are `stride` apart."""
-    stored = memory.load(address, U8[lanes * bits // 8], stride, byte_count(count, bits))
-    return unpack(stored, bits)
+    type = U8[max(lanes, 16) * bits // 8]  # one byte would be no vector
+    return unpack(memory.load(address, type, stride, byte_count(count, bits)), bits).split(lanes)[0]
 
 
 def store(address: Value, codes: Value, bits: int, stride: Value, count: Value) -> None:
@@ -62,35 +63,74 @@ def store(address: Value, codes: Value, bits: int, stride: Value, count: Value) 
     memory.store(address, pack(kept.value, bits), stride, byte_count(count, bits))
 
 
-def decode_words(target: Target, words: Sequence[Value], fmt: Format) -> Iterator[Value]:
-    """Decode packed codes in 32-bit lanes: yield every lane's first code, then its second, ...
+def field(words: Sequence[Value], position: int, width: int) -> Value:
+    """`width` bits from `position` on, in the low bits of each lane. Others may lie above them.
 
     A lane's bits run on from one of `words` into the same lane of the next.
     """
-    if has_nibble_lookup(target) and fmt.bits == 4:
-        yield from _by_byte_tables(target, words[0], fmt)
+    index, shift = divmod(position, 32)
+    low = words[index] >> shift
+    return low | words[index + 1] << 32 - shift if shift + width > 32 else low
+
+
+def in_bytes(words: Sequence[Value], bits: int) -> Iterator[Value]:
+    """Packed codes in 32-bit lanes, four at a time with a byte each.
+
+    Codes of 2 or 4 bits come as they lie, from the same place in each byte. Others come in order.
+    """
+    mask = (1 << bits) - 1
+    if bits in (2, 4, 8):
+        yield from (words[0] >> shift & mask * 0x01010101 for shift in range(0, 8, bits))
         return
-    for position in range(0, 32 * len(words), fmt.bits):
-        index, shift = divmod(position, 32)
-        codes = words[index] >> shift  # the look-ups ignore the bits above the code
-        if shift + fmt.bits > 32:
-            codes |= words[index + 1] << 32 - shift
-        if target.vector_bits < 512:
-            yield decode(target, codes & (1 << fmt.bits) - 1, fmt, FLOAT32)
-        elif fmt.bits == 4:
-            yield float_lookup(table_of(fmt, 16), codes)
+    for position in range(0, 32 * len(words), 4 * bits):
+        four = field(words, position, 4 * bits)  # two go to each half, and then one to each byte
+        low = (1 << 2 * bits) - 1
+        halves = four & low | four << 16 - 2 * bits & low << 16
+        yield halves & mask * 0x00010001 | halves << 8 - bits & mask * 0x01000100
+
+
+def translated(target: Target, codes: Value, table: list[int]) -> Value:
+    """`table[code]` in each byte. The table of an integer needs no look-up."""
+    if all((number ^ code ^ table[0]) % 256 == 0 for code, number in enumerate(table)):
+        return codes ^ table[0]
+    if not has_nibble_lookup(target):
+        return by_bits([codes.constant(number) for number in table], codes)
+    nibbles, parts = codes if len(table) <= 16 else codes & 15, range(0, len(table), 16)
+    looked_up = [nibble_lookup(target, (table[i : i + 16] * 8)[:16], nibbles) for i in parts]
+    return by_bits(looked_up, codes, first_bit=4)
+
+
+def decode_words(target: Target, words: Sequence[Value], dtype: DType) -> Iterator[Value]:
+    """Decode packed codes in 32-bit lanes: yield every lane's first code, then its second, ..."""
+    values, bits, is_wide = table(dtype), dtype.bits, target.vector_bits == 512
+    is_table = not isinstance(dtype, Integer)
+    if (
+        is_table
+        and bits == 4
+        and not is_wide
+        and has_nibble_lookup(target)
+        and holds(BFLOAT16, dtype)
+    ):
+        yield from _by_byte_tables(target, words[0], dtype)
+        return
+    for position in range(0, 32 * len(words), bits):
+        codes = field(words, position, bits)  # the look-ups ignore the bits above the code
+        if is_wide and bits <= 5:
+            yield float_lookup(target, values, codes)
+        elif is_wide and bits == 6 and isinstance(dtype, Format) and dtype.has_negative_zero:
+            sizes = float_lookup(target, values[:32], codes).view(U32)
+            yield (sizes | codes << 32 - bits & sign_bit(FLOAT32)).view(F32)
         else:
-            sizes = float_lookup(table_of(fmt, sign_bit(fmt)), codes).view(U32)
-            yield (sizes | codes << 32 - fmt.bits & sign_bit(FLOAT32)).view(F32)
+            yield decode(target, codes & (1 << bits) - 1, dtype, FLOAT32)
 
 
-def _by_byte_tables(target: Target, words: Value, fmt: Format) -> Iterator[Value]:
+def _by_byte_tables(target: Target, words: Value, dtype: DType) -> Iterator[Value]:
     """Decode 4-bit codes by looking up both bytes of a bfloat16, within 128-bit halves."""
-    table, size = [bfloat16_code(code, fmt) for code in range(16)], words.type.size
+    codes, size = bfloat16_codes(dtype), words.type.size
     # Gather the lanes' lower halves before their upper ones, so that interleaving puts them back.
     order = (i & -16 | (i & 6) << 1 | (i & 8) >> 2 | i & 1 for i in range(size))
     stored = shuffle(words.view(U8), words.view(U8), order)
-    tables = [[code >> shift & 0xFF for code in table] for shift in (0, 8)]  # low and high bytes
+    tables = [[code >> shift & 0xFF for code in codes] for shift in (0, 8)]  # low and high bytes
     halves = [[nibble_lookup(target, t, x & 15) for t in tables] for x in (stored, stored >> 4)]
     for upper in (0, 8):
         picks = [(i & -16) + upper + i % 16 // 2 + i % 2 * size for i in range(size)]

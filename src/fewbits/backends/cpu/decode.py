@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -16,8 +15,9 @@ from fewbits.backends.shared import decode as portable
 from fewbits.backends.shared.decode import field_mask
 from fewbits.backends.shared.types import F32, U8, U16, U32, Type
 from fewbits.backends.shared.values import Isa, select
-from fewbits.formats import dtypes
-from fewbits.formats.dtypes import BFLOAT16, E2M1, FLOAT32, DType, Format, sign_bit
+from fewbits.formats import dtypes, elements
+from fewbits.formats.dtypes import BFLOAT16, E2M1, FLOAT32, DType, Format
+from fewbits.formats.float_mode import keeping_subnormals
 from fewbits.formats.rounding import Rounding
 
 
@@ -40,9 +40,16 @@ class Vectors(Isa[Value]):
         packed = primitives.pack_to_bytes(self.target, integers, byte)
         return super().saturate_to_bytes(integers, byte) if packed is None else packed
 
+    def look_up(self, table: Sequence[float], indices: Value) -> Value:
+        if primitives.has_float_lookup(self.target, len(table), indices.type.lanes):
+            return primitives.float_lookup(self.target, table, indices)
+        if len(table) <= 4:
+            return super().look_up(table, indices)
+        return indices.f.table(F32, table).gather(F32, indices)
+
     def decode(self, codes: Value, dtype: DType) -> Value | None:
         if dtype == E2M1 and self.target.vector_bits == 512 and codes.type.lanes >= 16:
-            return primitives.float_lookup(table_of(E2M1, 16), codes.to(U32))
+            return primitives.float_lookup(self.target, elements.table(E2M1), codes.to(U32))
         # On Intel's cores a look-up of 128 bytes takes three times as long.
         is_quick = AMD in self.target.features and codes.type[1] == U8 and not codes.type.lanes % 64
         if is_quick and _has_table(dtype, self.target) and dtypes.holds(BFLOAT16, dtype):
@@ -88,14 +95,14 @@ def decode_to_bfloat16(target: Target, codes: Value, dtype: DType) -> Value:
 
 
 def _has_table(dtype: DType, target: Target) -> TypeGuard[Format]:
-    is_regular = isinstance(dtype, Format) and dtype.signed and dtype.specials != "fnuz"
+    is_regular = isinstance(dtype, Format) and dtype.has_negative_zero and dtype.bits <= 8
     return is_regular and primitives.has_byte_lookup(target)
 
 
 def _bytes_of(codes: Value, fmt: Format) -> tuple[Value, Value]:
     """The low and the high bytes of 64 values as bfloat16."""
     # A look-up reads seven bits, which leaves out the sign of an 8-bit format and nothing else.
-    table = [bfloat16_code(index, fmt) for index in range(128)]
+    table = (bfloat16_codes(fmt) * 32)[:128]
     low, high = (primitives.byte_lookup([x >> by & 0xFF for x in table], codes) for by in (0, 8))
     return low, high | (codes & 0x80) if fmt.bits == 8 else high
 
@@ -110,17 +117,7 @@ def _by_table(codes: Value, fmt: Format) -> Iterator[Value]:
         yield from ((pairs << 16).view(F32), (pairs & 0xFFFF0000).view(F32))
 
 
-def table_of(fmt: Format, count: int) -> tuple[float, ...]:
-    """The values of the first `count` codes of a format that bfloat16 holds."""
-    words = (bfloat16_code(code, fmt) << 16 for code in range(count))
-    return struct.unpack(f"{count}f", struct.pack(f"{count}I", *words))
-
-
-def bfloat16_code(code: int, fmt: Format) -> int:
-    sign, magnitude = 0x8000 if code & sign_bit(fmt) else 0, code % sign_bit(fmt)
-    if magnitude > (largest := dtypes.max_code(fmt)):
-        return 0x7F80 if fmt.has_infinity and magnitude == largest + 1 else 0x7FC0
-    exponent = max(magnitude >> fmt.mantissa_bits, 1)
-    significand = magnitude - ((exponent - 1) << fmt.mantissa_bits)
-    fraction, power = math.frexp(math.ldexp(significand, exponent - fmt.bias - fmt.mantissa_bits))
-    return sign | (((power + 125) << 7) + int(fraction * 256) if significand else 0)
+def bfloat16_codes(dtype: DType) -> list[int]:
+    """The value of each code of an element that bfloat16 holds, as a code of that."""
+    with keeping_subnormals():
+        return [int.from_bytes(struct.pack(">f", value)[:2]) for value in elements.table(dtype)]

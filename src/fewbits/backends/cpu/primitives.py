@@ -88,26 +88,42 @@ def pack_to_bytes(target: Target, integers: Value, byte: Type) -> Value | None:
     return concat(parts)
 
 
-def float_lookup(table: Sequence[float], indices: Value) -> Value:
-    """With AVX-512, index a table of 16 or 32 by the low bits of each 32-bit lane."""
-    f, name = indices.f, "llvm.x86.avx512.{}.512"
-    low, high = f.vector(F32, table[:16]), f.vector(F32, table[-16:])
-    if len(table) == 16:
-        parts = [f.external(name.format("permvar.sf"), F32[16], low, i) for i in indices.split(16)]
-    else:
-        name = name.format("vpermi2var.ps")
-        parts = [f.external(name, F32[16], low, i, high) for i in indices.split(16)]
-    return concat(parts)
+def has_float_lookup(target: Target, entries: int, lanes: int) -> bool:
+    """Whether registers can hold a table of that many float32, for a vector of that many lanes."""
+    most = {512: 32, 256: 16}.get(target.vector_bits, 0)
+    return entries <= most and lanes >= target.vector_bits // 32
+
+
+def float_lookup(target: Target, table: Sequence[float], indices: Value) -> Value:
+    """Index a table, whose length is a power of two, by the low bits of each 32-bit lane."""
+    f, lanes = indices.f, target.vector_bits // 32
+    entries = [*table] * max(1, lanes // len(table))
+    low, high, type = f.vector(F32, entries[:lanes]), f.vector(F32, entries[-lanes:]), F32[lanes]
+    one = "llvm.x86.avx512.permvar.sf.512" if lanes == 16 else "llvm.x86.avx2.permps"
+
+    def look_up(i: Value) -> Value:
+        if len(entries) == lanes:
+            return f.external(one, type, low, i)
+        if lanes == 16:
+            return f.external("llvm.x86.avx512.vpermi2var.ps.512", type, low, i, high)
+        is_high = (i << 28).to(I32) < 0
+        return is_high.choose(f.external(one, type, high, i), f.external(one, type, low, i))
+
+    return concat([look_up(part) for part in indices.split(lanes)])
 
 
 def has_nibble_lookup(target: Target) -> bool:
-    return target.vector_bits == 256 or target.has_neon
+    return target.vector_bits >= 256 or target.has_neon
 
 
 def nibble_lookup(target: Target, table: Sequence[int], indices: Value) -> Value:
     """Index a table of 16 bytes by bytes below 16."""
     f, size = indices.f, target.vector_bits // 8
-    name = "llvm.aarch64.neon.tbl1.v16i8" if target.is_arm else "llvm.x86.avx2.pshuf.b"
+    name = {
+        16: "llvm.aarch64.neon.tbl1.v16i8",
+        32: "llvm.x86.avx2.pshuf.b",
+        64: "llvm.x86.avx512.pshuf.b.512",
+    }[size]
     repeated = f.vector(U8, [*table] * (size // 16))
     return concat([f.external(name, U8[size], repeated, i) for i in indices.split(size)])
 

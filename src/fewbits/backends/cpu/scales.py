@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fewbits.arrays.operands import NO_GLOBALS, Operand
@@ -10,12 +10,13 @@ from fewbits.backends.cpu import memory
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value, Variable, concat
-from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.jit.record import Field, Nested, Record, Repeated
 from fewbits.backends.shared.types import F32, F64, I64, MASK, code_type
 from fewbits.backends.shared.values import minimum
-from fewbits.formats.dtypes import FLOAT32, Format
+from fewbits.formats.dtypes import FLOAT32, DType
 from fewbits.formats.layout import Shape
-from fewbits.plan.blocks import Block
+from fewbits.formats.schemes import MOST_GRIDS, WHOLE
+from fewbits.plan.blocks import Address, Block
 
 # `spread` may write this many scales past its end.
 OVERRUN = 16
@@ -26,15 +27,48 @@ COARSE = 16
 class GridAxis(Record):
     stride = Field()
     block = Field()
+    width = Field()  # 1 or, along a packed weight's outputs, that of its panels
+    lane = Field()  # bytes between the entries within one of those
+
+    @classmethod
+    def of(cls, stride: int | str, block: int, width: int = 1, lane: int = 0) -> Block:
+        return cls.template(stride=stride, block=block, width=width, lane=lane)
+
+    def entry(self, number: Value) -> Value:
+        """Bytes from the first entry to that of block `number`."""
+        within = number & (self.width - 1)
+        return (number - within) * self.stride + within * self.lane
 
     def offset(self, index: Value) -> Value:
-        """Bytes from the first scale to that of element `index`."""
-        return index // self.block * self.stride
+        """Bytes from the first entry to that of element `index`."""
+        return self.entry(index // self.block)
 
 
-class Grid(Record):
+class GridAxes(Record):
     row = Nested(GridAxis)
     column = Nested(GridAxis)
+
+    @classmethod
+    def of(cls, strides: Sequence[int | str], block: Shape) -> Block:
+        return GridAxis.of(strides[-2], block[-2]) + GridAxis.of(strides[-1], block[-1])
+
+
+class Grids(Record):
+    """The axes of each of an array's grids, in their order."""
+
+    axes = Repeated(GridAxes, MOST_GRIDS)
+
+    @classmethod
+    def of(cls, grids: Sequence[Block]) -> Block:
+        return sum(grids, ()) + _NO_GRID * (MOST_GRIDS - len(grids))
+
+
+_NO_GRID = GridAxes.of((0, 0), (WHOLE, WHOLE))
+
+
+def addresses_of(slots: Sequence[str]) -> Block:
+    """The address of each of an array's grids, with nulls for those that it lacks."""
+    return (*map(Address, slots), bytes(8 * (MOST_GRIDS - len(slots))))
 
 
 class GlobalScales(Record):
@@ -47,11 +81,6 @@ class GlobalScales(Record):
         if not operand.scales:
             return (cls.layout.pack(*NO_GLOBALS),)
         return cls.template(factor=f"{name}_factor", divisor=f"{name}_divisor")
-
-
-def grid_of(strides: Shape, block: Shape) -> bytes:
-    row, column = (GridAxis.pack(stride=strides[i], block=block[i]) for i in (-2, -1))
-    return Grid.pack(row=row, column=column)
 
 
 def touched(block: Value, start: Value, count: Value) -> tuple[Value, Value]:
@@ -84,7 +113,7 @@ def coarse(per_block: Value, block: Value, index: Value, lanes: int) -> Value:
 
 def spread(
     target: Target,
-    fmt: Format,
+    fmt: DType,
     line: Value,
     axis: GridAxis,
     globals: GlobalScales,
@@ -96,6 +125,8 @@ def spread(
 ) -> None:
     """Decode the scales of `count` elements from `start`, along a line of the grid, into `out`.
 
+    An array with several grids has no global factors, so those of `globals` are then ones.
+
     It writes a float32 for each element, or one `per_block`. With `invert`, they are reciprocals.
     """
     f, block, stride = line.f, axis.block, axis.stride
@@ -103,8 +134,15 @@ def spread(
     decoded, step, as_is = f.stack(F32[OVERRUN]), minimum(block, count), block.eq(1) | per_block
     at, stop = f.variable(0), Variable(minimum(block - start % block, count))
     factor, divisor = globals.factor.to(F32), globals.divisor.to(F32)
+    type = code_type(fmt)[OVERRUN]
     with f.loop(0, total, OVERRUN) as i:
-        codes = memory.load(line + (first + i) * stride, code_type(fmt)[OVERRUN], stride, total - i)
+        source, spacing = Variable(line + (first + i) * stride), Variable(stride)
+        with f.when(axis.width > 1, rare=True):
+            source.value, spacing.value = f.stack(type), f.value(fmt.itemsize, I64)
+            with f.loop(0, minimum(total - i, OVERRUN)) as j:
+                entry = (line + axis.entry(first + i + j)).load(type[1])
+                (source.value + j * fmt.itemsize).store(entry)
+        codes = memory.load(source.value, type, spacing.value, total - i)
         values = decode(target, codes, fmt, FLOAT32) * factor
         decoded.store(values)
         if invert:

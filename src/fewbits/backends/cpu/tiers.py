@@ -40,6 +40,10 @@ class Tier(NamedTuple):
 _VBMI, _AMD = frozenset({"avx512vbmi"}), frozenset({devices.AMD})
 AVX512_BF16 = Tier("avx512_bf16", "avx512", 512, devices.AVX512 | {"avx512bf16"}, _VBMI | _AMD)
 NEON_BF16 = Tier("neon_bf16", "avx2", 128, devices.NEON | {"bf16"})
+AVX512_VNNI = Tier("avx512_vnni", "avx512", 512, devices.AVX512 | {"avx512vnni"}, _VBMI | _AMD)
+AVX_VNNI = Tier("avx_vnni", "avx512", 256, devices.AVX2 | {"avxvnni"}, _AMD)
+NEON_I8MM = Tier("neon_i8mm", "avx2", 128, devices.NEON | {"dotprod", "i8mm"})
+NEON_DOT = Tier("neon_dot", "avx2", 128, devices.NEON | {"dotprod"})
 TIERS = (
     Tier("avx512", "avx512", 512, devices.AVX512, _VBMI | _AMD),
     Tier("avx2", "avx2", 256, devices.AVX2, _AMD),
@@ -71,7 +75,7 @@ def kernels(
             reasons,
             lambda call, device: prepare(call, tier.target(device)),
             summary,
-            tier.is_foreign,
+            lambda _, device: tier.is_foreign(device),
         )
 
     return [on(tier) for tier in tiers]

@@ -90,7 +90,7 @@ class _AttentionProgram:
         self, name: str, call: Attention, gpu: Gpu, tiling: AttentionTiling, tiles: int
     ) -> None:
         arrays = (call.q, call.k.codes, call.v.codes, call.mask, call.out, *call.gradients)
-        extent = memory.extent_of(*arrays, *(x.scales.grid for x in (call.k, call.v) if x.scales))
+        extent = memory.extent_of(*arrays, *(grid.spec for grid in (*call.k.grids, *call.v.grids)))
         self.f = f = Program(name, gpu, extent, tiling.warps, stages=2)
         self.call, self.tiling, self.isa = call, tiling, GpuIsa(gpu)
         counts = [*call.q.shape[:-3], tiles]

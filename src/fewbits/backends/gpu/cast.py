@@ -10,15 +10,14 @@ from fewbits.backends.gpu.isa import GpuIsa
 from fewbits.backends.gpu.language import Program, Tile
 from fewbits.backends.gpu.launch import GpuLaunch, float_argument
 from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided, tiled
-from fewbits.backends.gpu.scales import Blocks, spread
-from fewbits.backends.shared.decode import decode
+from fewbits.backends.gpu.scales import Blocks, entries, spread
 from fewbits.backends.shared.encode import noise
-from fewbits.backends.shared.scaling import Conversion, convert
+from fewbits.backends.shared.scaling import Affine, Conversion, convert
 from fewbits.backends.shared.types import U64
-from fewbits.formats.dtypes import FLOAT32
+from fewbits.formats.schemes import Role
 from fewbits.plan.calls import Cast
 from fewbits.plan.launches import Commands
-from fewbits.plan.walk import Walk, walk_of
+from fewbits.plan.walk import Walk, blocks_of, walk_of
 
 _WIDTHS = (16, 128, 1024, 4096)  # few, since each is compiled by itself
 
@@ -52,7 +51,9 @@ class CastProgram(NamedTuple):
     def of(name: str, call: Cast, gpu: Gpu, tile: tuple[int, int] | None = None) -> CastProgram:
         walk = walk_of(call)
         tile = tile or cast_tile(call, walk)
-        extent = extent_of(call.source, call.out, call.scales.grid if call.scales else None)
+        extent = extent_of(
+            call.source, call.out, *(x.spec for x in (call.scales.grids if call.scales else ()))
+        )
         warps = max(4, memory.next_power_of_2(tile[0] * tile[1] // (32 * gpu.warp)))
         f = Program(name, gpu, extent, min(warps, 512 // gpu.warp))
         by_rows = walk.strides[0][-2] == call.source.dtype.itemsize and walk.shape[-2] > 1
@@ -66,23 +67,26 @@ class CastProgram(NamedTuple):
         name, spec = (("source", self.call.source), ("out", self.call.out))[operand]
         return strided(self.f, name, spec, self.walk.strides[operand])
 
-    def grid(self) -> Strided:
+    def grid(self, i: int = 0) -> Strided:
         assert self.call.scales
-        return strided(self.f, "grid", self.call.scales.grid, self.walk.strides[2])
+        slot, grid = self.call.scales.slots[i], self.call.scales.grids[i]
+        return strided(self.f, slot, grid.spec, self.walk.strides[3 + i])
 
     def load(self) -> Tile:
         if self.call.sub_byte_source:
             return self._array(0).load_bits(self.window, self.call.source.dtype.bits)
         return self._array(0).load(self.window)
 
-    def finish(self, how: Conversion, codes: Tile, scales: Tile | None) -> None:
-        """Convert and store. `scales` has one entry for each run of `blocks`."""
+    def finish(self, how: Conversion, codes: Tile, found: dict[Role, Tile]) -> None:
+        """Convert and store. `found` has each grid's entries, one for each run of its blocks."""
         f, random = self.f, None
         if how.rounding.mode == "stochastic":
-            index = memory.linear_index(self.window.indices()[0], self.walk.strides[3])
+            index = memory.linear_index(self.window.indices()[0], self.walk.strides[2])
             random = noise(index.to(U64), f.argument("key", U64))
-        scales = None if scales is None else spread(scales, self.window.shape)
-        result = convert(GpuIsa(f.gpu), how, codes, scales, random)
+        spread_out = {role: spread(x, self.window.shape) for role, x in found.items()}
+        result = convert(
+            GpuIsa(f.gpu), how, codes, Affine.of(spread_out) if found else None, random
+        )
         if self.call.sub_byte_out:
             self._array(1).store_bits(self.window, result, how.out.bits)
         else:
@@ -92,11 +96,16 @@ class CastProgram(NamedTuple):
 def prepare(call: Cast, gpu: Gpu) -> Commands:
     if not call.work:
         return []
-    part, scales = CastProgram.of("cast", call, gpu), None
+    part, found = CastProgram.of("cast", call, gpu), dict[Role, Tile]()
     if call.scales:
-        scales = decode(GpuIsa(gpu), part.blocks.load(part.grid()), call.scales.format, FLOAT32)
-        scales = scales * float_argument(part.f, "factor") / float_argument(part.f, "divisor")
-    part.finish(Conversion.of(call), part.load(), scales)
+        for i, (grid, block) in enumerate(
+            zip(call.scales.grids, blocks_of(call, part.walk), strict=True)
+        ):
+            found[grid.role] = entries(part.window, part.grid(i), grid, block)
+        if call.scales.is_plain and not call.divide:
+            factor, divisor = (float_argument(part.f, name) for name in ("factor", "divisor"))
+            found["scale"] = found["scale"] * factor / divisor
+    part.finish(Conversion.of(call), part.load(), found)
     return [GpuLaunch.of(part.f, call.home)]
 
 

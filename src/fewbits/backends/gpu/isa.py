@@ -34,7 +34,7 @@ def _encode_finite(values: Tile, fmt: Format) -> Tile:
 
 
 def decodes_in_pairs(dtype: DType) -> TypeGuard[Format]:
-    if not isinstance(dtype, Format) or not fits_half(dtype) or dtype.specials == "fnuz":
+    if not isinstance(dtype, Format) or not fits_half(dtype) or not dtype.has_negative_zero:
         return False
     return dtype.exponent_bits >= 4 or not dtype.has_nan
 

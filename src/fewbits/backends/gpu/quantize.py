@@ -64,7 +64,7 @@ def _absmax_grid(part: CastProgram) -> Strided:
     """The scratch array of each block's absmax, laid out as the contiguous grid of scales is."""
     assert part.call.scales
     size, bits = part.call.scales.format.itemsize, working_format(part.call.source.dtype).bits
-    strides = tuple(s // size for s in part.walk.strides[2])
+    strides = tuple(s // size for s in part.walk.strides[3])
     return Strided(part.f.pointer("absmax", sint(bits)), strides)
 
 
@@ -80,12 +80,12 @@ def _absmax_pass(call: Cast, gpu: Gpu, finite_only: bool) -> Commands:
 
 def _find_global_scale(call: Cast, fit: Fit, gpu: Gpu) -> Commands:
     rank, work = len(call.source.shape), working_format(call.source.dtype)
-    whole = Scales(Spec(FLOAT32, (1,) * rank, (0,) * rank), (WHOLE,) * rank)
+    whole = Scales.only(Spec(FLOAT32, (1,) * rank, (0,) * rank), (WHOLE,) * rank)
     first_pass = _absmax_pass(replace(call, scales=whole), gpu, finite_only=True)
     f = Program("global_scale", gpu, 1, warps=1)
     absmax = f.pointer("absmax", sint(work.bits)).load([])
     top = f.constant(fit.top, float_type(work))
-    code = fitted(GpuIsa(gpu), absmax, top, fit.lowest, fit.highest, FLOAT32)
+    code = fitted(GpuIsa(gpu), absmax, top, fit[1:], FLOAT32)
     f.pointer("out", U32).store([], code)
     choose = bound([GpuLaunch.of(f, call.home)], out="factor")
     return [*first_pass, Allocate("factor", scratch(FLOAT32, (), call.home)), *choose]
@@ -100,7 +100,7 @@ def _choose(call: Quantize, part: CastProgram, absmax: Tile, factor: Tile) -> Ti
         codes = power_of_two(absmax, work, call.element, call.rule)
     else:
         top = factor.to(float_type(work)) * call.fit.top
-        codes = fitted(GpuIsa(part.f.gpu), absmax, top, call.fit.lowest, call.fit.highest, fmt)
+        codes = fitted(GpuIsa(part.f.gpu), absmax, top, call.fit[1:], fmt)
     if not call.element.has_nan:
         codes = select(absmax > dtypes.max_code(work), dtypes.nan_code(fmt), codes)
     part.blocks.store(part.grid(), codes)
@@ -126,14 +126,14 @@ def _program(call: Quantize, gpu: Gpu, tile: tuple[int, int] | None) -> Program:
         decoded = decode(GpuIsa(gpu), dtypes.max_code(E8M0) - scales, fmt, FLOAT32)
     else:
         decoded = decode(GpuIsa(gpu), scales, fmt, FLOAT32) * factor
-    part.finish(how, codes, decoded)
+    part.finish(how, codes, {"scale": decoded})
     return part.f
 
 
 def prepare(call: Quantize, gpu: Gpu) -> Commands:
     if not call.work:  # rows of no elements still have a scale each
         one = call.scales.format.bias << call.scales.format.mantissa_bits
-        return [] if call.given else bound(fill(call.results[1], gpu), out="grid", code=one)
+        return [] if call.given else bound(fill(call.results["grid"], gpu), out="grid", code=one)
     commands = _find_global_scale(call.encode, call.global_fit, gpu) if call.global_fit else []
     tile = _tile_of_blocks(call.encode) if _chooses(call) else None
     if _chooses(call) and not tile:

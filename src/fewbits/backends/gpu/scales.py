@@ -5,8 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from fewbits.arrays.operands import Grid
+from fewbits.backends.gpu.isa import GpuIsa
 from fewbits.backends.gpu.language import Tile
 from fewbits.backends.gpu.memory import Access, Span, Strided, Window
+from fewbits.backends.shared.decode import decode
+from fewbits.formats.dtypes import FLOAT32
+from fewbits.formats.layout import Shape
 
 
 def _run(span: Span, block: int) -> int:
@@ -53,6 +58,12 @@ class Blocks(NamedTuple):
         if tall > 1:
             integers = integers.reshape(rows // tall, tall, columns // wide).reduce("max", 1)
         return integers
+
+
+def entries(window: Window, array: Strided, grid: Grid, block: Shape | None = None) -> Tile:
+    """A grid's entries under a window in float32, one for each run. `block` may reorder its own."""
+    codes = Blocks(window, block or grid.block).load(array)
+    return decode(GpuIsa(window.f.gpu), codes, grid.spec.dtype, FLOAT32)
 
 
 def spread(per_run: Tile, shape: tuple[int, ...]) -> Tile:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fewbits.arrays.operands import as_bytes
 from fewbits.backends.reference import kernel, numbers
-from fewbits.backends.reference.numbers import Values
+from fewbits.backends.reference.numbers import Affine, Values
 from fewbits.formats.dtypes import working_format
 from fewbits.formats.packing import Bits
 from fewbits.plan.blocks import Slots
@@ -30,13 +30,15 @@ def cast(call: Cast, slots: Slots) -> bool:
         index = np.arange(start, min(start + _CHUNK, array.size))
         where = np.unravel_index(index, shape)
         values = numbers.values_of(array[where], call.source.dtype)
-        if call.scales:
-            blocks = tuple(i // n for i, n in zip(where, call.scales.block or (1,), strict=True))
-            codes = np.atleast_1d(slots["grid"].numpy(call.scales.grid))[blocks]
-            globals = slots["factor"], 1.0 if call.divide else slots["divisor"]
-            values = _scaled(call, values, numbers.scales_of(codes, call.scales.format, globals))
         rounding = call.rounding
         random = numbers.noise(index, slots["key"]) if rounding.mode == "stochastic" else index
+        affine = _affine(call, slots, where)
+        if affine and call.divide:
+            values = _quotients(call, values, affine)
+            codes = numbers.to_codes(values, call.out.dtype, rounding, random, affine.zero_point)
+            result[where] = codes.view(result.dtype)
+            continue
+        values = affine.values(values) if affine else values
         lost |= numbers.loses_nan(values, call.via or call.out.dtype)
         if call.via and call.store:
             values, rounding = numbers.round_to(values, call.via, rounding, random), call.store
@@ -47,12 +49,21 @@ def cast(call: Cast, slots: Slots) -> bool:
     return lost
 
 
-def _scaled(call: Cast, values: Values, scales: Values) -> Values:
+def _affine(call: Cast, slots: Slots, where: tuple[Values, ...]) -> Affine | None:
+    if call.scales is None:
+        return None
+    entries = []
+    for slot, grid in zip(call.scales.slots, call.scales.grids, strict=True):
+        blocks = tuple(i // n for i, n in zip(where, grid.block or (1,), strict=True))
+        entries.append((grid, np.atleast_1d(slots[slot].numpy(grid.spec))[blocks]))
+    return Affine.of(entries, (slots["factor"], 1.0 if call.divide else slots["divisor"]))
+
+
+def _quotients(call: Cast, values: Values, affine: Affine) -> Values:
     work = working_format(call.source.dtype)
-    values, scales = values.astype(work.name), scales.astype(work.name)
-    if not call.divide:
-        return (values * scales).astype(np.float64)
-    quotient = values / scales
+    values = values.astype(work.name)
+    shifted = values if affine.offset is None else values - affine.offset
+    quotient = shifted / affine.scale
     finite = np.clip(quotient, -work.max, work.max)
     return np.where(np.isinf(values), quotient, finite).astype(np.float64)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits.arrays.operands import Globals
+from fewbits.arrays.operands import Globals, Grid
 from fewbits.formats import dtypes
-from fewbits.formats.dtypes import FLOAT64, DType, Format, Integer, max_code, sign_bit
+from fewbits.formats.codebooks import Codebook
+from fewbits.formats.dtypes import BOOL, FLOAT64, INT8, DType, Format, Integer, max_code, sign_bit
 from fewbits.formats.rounding import NOISE_BITS, NOISE_MIXER, Mode, Rounding
 
 Values: TypeAlias = NDArray[Any]
@@ -22,8 +23,15 @@ def bits(array: Values) -> Values:
 
 def values_of(array: Values, dtype: DType) -> Values:
     """Floats as float64, and integers as they are."""
+    if isinstance(dtype, Codebook):
+        return np.asarray(np.take(dtype.values, bits(array), mode="clip"))
+    if dtype == BOOL:
+        return np.asarray(bits(array) != 0, np.uint8)
     if isinstance(dtype, Integer):
-        return (bits(array) != 0).astype(np.uint8) if dtype.bits == 1 else array
+        if dtypes.in_numpy(dtype):
+            return array.view(dtype.name)
+        field = (bits(array).astype(np.int64) >> dtype.low_bit) % 2**dtype.bits
+        return np.asarray((field - (field > dtype.max) * 2**dtype.bits) * float(dtype.unit))
     codes = bits(array).astype(np.uint64)
     magnitude = (codes % np.uint64(sign_bit(dtype))).astype(np.int64)
     field, mantissa = np.divmod(magnitude, 2**dtype.mantissa_bits)
@@ -34,16 +42,31 @@ def values_of(array: Values, dtype: DType) -> Values:
     values = np.where(magnitude > max_code(dtype), np.nan, values)
     if dtype.has_infinity:
         values = np.where(magnitude == max_code(dtype) + 1, np.inf, values)
-    if dtype.specials == "fnuz":
+    if dtypes.has_nan_for_zero(dtype):
         values = np.where(codes == sign_bit(dtype), np.nan, values)
     return np.where(codes & np.uint64(sign_bit(dtype) * dtype.signed), -values, values)
 
 
-def scales_of(array: Values, fmt: Format, globals: Globals) -> Values:
-    """What codes are multiplied by, in float32."""
-    factor, divisor = np.array(globals, np.float32)
-    scales: Values = values_of(array, fmt).astype(np.float32) * factor / divisor
-    return scales
+class Affine(NamedTuple):
+    """What a block's codes mean, in float32: `(code - zero_point) * scale + offset`."""
+
+    scale: Values
+    zero_point: Values | None
+    offset: Values | None
+
+    @staticmethod
+    def of(entries: Iterable[tuple[Grid, Values]], globals: Globals) -> Affine:
+        """From the stored entries that each grid has for some elements."""
+        found = {grid.role: values_of(x, grid.spec.dtype).astype(np.float32) for grid, x in entries}
+        factor, divisor = np.array(globals, np.float32)
+        scale = found["scale"] * found.get("super_scale", factor) / divisor
+        offset = found["offset"] * found.get("super_offset", 1) if "offset" in found else None
+        return Affine(scale, found.get("zero_point"), offset)
+
+    def values(self, codes: Values) -> Values:
+        codes = codes.astype(np.float32)
+        scaled = (codes if self.zero_point is None else codes - self.zero_point) * self.scale
+        return (scaled if self.offset is None else scaled + self.offset).astype(np.float64)
 
 
 def noise(index: Values, key: int) -> Values:
@@ -70,6 +93,7 @@ def _round_steps(
         "toward_zero": lambda: False,
         "up": lambda: (fraction > 0) & ~negative,
         "down": lambda: (fraction > 0) & negative,
+        "odd": lambda: (fraction > 0) & ~odd,
         "stochastic": lambda: np.floor(fraction * 2**NOISE_BITS) + random >= 2**NOISE_BITS,
     }
     rounded: Values = whole + away[mode]()
@@ -100,10 +124,12 @@ def round_to(values: Values, fmt: Format, rounding: Rounding, random: Values) ->
     whole = np.floor(steps)
     fraction = steps - whole + np.ldexp(rest, fmt.mantissa_bits - exponent)
     odd = (whole + (exponent - fmt.min_exponent) * (fmt.mantissa_bits == 0)) % 2 == 1
-    whole = _round_steps(whole, fraction, odd | (not fmt.subnormals), negative, mode, random)
+    if not fmt.subnormals:  # its codes start one step up, and its ties go up
+        odd = ~odd | (mode != "odd")
+    whole = _round_steps(whole, fraction, odd, negative, mode, random)
     result = np.ldexp(whole, exponent - fmt.mantissa_bits)
 
-    inward = np.where(negative, mode == "up", mode == "down") | (mode == "toward_zero")
+    inward = np.where(negative, mode == "up", mode == "down") | (mode in ("toward_zero", "odd"))
     clamps = np.isfinite(size) & (inward | (saturation == "finite")) | (saturation == "all")
     overflow = np.where(clamps, fmt.max, np.inf if fmt.has_infinity else np.nan)
     result = np.where((result > fmt.max) | np.isinf(size), overflow, result)
@@ -111,7 +137,7 @@ def round_to(values: Values, fmt: Format, rounding: Rounding, random: Values) ->
         result = np.where(size == 0, np.nan, np.maximum(result, fmt.smallest_normal))
     if not fmt.signed:
         return np.where(values < 0, np.nan, result)
-    result = np.where(negative & ((result != 0) | (fmt.specials != "fnuz")), -result, result)
+    result = np.where(negative & ((result != 0) | fmt.has_negative_zero), -result, result)
     return result if fmt.has_nan else np.where(np.isnan(size), fmt.max, result)
 
 
@@ -140,10 +166,37 @@ def _to_integer(values: Values, dtype: Integer, mode: Mode, random: Values) -> V
     return np.where(too_big, np.array(dtype.max, dtype.name), fitting)
 
 
+def nearest_codes(values: Values, codebook: Codebook, random: Values | None = None) -> Values:
+    """The codes nearest to values in float32, the lower in a tie. `random` makes it stochastic."""
+    table, codes = np.unique(codebook.values, return_index=True)
+    values = np.nan_to_num(values.astype(np.float32), nan=table[0]).astype(np.float64)
+    below = np.clip(np.searchsorted(table, values, "right") - 1, 0, table.size - 2)
+    low, high = table[below], table[below + 1]
+    if random is None:
+        return np.asarray(codes[below + (values > (low + high) / 2)], np.uint8)
+    fraction = (values - low).astype(np.float32) / (high - low).astype(np.float32)
+    return np.asarray(codes[below + (fraction * 2**NOISE_BITS >= 2**NOISE_BITS - random)], np.uint8)
+
+
+def to_codes(
+    values: Values, element: DType, rounding: Rounding, random: Values, zero_point: Values | None
+) -> Values:
+    """The bytes that hold a scheme's codes for values that are already divided by their scales."""
+    if isinstance(element, Codebook):
+        return nearest_codes(values, element, random if rounding.mode == "stochastic" else None)
+    if isinstance(element, Format):
+        return narrow(values, element, rounding, random).view(np.uint8)
+    whole = _to_integer(values / element.unit, Integer(16, True), rounding.mode, random).astype(int)
+    whole += 0 if zero_point is None else zero_point.astype(int)
+    lowest = -127 if element == INT8 else element.min
+    return np.asarray(np.clip(whole, lowest, element.max) % 2**element.bits, np.uint8)
+
+
 def narrow(values: Values, dtype: DType, rounding: Rounding, random: Values) -> Values:
     """Round to an array of `dtype`. Only stochastic rounding reads `random`."""
     if isinstance(dtype, Integer):
         return _to_integer(values, dtype, rounding.mode, random)
+    assert isinstance(dtype, Format)
     codes = _codes_of(round_to(values, dtype, rounding, random), dtype)
     return codes.view(dtypes.numpy_dtype(dtype))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fewbits.arrays.buffers import as_buffer
+from fewbits.arrays.operands import grid_slot
 from fewbits.backends.reference import kernel
 from fewbits.formats.packing import Panels
 from fewbits.plan.blocks import Slots
@@ -12,8 +13,8 @@ from fewbits.plan.calls import Pack
 def pack(call: Pack, slots: Slots) -> bool:
     matrix, rows = slots["source"].numpy(call.source), Panels(width=1, group=1)
     slots.update(storage=as_buffer("pack", rows.placement(*matrix.shape).pack(matrix)), panels=rows)
-    if call.weight.scales:
-        slots["scales"] = as_buffer("pack", slots["grid"].numpy().copy())
+    for slot in map(grid_slot, call.weight.roles):
+        slots[slot] = as_buffer("pack", slots[slot].numpy().copy())
     return True  # not known to be finite
 
 

@@ -8,6 +8,7 @@ from fewbits.backends.reference import kernel, numbers
 from fewbits.backends.reference.cast import cast
 from fewbits.backends.reference.numbers import Values
 from fewbits.formats.dtypes import Format, working_format
+from fewbits.formats.elements import as_format
 from fewbits.formats.rounding import Rounding
 from fewbits.formats.schemes import ScaleRule
 from fewbits.plan.blocks import Slots
@@ -40,17 +41,17 @@ def quantize(call: Quantize, slots: Slots) -> None:
     magnitudes = np.abs(numbers.values_of(source.numpy(), call.source.dtype).astype(np.float64))
     absmax = _per_block(call, np.where(np.isfinite(magnitudes), magnitudes, 0))
     if call.global_fit and absmax.any():
-        top, lowest, highest = call.global_fit
+        top, lowest, highest, _ = call.global_fit
         slots["factor"] = float(np.float32(np.clip(absmax.max() / top, lowest, highest)))
-    fmt, (top, lowest, highest) = call.scales.format, call.fit
+    fmt, (top, lowest, highest, blank) = call.scales.format, call.fit
     if call.given:
         scales = numbers.values_of(grid.numpy(call.scales.grid), fmt)
     else:
         work = np.dtype(working_format(call.source.dtype).name).type
         scales = absmax.astype(work) / (work(top) * work(slots["factor"]))
         if call.rule:
-            scales = _power_of_two(absmax, call.element, call.rule)
-        scales = np.where(absmax > 0, np.clip(scales.astype(np.float64), lowest, highest), 1)
+            scales = _power_of_two(absmax, as_format(call.element), call.rule)
+        scales = np.where(absmax > 0, np.clip(scales.astype(np.float64), lowest, highest), blank)
     if not call.element.has_nan:
         scales = np.where(_per_block(call, ~np.isfinite(magnitudes)), np.nan, scales)
     codes = numbers.narrow(scales, fmt, Rounding("nearest", "all"), scales)

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 
-from fewbits.backends.shared.types import F16, F32, I8, I16, U16, float_type, sint, uint
+from fewbits.backends.shared.types import F16, F32, I8, I16, I32, U16, U32, float_type, sint, uint
 from fewbits.backends.shared.values import Isa, V, maximum, select
 from fewbits.formats import dtypes
+from fewbits.formats.codebooks import Codebook
 from fewbits.formats.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, Format, Integer
+from fewbits.formats.elements import table
 
 
 def integers(codes: V, dtype: Integer) -> V:
     if dtype.bits == 1:
         return codes.ne(0).to(codes.type)
+    if dtype.bits < 8:
+        raised = codes.to(U32) << (32 - dtype.bits - dtype.low_bit)
+        return ((raised.to(I32) if dtype.signed else raised) >> (32 - dtype.bits)).to(I32)
     return codes.to(sint(dtype.bits)) if dtype.signed else codes
 
 
@@ -22,7 +27,10 @@ def decode(isa: Isa[V], codes: V, dtype: DType, work: Format, finite: bool = Fal
     With `finite` the caller vouches that no code is NaN or infinity, which saves those tests.
     """
     if isinstance(dtype, Integer):
-        return integers(codes, dtype).to(float_type(work))
+        whole = integers(codes, dtype).to(float_type(work))
+        return whole if dtype.unit == 1 else whole * dtype.unit
+    if isinstance(dtype, Codebook):
+        return isa.look_up(table(dtype), codes.to(U32) & (1 << dtype.bits) - 1).to(float_type(work))
     if (native := isa.decode(codes, dtype)) is not None:
         values = native
     elif isa.converts_half and fits_half(dtype):
@@ -38,8 +46,9 @@ def decode(isa: Isa[V], codes: V, dtype: DType, work: Format, finite: bool = Fal
 
 def fits_half(fmt: Format) -> bool:
     """Whether `through_half` can decode `fmt`: no finite code gets float16's top exponent."""
-    room = fmt.exponent_bits < 5 or (fmt.exponent_bits == 5 and fmt.has_infinity)
-    return room and fmt.signed and 0 < fmt.mantissa_bits <= 10 and 0 <= fmt.bias <= FLOAT16.bias
+    room = fmt.exponent_bits < 5 or (fmt.exponent_bits == 5 and fmt.specials == "ieee")
+    is_regular = fmt.signed and fmt.specials != "p3109"
+    return room and is_regular and 0 < fmt.mantissa_bits <= 10 and 0 <= fmt.bias <= FLOAT16.bias
 
 
 def field_mask(fmt: Format, into: Format) -> int:
@@ -89,7 +98,7 @@ def _by_arithmetic(codes: V, fmt: Format, work: Format, finite: bool) -> V:
     lowest = (bits + (1 << point)).view(real)
     lowest = lowest - fmt.smallest_normal if fmt.subnormals else lowest * 0.5
     values = select(magnitude < (1 << fmt.mantissa_bits), lowest, bits.view(real))
-    if fmt.specials == "fnuz":
+    if dtypes.has_nan_for_zero(fmt):
         values = select(codes.eq(dtypes.sign_bit(fmt)), math.nan, values)
     elif fmt.has_nan:
         values = select(magnitude > dtypes.max_code(fmt), math.nan, values)

@@ -42,6 +42,7 @@ def encode(isa: Isa[V], values: V, dtype: DType, rounding: Rounding, random: V |
         if values.type.kind == "float":
             return _float_to_integer(values, dtype, rounding.mode, random).to(code_type)
         return _clamp_integer(values, dtype).to(code_type)
+    assert isinstance(dtype, Format)
     if values.type.kind != "float":
         parts = _integer_parts(values)
         magnitude = _round_parts(parts, dtype, rounding.mode, random)
@@ -136,7 +137,7 @@ def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) ->
     if not fmt.signed:
         return select(nan | (values < 0.0), dtypes.nan_code(fmt), code)
     negative = isa.saturate_to_bytes(values.view(word), I8) < 0
-    if fmt.specials == "fnuz":
+    if not fmt.has_negative_zero:
         negative &= code.ne(0)
     return select(nan, dtypes.nan_code(fmt), select(negative, code | dtypes.sign_bit(fmt), code))
 
@@ -179,9 +180,10 @@ def _round_parts(parts: _Fields[V], fmt: Format, mode: Mode, random: V | None) -
     fraction = select(inside, aligned, deep | sticky.to(word))
     binade = maximum(parts.exponent - fmt.min_exponent, 0).to(word)
     code = kept + (binade << fmt.mantissa_bits)
-    if not fmt.subnormals:  # as in ml_dtypes: no zero, and ties go up
+    if not fmt.subnormals:  # as in ml_dtypes: no zero, so the codes start one up, and ties go up
         mode = "nearest_away" if mode == "nearest" else mode
-    code += _rounds_away(code, fraction, parts.negative, mode, random).to(word)
+    stored = code if fmt.subnormals else code - 1
+    code += _rounds_away(stored, fraction, parts.negative, mode, random).to(word)
     return code if fmt.subnormals else maximum(code, 1) - 1
 
 
@@ -196,12 +198,14 @@ def _rounds_away(kept: V, fraction: V, negative: V, mode: Mode, random: V | None
         return (fraction | (kept & 1)) > half
     if mode == "nearest_away":
         return fraction >= half
+    if mode == "odd":
+        return fraction.ne(0) & (kept & 1).eq(0)
     return fraction.ne(0) & _leads_from_zero(negative, mode)
 
 
 def _leads_from_zero(negative: V, mode: Mode) -> V:
     """Whether a directed rounding mode goes away from zero, for values of this sign."""
-    return {"up": ~negative, "down": negative, "toward_zero": negative & 0}[mode]
+    return {"up": ~negative, "down": negative}.get(mode, negative & 0)
 
 
 def _finish(
@@ -213,7 +217,7 @@ def _finish(
         code = minimum(magnitude, top)
     elif rounding.saturation == "finite":
         code = select(infinite, top + 1, minimum(magnitude, top))
-    elif rounding.mode in ("toward_zero", "up", "down"):
+    elif rounding.mode in ("toward_zero", "up", "down", "odd"):
         overflows = infinite | _leads_from_zero(negative, rounding.mode)
         code = minimum(magnitude, overflows.to(word) + top)
     else:
@@ -221,7 +225,7 @@ def _finish(
     if not fmt.signed:
         nan |= negative & nonzero if fmt.subnormals else negative | ~nonzero
     else:
-        signed = negative & code.ne(0) if fmt.specials == "fnuz" else negative
+        signed = negative if fmt.has_negative_zero else negative & code.ne(0)
         code |= select(signed, code.constant(dtypes.sign_bit(fmt)), 0)
     return select(nan, dtypes.nan_code(fmt), code).to(_storage(fmt))
 

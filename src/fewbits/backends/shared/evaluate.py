@@ -18,6 +18,7 @@ from fewbits.plan.graph import Graph, Output, Primitive, Reducer, Step
 def type_of(work: DType) -> Type:
     if isinstance(work, Format):
         return float_type(work)
+    assert isinstance(work, Integer)
     return (sint if work.signed else uint)(work.bits)
 
 

@@ -7,11 +7,12 @@ contracted or reordered.
 
 from __future__ import annotations
 
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, Self, TypeVar
 
-from fewbits.backends.shared.types import I8, Type
+from fewbits.backends.shared.types import F32, I8, Type
 from fewbits.formats.dtypes import DType, Format
 from fewbits.formats.rounding import Rounding
 
@@ -110,6 +111,14 @@ def maximum(a: V, b: V | float) -> V:
     return select(a.binary(">", b, True), b, a)
 
 
+def by_bits(choices: Sequence[V], indices: V, first_bit: int = 0) -> V:
+    """In each lane, the choice that the index's bits from `first_bit` up select."""
+    while len(choices) > 1:
+        is_set, first_bit = (indices & 1 << first_bit).ne(0), first_bit + 1
+        choices = [select(is_set, b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
 class Isa(ABC, Generic[V]):
     """An instruction set: the operations for which a processor may have a faster way."""
 
@@ -131,6 +140,11 @@ class Isa(ABC, Generic[V]):
         """Signed integers, clamped to I8 or U8."""
         low, high = (-128, 127) if byte == I8 else (0, 255)
         return minimum(maximum(integers, low), high).to(byte)
+
+    def look_up(self, table: Sequence[float], indices: V) -> V:
+        """Index a table of float32, whose length is a power of two, by U32 lanes within it."""
+        words = [indices.constant(int.from_bytes(struct.pack(">f", x))) for x in table]
+        return by_bits(words, indices).view(F32)
 
     def decode(self, codes: V, dtype: DType) -> V | None:
         """Decode to floats of any width, or None if no way is faster than the portable one."""

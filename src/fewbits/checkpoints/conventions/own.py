@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.arrays.quantized import Quantized
+from fewbits.arrays.quantized import Quantized, grids_in
 from fewbits.checkpoints import container
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Parts, Source, StoredValue, Weight, plain, scaled
 from fewbits.errors import require_version
 from fewbits.formats.dtypes import FLOATS, in_numpy
-from fewbits.formats.schemes import Scheme
+from fewbits.formats.schemes import Scheme, arguments_of, stored_grids
 from fewbits.ops.convert.blocked import Blocked, described, description
 
 NAME = "fewbits"
-# Version 2 added layouts, and 3 guards. A file with neither is written as version 1.
-VERSION = 3
+# Version 2 added layouts, 3 guards, and 4 elements other than ml_dtypes' floats. A file gets the
+# lowest version that describes it.
+VERSION = 4
 _FACTORS = ("global_scale", "global_divisor")
 
 
@@ -71,14 +72,21 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
     given, parts = entry.section("scheme"), entry.section("parts")
     try:
         formats = given.get("element", ""), given.get("scale", "")
-        scheme = Scheme(formats[0], given.raw.get("block"), formats[1])
+        keywords = {
+            key: x for key, x in given.raw.items() if key not in ("element", "block", "scale")
+        }
+        scheme = Scheme(formats[0], given.raw.get("block"), formats[1], **keywords)
         exact = np.frombuffer(bytes.fromhex(entry.get("global_scale", "")), ">f4")
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{entry.where} is damaged: {error}") from None
+    roles = list(stored_grids(scheme))[1:]
+    others = {role: source.take(parts.get(role, ""), name) for role in roles}
     codes, scale = (source.take(parts.get(part, ""), name) for part in ("data", "scale"))
     keys = [key for key in _FACTORS if key in parts.raw]
     factors: dict[str, Any] = {key: source.take(parts.get(key, ""), name) for key in keys}
-    weight = scaled(name, scheme, codes, scale, shape=entry.sizes("shape"), **factors)
+    weight = scaled(
+        name, scheme, codes, scale, shape=entry.sizes("shape"), others=others, **factors
+    )
 
     def read() -> Quantized:
         q = weight.read()
@@ -97,9 +105,9 @@ def parts_of(name: str, value: StoredValue) -> Parts:
         return {"data": (f"{name}.blocks", storage if is_known else storage.view(np.uint8))}
     if not isinstance(value, Quantized):
         return {"data": (f"{name}.codes", value.view(np.uint8))}
-    scale = value.scale.view(np.uint8) if value.scale.itemsize == 1 else value.scale
-    codes = value.data.view(np.uint8)
-    parts = {"data": (f"{name}.codes", codes), "scale": (f"{name}.scales", scale)}
+    parts = {"data": (f"{name}.codes", value.data.view(np.uint8))}
+    for role, grid in grids_in(value).items():
+        parts[role] = f"{name}.{role}s", grid.view(np.uint8) if grid.itemsize == 1 else grid
     factors = {key: getattr(value, key) for key in _FACTORS}
     return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
 
@@ -111,8 +119,7 @@ def entry_of(value: StoredValue, stored: Parts) -> dict[str, Any]:
         return {**description(value), **dtype, "parts": parts}
     if not isinstance(value, Quantized):
         return {"dtype": value.dtype.name, "parts": parts}
-    element, block, scale = value.scheme.element.name, value.scheme.block, value.scheme.scale.name
-    scheme = {"element": element, "block": block, "scale": scale}
+    scheme = arguments_of(value.scheme)
     entry: dict[str, Any] = {"scheme": scheme, "shape": value.shape, "parts": parts}
     if (
         value.global_scale is not None and "global_scale" not in parts
@@ -123,5 +130,7 @@ def entry_of(value: StoredValue, stored: Parts) -> dict[str, Any]:
 
 def metadata_of(entries: Mapping[str, Any], guards: Sequence[str]) -> dict[str, str]:
     header = {"version": 3, "guards": guards} if guards else {"version": 1}
+    if any(x["scheme"]["element"] not in FLOATS for x in entries.values() if "scheme" in x):
+        header["version"] = 4
     text = json.dumps(header | {"tensors": entries}, separators=(",", ":"))
     return {"format": "pt", NAME: text}  # transformers insists on a format that it knows

@@ -67,8 +67,8 @@ def cast(
     Args:
         x: a NumPy, torch, CuPy or JAX array of any float or integer type, shape and strides.
         dtype: a name ("float8_e4m3fn", "e4m3fn", "bf16"), a library's dtype, or a `Format`.
-        rounding: "nearest" (ties to even), "nearest_away", "toward_zero", "up", "down" or
-            "stochastic".
+        rounding: "nearest" (ties to even), "nearest_away", "toward_zero", "up", "down", "odd"
+            (an inexact value goes to the neighbour whose code is odd) or "stochastic".
         saturate: True sends overflow and infinity to the largest finite value. False follows
             IEEE 754, with NaN where there is no infinity. None saturates 8 bits and fewer.
         seed: makes stochastic rounding a function of each element's row-major index. Without

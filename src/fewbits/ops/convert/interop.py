@@ -10,7 +10,7 @@ import numpy as np
 from fewbits.arrays import buffers, transfers
 from fewbits.arrays.buffers import Array, Buffer, as_buffer, as_numpy
 from fewbits.arrays.libraries import library_of
-from fewbits.arrays.quantized import Quantized, with_arrays
+from fewbits.arrays.quantized import Quantized, mapped
 
 
 def _shared(operation: str, x: Array) -> Buffer:
@@ -35,10 +35,15 @@ def to_numpy(x: Array) -> Array:
     True
     """
     if isinstance(x, Quantized):
-        return with_arrays(x, to_numpy(x.data), to_numpy(x.scale))
+        return mapped(x, to_numpy)
     if isinstance(x, np.ndarray):
         return x
     return as_numpy("to_numpy", _shared("to_numpy", x).owner)
+
+
+def _as_bytes(x: Array) -> Array:
+    """An 8-bit NumPy array as uint8, in case torch lacks its dtype. Others stay as they are."""
+    return x.view(np.uint8) if isinstance(x, np.ndarray) and x.itemsize == 1 else x
 
 
 def to_torch(x: Array) -> Array:
@@ -55,11 +60,7 @@ def to_torch(x: Array) -> Array:
     torch.float8_e4m3fn
     """
     if isinstance(x, Quantized):
-        data, scale = (
-            part.view(np.uint8) if isinstance(part, np.ndarray) and part.itemsize == 1 else part
-            for part in (x.data, x.scale)
-        )
-        return with_arrays(x, to_torch(data), to_torch(scale))
+        return mapped(x, lambda part: to_torch(_as_bytes(part)))
     if library_of(x) == "torch":
         return x
     try:

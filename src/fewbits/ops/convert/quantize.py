@@ -8,16 +8,21 @@ from typing import Any
 import numpy as np
 
 from fewbits.arrays import buffers, transfers
+from fewbits.arrays.adopting import adopt_grid, checked_global
 from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer, publish
-from fewbits.arrays.operands import Operand
-from fewbits.arrays.quantized import Quantized, adopt_grid, assembled, checked_global, scales_of
+from fewbits.arrays.operands import Operand, Scales, grid_slot
+from fewbits.arrays.quantized import Quantized, assembled
+from fewbits.backends.cpu.convert import fit as cpu_fit
 from fewbits.backends.cpu.convert import quantize as cpu
 from fewbits.backends.cpu.jit.compiler import host
+from fewbits.backends.gpu import fit as gpu_fit
 from fewbits.backends.gpu import quantize as gpu
+from fewbits.backends.reference import fit as reference_fit
 from fewbits.backends.reference import quantize as reference
+from fewbits.formats import elements, schemes
 from fewbits.formats import rounding as rules
-from fewbits.formats import schemes
-from fewbits.formats.dtypes import E8M0, FLOAT32, UINT8, DType, resolve
+from fewbits.formats.codebooks import Codebook
+from fewbits.formats.dtypes import E8M0, FLOAT32, DType, Format, resolve
 from fewbits.formats.packing import Bits
 from fewbits.formats.rounding import Mode
 from fewbits.formats.schemes import ScaleRule, Scheme
@@ -25,25 +30,52 @@ from fewbits.ops import outputs
 from fewbits.ops.convert import cast
 from fewbits.ops.matmul.pack import Packed, as_operand, unpacked
 from fewbits.ops.seeds import noise_key
+from fewbits.plan import fitting
+from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
 from fewbits.plan.dispatch import Operation
 
 
 def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
     """Limits on the block scales and any global one, so that no value overflows or vanishes."""
-    element, scale = scheme.element, scheme.scale
+    element, scale, top = scheme.element, scheme.scale, elements.reach(scheme.element)
+    assert isinstance(scale, Format)
+    largest, blank = max(map(abs, elements.span(element))), float(0 in elements.table(element))
+    blank = blank or float(not scale.subnormals)
 
     def highest(top: float, mantissa_bits: int) -> float:  # with room to be rounded up
-        return float(np.float32(FLOAT32.max / top * (1 - 2.0 ** (1 - mantissa_bits))))
+        return float(np.float32(FLOAT32.max / max(top, 1) * (1 - 2.0 ** (1 - mantissa_bits))))
 
     if scale == E8M0:
-        return Fit(element.max, scale.smallest_normal, scale.max / 2**element.max_exponent), None
+        exponent = max(elements.as_format(element).max_exponent, 0)
+        return Fit(top, scale.smallest_normal, scale.max / 2**exponent), None
+    if scale.max_exponent == FLOAT32.max_exponent:
+        return Fit(top, scale.smallest_normal, highest(largest, scale.mantissa_bits), blank), None
+    blocks = Fit(top, scale.smallest_subnormal, scale.max, blank)
     if not schemes.has_global_scale(scheme):
-        limit = highest(element.max, scale.mantissa_bits)
-        return Fit(element.max, scale.smallest_normal, limit), None
-    top, lowest = element.max * scale.max, FLOAT32.smallest_normal / scale.smallest_subnormal
-    whole = Fit(top, lowest, highest(top, FLOAT32.mantissa_bits))
-    return Fit(element.max, scale.smallest_subnormal, scale.max), whole
+        return blocks, None
+    lowest = FLOAT32.smallest_normal / scale.smallest_subnormal
+    limit = highest(max(largest, 1) * scale.max, FLOAT32.mantissa_bits)
+    return blocks, Fit(top * scale.max, lowest, limit)
+
+
+def _encoding(name: str, x: Spec, scheme: Scheme, mode: Mode) -> tuple[Cast, dict[str, Spec]]:
+    """The cast that makes the codes, and the arrays of the result by their slots."""
+    element, place = scheme.element, (x.library, x.device)
+    if isinstance(element, Codebook) and mode not in ("nearest", "stochastic"):
+        raise ValueError(
+            f"{name}: rounding is {mode!r}, but a codebook takes only 'nearest' or 'stochastic'."
+        )
+    stored = Bits(element.bits).storage_shape(x.shape)
+    data = buffers.contiguous(elements.storage(element), stored, *place)
+    grids = {
+        role: buffers.contiguous(grid.dtype, grid.shape(x.shape), *place)
+        for role, grid in schemes.stored_grids(scheme).items()
+    }
+    codes, rounding = replace(data, dtype=element, shape=x.shape), rules.for_store(element, mode)
+    results = {"out": data} | {grid_slot(role): grid for role, grid in grids.items()}
+    encode = Cast(x, codes, rounding, Scales.of(scheme, grids), divide=True)
+    return encode, {slot: buffers.storable(spec) for slot, spec in results.items()}
 
 
 def _describe_quantize(
@@ -55,19 +87,15 @@ def _describe_quantize(
     given: bool,
     global_given: bool,
 ) -> Quantize:
-    grid_shape = schemes.grid_shape(scheme, x.shape)
-    grid = buffers.contiguous(scheme.scale, grid_shape, x.library, x.device)
-    element = scheme.element if scheme.element.bits == 8 else UINT8
-    stored = Bits(scheme.element.bits).storage_shape(x.shape)
-    data = buffers.contiguous(element, stored, x.library, x.device)
-    codes = replace(data, dtype=scheme.element, shape=x.shape)
-    scales, rounding = scales_of(scheme, grid), rules.for_store(scheme.element, mode)
-    fit, global_fit = _fits(scheme)
-    encode = Cast(x, codes, rounding, scales, divide=True)
-    results = buffers.storable(data), buffers.storable(grid)
+    (encode, results), (fit, global_fit) = _encoding(name, x, scheme, mode), _fits(scheme)
+    assert encode.scales
     global_fit = None if given or global_given else global_fit
     has_global = global_given or global_fit is not None
-    return Quantize(x, encode, scales, given, rule, fit, global_fit, has_global, results)
+    return Quantize(x, encode, encode.scales, given, rule, fit, global_fit, has_global, results)
+
+
+def _describe_fitting(name: str, x: Spec, scheme: Scheme, mode: Mode) -> fitting.Fitting:
+    return fitting.describe(scheme, *_encoding(name, x, scheme, mode))
 
 
 def _describe_dequantize(name: str, q: Operand, dtype: DType) -> Cast:
@@ -78,6 +106,8 @@ def _describe_dequantize(name: str, q: Operand, dtype: DType) -> Cast:
 
 _KERNELS = [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL]
 QUANTIZE = Operation("quantize", _describe_quantize, _KERNELS, host)
+_FITTING_KERNELS = [gpu_fit.KERNEL, *cpu_fit.KERNELS, reference_fit.KERNEL]
+FIT = Operation("quantize", _describe_fitting, _FITTING_KERNELS, host)
 DEQUANTIZE = Operation("dequantize", _describe_dequantize, cast.KERNELS, host)
 
 
@@ -87,15 +117,16 @@ def _checked_scales(scale: Array, scheme: Scheme, x: Spec) -> Array:
     x = replace(x, shape=()) if given.size == 1 else x  # one number serves every block
     if given.device == "cpu":
         on_host = replace(x, library="numpy", device="cpu")
-        grid = adopt_grid("quantize", scale, scheme, on_host)
+        grid = adopt_grid("quantize", "scale", scale, scheme, on_host)
         values = grid.astype(np.float64)
-        if not (np.isfinite(values) & (values > 0)).all():
+        if not (np.isfinite(values) & ((values > 0) | scheme.signed_scale & (values < 0))).all():
+            sign = "nonzero" if scheme.signed_scale else "positive"
             raise ValueError(
-                f"quantize: every given scale must be positive and finite in {scheme.scale}."
+                f"quantize: every given scale must be {sign} and finite in {scheme.scale}."
             )
         if x.device == "cpu":
             return grid
-    return adopt_grid("quantize", scale, scheme, x)
+    return adopt_grid("quantize", "scale", scale, scheme, x)
 
 
 def _copy_scales(given: Array, grid: Buffer, call: Quantize) -> None:
@@ -106,7 +137,8 @@ def _copy_scales(given: Array, grid: Buffer, call: Quantize) -> None:
 
 
 def _checked_global(global_scale: Array, scheme: Scheme, x: Spec) -> Number:
-    number, (_, fit) = checked_global("quantize", "global_scale", global_scale, x), _fits(scheme)
+    number = checked_global("quantize", "global_scale", global_scale, x)
+    fit = _fits(scheme)[1] if schemes.has_global_scale(scheme) else None
     if fit is None or number is None:
         raise ValueError(f"quantize: {scheme} has no global scale. Leave global_scale out.")
     if isinstance(number, Resident):
@@ -131,19 +163,22 @@ def quantize(
 ) -> Quantized:
     """Store `x` as narrow codes, `x / scale`, with one scale for each block.
 
-    A computed scale comes from the block's largest finite magnitude. It is finite and positive, and
-    1 for a block of zeros. Finite overflow saturates. NaN stays NaN, and an infinity stays one or
-    becomes NaN. fp4 and fp6 have neither, so there the block's scale becomes NaN.
+    A computed scale comes from the block's largest finite magnitude, and is finite and positive.
+    Schemes with a signed scale, a zero point or an offset use the block's range instead, and ggml's
+    K and IQ types search for the least squared error. Finite overflow saturates. NaN stays NaN, and
+    an infinity stays one or becomes NaN. If the codes have neither, the block's scale becomes NaN.
 
     Args:
         x: an array of any float or integer type, shape and strides.
-        scheme: "fp8" (a scale per row), "fp8-tensor", "fp8-block" (128 x 128), "mxfp8", "mxfp6",
-            "mxfp4", "nvfp4", or a `Scheme`.
-        scale: scales to use instead: a positive number, or a grid as for `Quantized`. The values of
-            an array on a GPU are not checked.
+        scheme: a `Scheme`, or the name of one. Of floats: "fp8" (a scale per row), "fp8-tensor",
+            "fp8-block" (128 x 128), "mxfp8", "mxfp6", "mxfp4", "nvfp4". Of integers and codebooks:
+            "int8", "int4", "uint4", "nf4", "mxint8", and ggml's "q8_0", "q4_0", "q4_1", "q5_0",
+            "q5_1", "q2_k" to "q6_k", "iq4_nl" and "iq4_xs".
+        scale: scales to use instead, if the scheme has no other grid: a positive number, or a grid
+            as for `Quantized`. The values of an array on a GPU are not checked.
         scale_rule: how an e8m0 scale is chosen: "floor" (OCP's), "ceil", "rceil" (never clips) or
-            "even". The default has the least error: "rceil" for fp8, and "even" for fp6 and fp4.
-        rounding, seed: as for `cast`. They apply to the codes.
+            "even". The default has the least error: "rceil" for 8 bits, and "even" for fewer.
+        rounding, seed: as for `cast`, for the codes. Codebooks take "nearest" and "stochastic".
         global_scale: for "nvfp4", the one to use. By default it is the largest finite magnitude
             over 6 * 448, or absent if `scale` is given.
 
@@ -163,17 +198,30 @@ def quantize(
     rule = schemes.resolve_rule("quantize", record, scale_rule)
     factor = None if global_scale is None else _checked_global(global_scale, record, source.spec)
     has_scale, has_global = scale is not None, factor is not None
-    call, plan = QUANTIZE.plan(source.spec, record, mode, rule, has_scale, has_global)
-    given = None if scale is None else _checked_scales(scale, record, source.spec)
-    codes, grid = map(buffers.allocate, call.results)
-    if given is not None:
-        _copy_scales(given, grid, call)
-    slots = {"source": source, "out": codes, "key": key, "grid": grid, "factor": factor or 1.0}
-    plan.run(slots)
-    if call.global_fit:
-        found: Any = slots["factor"]  # a GPU's kernel leaves it in the GPU's memory
-        factor = Resident(found.address, found.owner) if isinstance(found, Buffer) else found
-    return assembled(publish(codes), publish(grid), record, source.spec.shape, factor)
+    if has_scale and len(grids := schemes.grids_of(record)) > 1:
+        raise ValueError(
+            f"quantize: scale is given, but {record} needs {' and '.join(list(grids)[1:])} too. "
+            "Leave it out, or wrap codes and grids of your own in a Quantized."
+        )
+    slots: Slots = {"source": source, "key": key, "factor": factor or 1.0}
+    if schemes.needs_range(record) and not has_scale:
+        fitted, plan = FIT.plan(source.spec, record, mode)
+        results = {slot: buffers.allocate(spec) for slot, spec in fitted.results.items()}
+        plan.run(slots | results)
+    else:
+        call, plan = QUANTIZE.plan(source.spec, record, mode, rule, has_scale, has_global)
+        given = None if scale is None else _checked_scales(scale, record, source.spec)
+        results = {slot: buffers.allocate(spec) for slot, spec in call.results.items()}
+        if given is not None:
+            _copy_scales(given, results["grid"], call)
+        slots |= results
+        plan.run(slots)
+        if call.global_fit:
+            found: Any = slots["factor"]  # a GPU's kernel leaves it in the GPU's memory
+            factor = Resident(found.address, found.owner) if isinstance(found, Buffer) else found
+    data, *stored = map(publish, results.values())
+    by_role = dict(zip(schemes.stored_grids(record), stored, strict=True))
+    return assembled(data, by_role, record, source.spec.shape, factor)
 
 
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
@@ -192,7 +240,7 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
     call, plan = DEQUANTIZE.plan(source.operand, record)
     result = buffers.allocate(call.out)
     factor, divisor = source.globals
-    slots = {"source": source.codes, "grid": source.grid, "factor": factor, "divisor": divisor}
-    if plan.run(slots | {"out": result}):
+    slots = {"source": source.codes, "out": result, "factor": factor, "divisor": divisor}
+    if plan.run(slots | dict(zip(map(grid_slot, source.operand.roles), source.grids, strict=True))):
         outputs.warn_lost_nan("dequantize", record)
     return publish(result)

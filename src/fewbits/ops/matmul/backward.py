@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fewbits.arrays.buffers import Array
 from fewbits.arrays.libraries import imported, library_of
-from fewbits.arrays.quantized import Quantized
+from fewbits.arrays.quantized import Quantized, parts_of
 from fewbits.ops import gradients
 from fewbits.ops.convert.blocked import Blocked
 from fewbits.ops.functions import ufuncs
@@ -55,7 +55,7 @@ def _tensors_within(x: object) -> list[Array]:
     """The tensors inside `x`. Saving them lets torch refuse a gradient if they have changed."""
     parts = [x.storage] if isinstance(x, Blocked) else []
     if isinstance(x, Quantized):
-        parts = [x.data, x.scale, x.global_scale, x.global_divisor]
+        parts = parts_of(x)
     return [p for p in parts if library_of(p) == "torch" and not p.is_inference()]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -12,33 +11,43 @@ import numpy as np
 from fewbits.arrays import transfers
 from fewbits.arrays.buffers import Array, Buffer, Spec, as_buffer, as_numpy, wrap
 from fewbits.arrays.devices import Device
-from fewbits.arrays.operands import NO_GLOBALS, Operand, OperandData, Scales
-from fewbits.arrays.quantized import Quantized, operand_of, place_state, restored, with_arrays
+from fewbits.arrays.operands import Operand, OperandData, grid_slot
+from fewbits.arrays.quantized import (
+    Quantized,
+    blank,
+    from_stored,
+    grids_in,
+    operand_of,
+    place_state,
+    restored,
+    with_arrays,
+)
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import pack as cpu
 from fewbits.backends.gpu import pack as gpu
 from fewbits.backends.reference import pack as reference
 from fewbits.errors import require_version
+from fewbits.formats.activations import checked_activations, require_integer_dots
 from fewbits.formats.dtypes import numpy_dtype, resolve
 from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Panels
-from fewbits.formats.schemes import Scheme
+from fewbits.formats.schemes import Role, Scheme
 from fewbits.ops.convert.blocked import Blocked, plain_buffer
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
 from fewbits.plan.dispatch import Kernel, Operation
 from fewbits.plan.launches import Commands
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2  # which added activations. A weight without them is still written as 1.
 
 
-def _describe(name: str, weight: Operand) -> Pack:
+def _describe(name: str, weight: Operand, rounds_input: bool) -> Pack:
     if len(shape := weight.codes.shape) != 2:
         raise ValueError(
             f"{name}: weight has shape {shape}, but must be a matrix (outputs, inputs). "
             "Pack each matrix of a stack by itself."
         )
-    return Pack(weight.stored, weight)
+    return Pack(weight.stored, replace(weight, rounds_input=rounds_input))
 
 
 def _rows_for_a_gpu(kernel: Kernel[Pack]) -> Kernel[Pack]:
@@ -62,9 +71,20 @@ def _at_home(result: Buffer, home: Spec) -> Array:
 
 
 @lru_cache(maxsize=4096)
-def _packed_operand(codes: Spec, scales: Scales | None, panels: Panels, finite: bool) -> Operand:
+def _packed_operand(
+    weight: Operand, panels: Panels, grid_panels: Panels | None, finite: bool, *grids: Spec
+) -> Operand:
     """Weights that are alike get the same `Operand`, so that a model's layers share their plans."""
-    return Operand(replace(codes, strides=(0, 0)), scales, panels, finite=finite)
+    scales, copies = weight.scales, iter(grids)
+
+    def copied(spec: Spec) -> Spec:
+        strides = (0, 0) if grid_panels else next(copies).strides
+        return replace(spec, strides=strides, aligned=True).broadcast_to(spec.shape)
+
+    if scales:
+        scales = scales.map(lambda x: x._replace(spec=copied(x.spec)))._replace(panels=grid_panels)
+    codes = replace(weight.codes, strides=(0, 0))
+    return replace(weight, codes=codes, scales=scales, panels=panels, finite=finite)
 
 
 class Packed:
@@ -74,28 +94,33 @@ class Packed:
     row-major weight, which is packed again wherever it is loaded.
     """
 
-    def __init__(self, weight: Array) -> None:
-        source = as_operand("pack", weight)
-        call, plan = PACK.plan(source.operand)
-        slots: Slots = {"source": source.codes, "grid": source.grid}
+    def __init__(self, weight: Array, *, activations: str | None = None) -> None:
+        source, is_quantized = as_operand("pack", weight), isinstance(weight, Quantized)
+        if rounds_input := checked_activations("pack", activations) is not None:
+            require_integer_dots("pack", weight.scheme if is_quantized else source.codes.spec.dtype)
+        call, plan = PACK.plan(source.operand, rounds_input)
+        slots: Slots = {"source": source.codes}
+        slots |= zip(map(grid_slot, source.operand.roles), source.grids, strict=True)
         finite = not plan.run(slots)
-        storage, panels = _at_home(slots["storage"], call.home), slots["panels"]
-        # It holds the scales. On a CPU its data is a placeholder: one code, broadcast.
+        storage = as_buffer("pack", _at_home(slots["storage"], call.home))
+        # It has the scheme and the global factors. On a CPU its arrays are only placeholders.
         self._outline: Quantized | None = None
-        scales, grid, globals_ = None, None, NO_GLOBALS
-        if isinstance(weight, Quantized):
-            data = np.broadcast_to(np.uint8(0), call.source.shape)
-            if call.source.on_gpu:
-                data = storage.reshape(*storage.shape[:2])[:, : data.shape[1]]
+        self._grids: dict[Role, Array] = {}
+        globals_ = source.globals
+        if is_quantized:
             own = [transfers.own_copy(x) for x in (weight.global_scale, weight.global_divisor)]
-            scale = _at_home(slots["scales"], call.home)
-            self._outline = Quantized(
-                data, scale, weight.scheme, weight.shape, global_scale=own[0], global_divisor=own[1]
-            )
-            scaled, _, grid, globals_ = operand_of("pack", self._outline)
-            scales = scaled.scales
-        operand = _packed_operand(source.operand.codes, scales, panels, finite)
-        self._operand = OperandData(operand, as_buffer("pack", storage), grid, globals_)
+            self._grids = {x: _at_home(slots[grid_slot(x)], call.home) for x in grids_in(weight)}
+            if call.source.on_gpu:
+                data = _dense_rows(storage, call.source.shape[1])
+                self._outline = from_stored(data, self._grids, weight.scheme, weight.shape, *own)
+            else:
+                self._outline = blank(weight.shape, weight.scheme, *own)
+            globals_ = operand_of("pack", self._outline).globals
+        arrays = (self._grids.get(role, self._grids["scale"]) for role in source.operand.roles)
+        grids = tuple(as_buffer("pack", array) for array in arrays)
+        layouts = slots["panels"], slots.get("grid_panels")
+        operand = _packed_operand(call.weight, *layouts, finite, *(grid.spec for grid in grids))
+        self._operand = OperandData(operand, storage, grids, globals_)
 
     @property
     def shape(self) -> Shape:
@@ -107,13 +132,23 @@ class Packed:
         return self._outline.scheme if self._outline else None
 
     @property
+    def activations(self) -> str | None:
+        """ "int8" if products may round their input so, and otherwise None."""
+        return "int8" if self._operand.operand.rounds_input else None
+
+    @property
     def nbytes(self) -> int:
-        """The size of the codes, their padding and the scales."""
-        scales = self._outline.nbytes - self._outline.data.nbytes if self._outline else 0
-        return int(self._operand.codes.owner.nbytes + scales)
+        """The size of the codes, the scales and their padding."""
+        factors = (
+            (self._outline.global_scale, self._outline.global_divisor) if self._outline else ()
+        )
+        parts = (self._operand.codes.owner, *self._grids.values(), *factors)
+        return sum(int(part.nbytes) for part in parts if part is not None)
 
     def __repr__(self) -> str:
-        return f"Packed(shape={self.shape}, {self.scheme or self._operand.operand.codes.dtype})"
+        kind = self.scheme or self._operand.operand.codes.dtype
+        rounding = f", activations={self.activations!r}" if self.activations else ""
+        return f"Packed(shape={self.shape}, {kind}{rounding})"
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a Packed is not a plain array. Call dequantize for its values.")
@@ -128,20 +163,26 @@ class Packed:
         assert operand.panels is not None
         (count, length), library = operand.stored.shape, operand.codes.library
         picks = np.arange(count)[rows if isinstance(rows, slice) else as_numpy("Packed", rows)]
-        panel, lane = divmod(picks, operand.panels.width)
-        steps = storage.owner[panel, :, lane]
-        codes = np.array(steps.reshape(*picks.shape, math.prod(steps.shape[-2:]))[..., :length])
-        if outline is None:
+        codes = operand.panels.rows(storage.owner, picks, length)
+        if outline is None or operand.scales is None:
             return wrap(codes.view(numpy_dtype(operand.codes.dtype)), library)
-        some = outline[picks]
-        return with_arrays(some, wrap(codes.view(np.uint8), library), some.scale)
+        if panels := operand.scales.panels:
+            scheme, lengths = outline.scheme, {r: x.shape[1] for r, x in grids_in(outline).items()}
+            grids = {role: panels.rows(x, picks, lengths[role]) for role, x in self._grids.items()}
+        else:
+            some = with_arrays(outline, outline.data, self._grids)[picks]
+            scheme, grids = some.scheme, dict(grids_in(some))
+        shape = (*picks.shape, self.shape[1])
+        return with_arrays(outline, wrap(codes.view(np.uint8), library), grids, scheme, shape)
 
     def __getstate__(self) -> dict[str, Any]:
-        codes = self._operand.operand.codes
+        codes, state = self._operand.operand.codes, dict[str, Any](version=1)
+        if self.activations:
+            state.update(version=_STATE_VERSION, activations=self.activations)
         if self._outline:
-            return {"version": _STATE_VERSION, "weight": unpacked(self)}
+            return state | {"weight": unpacked(self)}
         plain = {"dtype": codes.dtype.name, **place_state(codes.library, codes.device)}
-        return {"version": _STATE_VERSION, "weight": _codes(self), **plain}
+        return state | {"weight": _codes(self), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version("Packed: this pickle", state["version"], _STATE_VERSION)
@@ -149,26 +190,42 @@ class Packed:
         if "dtype" in state:
             dtype = numpy_dtype(resolve("Packed", state["dtype"]))
             weight = restored(weight.view(dtype), state)
-        Packed.__init__(self, weight)
+        Packed.__init__(self, weight, activations=state.get("activations"))
+
+
+def _dense_rows(storage: Buffer, length: int) -> Array:
+    """A view of a GPU's packed codes, which are row-major and perhaps padded."""
+    return storage.owner.reshape(*storage.spec.shape[:2])[:, :length]
+
+
+def _row_major(panels: Panels, storage: Array, shape: Shape) -> Array:
+    array = transfers.fetch("pack", storage)
+    plain = panels.placement(*shape).unpack(array.view(f"u{array.itemsize}"))
+    return np.ascontiguousarray(plain).view(array.dtype)
 
 
 def _codes(packed: Packed) -> Array:
     """The row-major codes, as unsigned integers."""
     operand, storage, *_ = packed._operand
     assert operand.panels is not None
-    bits = transfers.fetch("pack", storage.owner).view(f"u{storage.owner.itemsize}")
-    return np.ascontiguousarray(operand.panels.placement(*operand.stored.shape).unpack(bits))
+    codes = _row_major(operand.panels, storage.owner, operand.stored.shape)
+    return codes.view(f"u{codes.itemsize}")
 
 
 def unpacked(packed: Packed) -> Array:
     """The array or `Quantized` that was packed."""
     (operand, storage, *_), outline = packed._operand, packed._outline
     codes = operand.codes
-    if codes.on_gpu and operand.panels:  # where it is row-major already
-        return outline or storage.owner.reshape(*storage.spec.shape[:2])[:, : codes.shape[1]]
-    if outline is None:
+    if codes.on_gpu:
+        return outline or _dense_rows(storage, codes.shape[1])
+    if outline is None or operand.scales is None:
         return wrap(_codes(packed).view(numpy_dtype(codes.dtype)), codes.library)
-    return with_arrays(outline, wrap(_codes(packed), codes.library), outline.scale.copy())
+    panels, shapes = operand.scales.panels, {r: x.shape for r, x in grids_in(outline).items()}
+    grids = {
+        role: _row_major(panels, grid, shapes[role]) if panels else grid.copy()
+        for role, grid in packed._grids.items()
+    }
+    return with_arrays(outline, wrap(_codes(packed), codes.library), grids)
 
 
 _plain_operand = lru_cache(maxsize=4096)(Operand)
@@ -184,14 +241,27 @@ def as_operand(operation: str, x: Array) -> OperandData:
     return OperandData(_plain_operand(buffer.spec), buffer)
 
 
-def pack(weight: Array) -> Packed:
+def pack(weight: Array, *, activations: str | None = None) -> Packed:
     """Copy a weight of shape (N, K), plain or `Quantized`, into the order that `linear` reads.
 
     The codes keep their format and their size, apart from padding N to a multiple of 64 at most.
     With a packed weight on a CPU, a row gives the same bits alone as in a batch of any size.
 
+    Args:
+        weight: one that is already packed is returned as it is, unless `activations` asks for more.
+        activations: "int8" lets a CPU round each input row to int8, in blocks of 32, and use its
+            integer dot products. The weight's codes must fit in a byte as whole numbers: integers,
+            codebooks, fp4 and e2m3 do. A GPU, a float64 product and a product with the weight's
+            transpose, such as the input's gradient, leave the input as it is.
+
     >>> weight = pack(fb.quantize(np.full((3, 4), 1.75), "fp8"))
     >>> fb.linear(fb.ones(4, "bf16"), weight).tolist()
     [7.0, 7.0, 7.0]
+    >>> quick = pack(fb.quantize(np.ones((1, 2)), "q4_0"), activations="int8")
+    >>> fb.linear(np.float32([127, 0.4]), quick).tolist()
+    [127.0]
     """
-    return weight if isinstance(weight, Packed) else Packed(weight)
+    if not isinstance(weight, Packed):
+        return Packed(weight, activations=activations)
+    is_met = checked_activations("pack", activations) in (None, weight.activations)
+    return weight if is_met else Packed(unpacked(weight), activations=activations)

@@ -12,7 +12,7 @@ import numpy as np
 from fewbits.arrays import buffers, transfers
 from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, allocate, as_buffer
 from fewbits.arrays.libraries import library_of
-from fewbits.arrays.operands import Operand, OperandData, Scales
+from fewbits.arrays.operands import Grid, Operand, OperandData
 from fewbits.arrays.quantized import Quantized
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import kernels as cpu
@@ -50,12 +50,13 @@ def _with_axis(spec: Spec, axis: int) -> Spec:
 
 def _batched(operand: Operand, batch: Shape) -> Operand:
     """The operand, broadcast to (*batch, rows, K). A vector becomes one row."""
-    codes, scales = operand.codes, operand.scales
-    if scales:
-        grid = scales.grid.broadcast_to((*batch, *(1, *scales.grid.shape)[-2:]))
-        scales = Scales(grid, (1,) * len(batch) + (1, *scales.block)[-2:])
-    codes = codes.broadcast_to((*batch, *(1, *codes.shape)[-2:]))
-    return replace(operand, codes=codes, scales=scales)
+
+    def batched(grid: Grid) -> Grid:
+        spec = grid.spec.broadcast_to((*batch, *(1, *grid.spec.shape)[-2:]))
+        return Grid(grid.role, spec, (1,) * len(batch) + (1, *grid.block)[-2:])
+
+    codes = operand.codes.broadcast_to((*batch, *(1, *operand.codes.shape)[-2:]))
+    return replace(operand, codes=codes, scales=operand.scales and operand.scales.map(batched))
 
 
 def _aligned(
@@ -105,7 +106,7 @@ def _describe(
     out: Spec | None,
 ) -> Matmul:
     device = buffers.common_device(name, a.codes, b.codes, bias, out)
-    if isinstance(a.codes.dtype, Integer) and isinstance(b.codes.dtype, Integer):
+    if all(isinstance(x.codes.dtype, Integer) and not x.scales for x in (a, b)):
         raise TypeError(
             f"{name}: the operands are {a.codes.dtype} and {b.codes.dtype}, but at least one must "
             "be a float. Cast one first."
@@ -166,9 +167,9 @@ def _number(name: str, scale: Array, like: Spec) -> Number:
 
 
 def _detached(x: OperandData, out: Buffer) -> OperandData:
-    codes, grid = outputs.detached(x.codes, out), x.grid and outputs.detached(x.grid, out)
+    codes, *grids = (outputs.detached(buffer, out) for buffer in (x.codes, *x.grids))
     factor, divisor = (_detached_number(number, out) for number in x.globals)
-    return OperandData(x.operand, codes, grid, (factor, divisor))
+    return OperandData(x.operand, codes, tuple(grids), (factor, divisor))
 
 
 def _detached_number(number: Number, out: Buffer) -> Number:
@@ -251,11 +252,7 @@ def _product(
         a, b = _detached(a, given), _detached(b, given)
         addend = addend and outputs.detached(addend, given)
         alpha = _detached_number(alpha, given)
-    # Each operand's `slots`, written out, because a small product takes only microseconds.
-    slots: Slots = {"a": a.codes, "a_grid": a.grid, "b": b.codes, "b_grid": b.grid}
-    slots["a_factor"], slots["a_divisor"] = a.globals
-    slots["b_factor"], slots["b_divisor"] = b.globals
-    slots["bias"], slots["out"], slots["scale"] = addend, result, alpha
+    slots: Slots = {**a.slots("a"), **b.slots("b"), "bias": addend, "out": result, "scale": alpha}
     if plan.run(slots):
         outputs.warn_lost_nan(name, call.result.dtype)
     return outputs.delivered(out) if given else buffers.publish(result)

@@ -196,7 +196,7 @@ class Recorder:
             work = FLOAT64 if wide else work
         elif weak and compares and work.bits < 64:
             work = INT64
-        else:
+        elif isinstance(work, Integer):
             for x in (x for x in operands if x.kind.weak):
                 self._require_fit(x, work)
         return kind, [x.held_in(work) for x in operands]

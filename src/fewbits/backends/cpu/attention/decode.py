@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fewbits.backends.cpu import scales
 from fewbits.backends.cpu.attention.parts import TILE_ROWS
-from fewbits.backends.cpu.attention.task import AttentionTask, AttentionVariant, Scaler
+from fewbits.backends.cpu.attention.task import GRIDS, AttentionTask, AttentionVariant, Scaler
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, reduce, shuffle
@@ -58,8 +58,8 @@ def _scaler(
     """A function that applies a block's scales to a vector with a lane for each of its rows."""
     if not (streamed and streamed.scale):
         return lambda values: values
-    grid, globals = t.origin[f"{name}_grid"], t.args.v if name == "v" else t.args.k
-    axis, out = t.matrix[name].grid.row, t.area["other_rows"]
+    grid, globals = t.origin[GRIDS[name][0]], t.args.v if name == "v" else t.args.k
+    axis, out = t.matrix[name].grids.axes[0].row, t.area["other_rows"]
     scales.spread(t.target, streamed.scale, grid, axis, globals, first, count, out)
     factors = out.load(F32[t.lanes])
     return lambda values: values * factors

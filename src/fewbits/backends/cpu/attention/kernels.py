@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 
 from fewbits.arrays.buffers import Spec
-from fewbits.arrays.operands import Operand
+from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.attention import decode, parts, task, tiles
 from fewbits.backends.cpu.jit.compiler import Routine, Target
@@ -21,8 +21,7 @@ from fewbits.plan.calls import Attention
 from fewbits.plan.launches import Commands
 
 _Strides = dict[str, Sequence[int | str]]
-_GROWING = ("k", "v", "k_grid", "v_grid", "mask")  # these grow with the keys: strides are slots
-_NO_GRID: Block = (scales.grid_of((0, 0), (1, 1)),)
+_GROWING = ("k", "v", "mask")  # these and their grids grow with the keys, so strides are slots
 
 
 def _is_decoding(call: Attention) -> bool:
@@ -33,12 +32,29 @@ def _pitch(spec: Spec, target: Target) -> int:
     return 4 * round_up(spec.shape[-1], panel_width(target))
 
 
+def _is_in_blocks(operand: Operand) -> bool:
+    return any(grid.block[-1] < operand.codes.shape[-1] for grid in operand.grids)
+
+
+def _grid_slots(call: Attention) -> dict[str, str]:
+    """The slot of each of `task.GRIDS` that the call has."""
+    return {
+        own: grid_slot(role, name)
+        for name, operand in (("k", call.k), ("v", call.v))
+        for own, role in zip(task.GRIDS[name], operand.roles, strict=False)
+    }
+
+
 def _streamed(operand: Operand, target: Target) -> decode.Streamed | None:
     """How to decode the operand straight from its rows, or None if it must be staged."""
     codes, own = operand.codes, operand.scales
     dense = codes.strides[-1] == codes.dtype.itemsize and not operand.sub_byte
-    in_blocks = own and own.block[-1] < codes.shape[-1]
-    if not dense or in_blocks or codes.shape[-1] % panel_width(target):
+    if (
+        not dense
+        or _is_in_blocks(operand)
+        or (own and not own.is_plain)
+        or codes.shape[-1] % panel_width(target)
+    ):
         return None
     return decode.Streamed(codes.dtype, own.format if own else None)
 
@@ -50,11 +66,10 @@ def _operands(call: Attention) -> dict[str, Operand]:
 
 
 def _arrays(call: Attention) -> dict[str, Spec]:
-    """Those of `task.ARRAYS` that the call has."""
+    """Those of `task.MATRICES` that the call has."""
     read = _operands(call)
     specs = {"out": call.out, "mask": call.mask, "statistics": call.statistics, "delta": call.delta}
     specs |= {name: operand.codes for name, operand in read.items()}
-    specs |= {f"{name}_grid": x.scales.grid for name, x in read.items() if x.scales}
     specs |= zip(call.writes, call.gradients, strict=False)
     return {name: spec for name, spec in specs.items() if spec}
 
@@ -66,28 +81,26 @@ def _strides(call: Attention, span: int) -> _Strides:
     for name, spec in _arrays(call).items():
         in_slots = [call.stride_slot(name, axis) for axis in range(rank)]
         strides[name] = in_slots if name in _GROWING else spec.strides
+    for name, slot in _grid_slots(call).items():
+        strides[name] = [call.stride_slot(slot, axis) for axis in range(rank)]
     return strides | {"index": call.noise_strides, "first": (0,) * (rank - 4) + (span, 0, 0, 0)}
 
 
 def _access(call: Attention, target: Target, name: str, strides: _Strides) -> Block:
-    move, spec, grid = None, None, _NO_GRID
+    move, spec, axes = None, None, []
     if operand := _operands(call).get(name):
-        spec, own = operand.codes, operand.scales
-        in_blocks = bool(own and own.block[-1] < spec.shape[-1])
-        move = parts.stage(target, spec.dtype, own.format if own else None, in_blocks)
-        if own:
-            row, column = (
-                scales.GridAxis.template(stride=strides[f"{name}_grid"][i], block=own.block[i])
-                for i in (-2, -1)
-            )
-            grid = scales.Grid.template(row=row, column=column)
+        spec, types = operand.codes, operand.scales.types if operand.scales else ()
+        move = parts.stage(target, spec.dtype, types, _is_in_blocks(operand))
+        for own, grid in zip(task.GRIDS.get(name, ()), operand.grids, strict=False):
+            axes.append(scales.GridAxes.of(strides[own], grid.block))
     elif name in call.writes and name != "statistics":
         spec = _arrays(call)[name]
         move = parts.emit(target, spec.dtype)
     width, pitch = (spec.shape[-1], _pitch(spec, target)) if spec else (0, 0)
     head, down, along = strides[name][-3:]
+    grids = scales.Grids.of(axes)
     return parts.MatrixAccess.template(
-        move=move, head=head, row=down, column=along, width=width, pitch=pitch, grid=grid
+        move=move, head=head, row=down, column=along, width=width, pitch=pitch, grids=grids
     )
 
 
@@ -95,13 +108,16 @@ def _launch(call: Attention, target: Target, routine: Routine, shape: tuple[int,
     """A task for each row of `shape`, and each panel along it."""
     *batch, group, queries, _ = call.q.shape
     span = round_up(call.span, call.SPAN_STEP)  # with room for the keys to grow
-    present, strides, decoding = _arrays(call), _strides(call, span), _is_decoding(call)
+    present = {name: name for name in _arrays(call)} | _grid_slots(call)
+    strides, decoding = _strides(call, span), _is_decoding(call)
     tiling = Tiling((*batch, *shape), (1, panel_width(target)), list(strides.values()))
     # The extra cache line keeps the areas out of each other's cache sets.
     area = task.BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * task.BLOCK) + 64
     values = _streamed(call.v, target)
     streamed = (values.dtype if values else FLOAT32) if decoding else None
-    arguments: Block = tuple(Address(x) if x in present else bytes(8) for x in task.BUFFERS)
+    arguments: Block = tuple(
+        Address(present[x]) if x in present else bytes(8) for x in task.BUFFERS
+    )
     arguments += task.AttentionArguments.template(
         k=scales.GlobalScales.of("k", call.k),
         v=scales.GlobalScales.of("v", call.v),
@@ -114,7 +130,7 @@ def _launch(call: Attention, target: Target, routine: Routine, shape: tuple[int,
         queries=queries,
         span=span,
     )
-    for name in task.ARRAYS:
+    for name in task.MATRICES:
         arguments += _access(call, target, name, strides)
     words = (Scalar(x) if isinstance(x, str) else struct.pack("=q", x) for x in tiling.words())
     scratch = area * len(task.AREAS)

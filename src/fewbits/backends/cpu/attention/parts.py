@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from fewbits.arrays.operands import GridTypes
 from fewbits.backends.cpu import bits, memory, scales
 from fewbits.backends.cpu.decode import Vectors, decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
@@ -14,9 +15,10 @@ from fewbits.backends.cpu.jit.ir import Function, Variable
 from fewbits.backends.cpu.jit.record import Field, Nested, Record
 from fewbits.backends.cpu.primitives import multiply_add, panel_width
 from fewbits.backends.shared.encode import encode
+from fewbits.backends.shared.scaling import Affine
 from fewbits.backends.shared.types import F32, I64, PTR, U32, code_type
-from fewbits.backends.shared.values import select
-from fewbits.formats.dtypes import FLOAT32, DType, Format
+from fewbits.backends.shared.values import maximum, select
+from fewbits.formats.dtypes import FLOAT32, DType
 from fewbits.formats.rounding import for_store
 
 TILE_ROWS = 4  # each is a panel wide, so half of the registers are accumulators
@@ -31,30 +33,37 @@ class MatrixAccess(Record):
     column = Field()
     width = Field()
     pitch = Field()  # bytes between its rows in scratch
-    grid = Nested(scales.Grid)
+    grids = Nested(scales.Grids)
 
 
 @routine
-def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_blocks: bool) -> None:
-    """Decode `rows` rows from `first`. Scales change along a row only if it is `in_blocks`."""
+def stage(f: Function, target: Target, dtype: DType, grids: GridTypes, in_blocks: bool) -> None:
+    """Decode `rows` rows from `first`. Scales change along a row only if it is `in_blocks`.
+
+    `origins` points to the address of each grid. `spare` has room for a line of each.
+    """
     types = PTR, PTR, I64, I64, PTR, PTR, PTR, PTR
-    record, codes, first, rows, out, grid, factors, spare = f.parameters(*types)
+    record, codes, first, rows, out, origins, factors, spare = f.parameters(*types)
     matrix, globals = MatrixAccess(record), scales.GlobalScales(factors)
-    lanes = min(panel_width(target), 32)
+    lanes, sub_byte = min(panel_width(target), 32), bool(grids) and dtype.bits < 8
     width, pitch, row_step, step = matrix.width, matrix.pitch, matrix.row, matrix.column
-    sub_byte, is_own = scale is not None and dtype.bits < 8, matrix.grid.row.block.eq(1)
-    if scale and not in_blocks:
+    line_size = maximum(pitch, 4 * rows) + 8 * scales.OVERRUN
+    each = [
+        (role, kind, (origins + 8 * i).load(PTR), matrix.grids.axes[i], spare + i * line_size)
+        for i, (role, kind) in enumerate(grids)
+    ]
+    for _, kind, origin, axes, entries in () if in_blocks else each:
         with f.when(rows > 0):
-            scales.spread(target, scale, grid, matrix.grid.row, globals, first, rows, spare)
+            scales.spread(target, kind, origin, axes.row, globals, first, rows, entries)
     with f.loop(0, rows) as r:
         source, line = codes + (first + r) * row_step, out + r * pitch
-        if scale and in_blocks:
-            offset = Variable((first + r) * matrix.grid.row.stride)
-            with f.when(~is_own):
-                offset.value = matrix.grid.row.offset(first + r)
+        for _, kind, origin, axes, entries in each if in_blocks else ():
+            offset = Variable((first + r) * axes.row.stride)
+            with f.when(axes.row.block.ne(1)):
+                offset.value = axes.row.offset(first + r)
             with f.when(width > 0):
-                along = (matrix.grid.column, globals, f.value(0, I64), width, spare)
-                scales.spread(target, scale, grid + offset.value, *along)
+                along = (axes.column, globals, f.value(0, I64), width, entries)
+                scales.spread(target, kind, origin + offset.value, *along)
         with f.loop(0, width, lanes) as j:
             at = source + (j * dtype.bits >> 3 if sub_byte else j) * step
             if sub_byte:
@@ -62,10 +71,10 @@ def stage(f: Function, target: Target, dtype: DType, scale: Format | None, in_bl
             else:
                 found = memory.load(at, code_type(dtype)[lanes], step, width - j)
             values = decode(target, found, dtype, FLOAT32)
-            if scale and in_blocks:
-                values *= (spare + 4 * j).load(F32[lanes])
-            elif scale:
-                values *= (spare + 4 * r).load(F32)
+            if grids:
+                index, type = (j, F32[lanes]) if in_blocks else (r, F32)
+                loaded = {role: (entries + 4 * index).load(type) for role, *_, entries in each}
+                values = Affine.of(loaded).values(values)
             (line + 4 * j).store(values)
             with f.when(width - j < lanes, rare=True):
                 (line + 4 * j).store(select(memory.first_lanes(width - j, lanes), values, 0.0))

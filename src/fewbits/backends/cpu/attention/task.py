@@ -20,15 +20,18 @@ from fewbits.backends.shared.encode import noise
 from fewbits.backends.shared.types import F32, F64, I32, I64, PTR, U32, U64, code_type, uint
 from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import DType
+from fewbits.formats.schemes import MOST_GRIDS
 
 Scaler: TypeAlias = Callable[[Value], Value]
 BLOCK = 64  # rows that are staged at a time
 
-_INPUTS = ("q", "k", "v", "k_grid", "v_grid", "mask")
+GRIDS = {name: [f"{name}_grid{i}" for i in range(MOST_GRIDS)] for name in "kv"}
+_INPUTS = ("q", "k", "v", "mask")
 # The arguments are an address for each of `BUFFERS`, the `AttentionArguments`, a `MatrixAccess` for
-# each of `ARRAYS`, and the tiling. "index" (of the dropout noise) and "first" (a split's first key)
-# are plain numbers, which advance by strides just as addresses do.
-BUFFERS = (*_INPUTS, "out", "statistics", "delta", "d_q", "d_k", "d_v")
+# each of `MATRICES`, and the tiling of `ARRAYS`. "index" (of the dropout noise) and "first" (a
+# split's first key) are plain numbers, which advance by strides just as addresses do.
+_PLAIN = (*_INPUTS, "out", "statistics", "delta", "d_q", "d_k", "d_v")
+BUFFERS, MATRICES = (*_PLAIN, *GRIDS["k"], *GRIDS["v"]), (*_PLAIN, "index")
 ARRAYS = (*BUFFERS, "index", "first")
 # Areas of scratch, each of BLOCK rows of the widest pitch. The gradients need two of some.
 _PAIRED = ("rows", "other_rows", "panel", "other_panel", "sums", "other_sums")
@@ -70,11 +73,11 @@ class AttentionTask:
         self.args = AttentionArguments(address + 8 * len(BUFFERS))
         self.matrix = {
             name: MatrixAccess(self.args.end + i * MatrixAccess.layout.size)
-            for i, name in enumerate(ARRAYS)
+            for i, name in enumerate(MATRICES)
         }
         bases = [(address + 8 * i).load(PTR) for i in range(len(BUFFERS))]
         self.zero = f.value(0, I64)
-        self.tile = locate(self.matrix[ARRAYS[-1]].end, number, [*bases, self.zero, self.zero])
+        self.tile = locate(self.matrix[MATRICES[-1]].end, number, [*bases, self.zero, self.zero])
         self.origin = dict(zip(ARRAYS, self.tile.origins, strict=True))
         self.area = {name: scratch + i * self.args.area for i, name in enumerate(AREAS)}
         scale, cap = (x.to(F32) for x in (self.args.scale, self.args.softcap))
@@ -91,7 +94,9 @@ class AttentionTask:
     def stage(self, name: str, head: ValueLike, first: Value, rows: ValueLike, out: Value) -> None:
         """Decode `rows` rows of an array into float32 scratch at `out`."""
         matrix, globals = self.matrix[name], self.args.v if name == "v" else self.args.k
-        grid = self.origin.get(f"{name}_grid", out)
+        grid = self.f.stack(I64[MOST_GRIDS])
+        for i, each in enumerate(GRIDS.get(name, ())):
+            (grid + 8 * i).store(self.origin[each])
         move, source, spare = matrix.move, self.at(name, head, 0), self.area["spare"]
         move.call(matrix.address, source, first, rows, out, grid, globals.address, spare)
 

@@ -24,7 +24,8 @@ from fewbits.backends.cpu.tiling import tiling_of, whole_blocks
 from fewbits.backends.shared.scaling import fitted, power_of_two
 from fewbits.backends.shared.types import F64, I64, PTR, U8, code_type, float_type, sint
 from fewbits.backends.shared.values import select
-from fewbits.formats.dtypes import FLOAT32, Format, max_code, nan_code, working_format
+from fewbits.formats.dtypes import FLOAT32, DType, Format, max_code, nan_code, working_format
+from fewbits.formats.elements import reach
 from fewbits.formats.schemes import WHOLE, ScaleRule
 from fewbits.plan.blocks import Block, Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
@@ -42,6 +43,7 @@ class _ChooseArguments(Record):
     surveyed = Field(PTR)  # the absmax of every block, or null if there was no survey
     lowest = Field(F64)
     highest = Field(F64)
+    blank = Field(F64)
 
     def measure(
         self, parameters: cast.CastParameters, work: Format, band: list[Value], out: Value
@@ -58,7 +60,7 @@ def survey(f: Function, target: Target, work: Format) -> None:
     """Fold one tile into the absmax of each block. That array takes the place of the grid."""
     address, fixed, task, scratch = f.parameters(PTR, PTR, I64, PTR)
     arguments, parameters = cast.CastArguments(address), cast.CastParameters(fixed)
-    top, rows, left, columns, (source, _, absmax, _) = cast.tile_of(arguments, parameters, task)
+    top, rows, left, columns, (source, *_, absmax) = cast.tile_of(arguments, parameters, task, 1)
     start, count = scales.touched(parameters.grid.column.block, left, columns)
     word = sint(work.bits)
     with scales.blocks(parameters.grid.row.block, top, rows) as (_, first, stop):
@@ -78,7 +80,7 @@ def choose(
     f: Function,
     target: Target,
     work: Format,
-    element: Format,
+    element: DType,
     fmt: Format,
     rule: ScaleRule | None,
     given: bool,
@@ -92,7 +94,7 @@ def choose(
     local, ratio = context.surveyed.to(I64).eq(0), work.itemsize // fmt.itemsize
     with f.when(local):
         context.measure(parameters, work, band, scratch)
-    surveyed = context.surveyed + (line.to(I64) - arguments.grid.to(I64)) * ratio
+    surveyed = context.surveyed + (line.to(I64) - arguments.grids[0].value.to(I64)) * ratio
     absmax, real = select(local, scratch, surveyed), float_type(work)
     step, lanes = select(local, work.itemsize, stride * ratio), 16
     with f.loop(0, count, lanes) as i:
@@ -102,9 +104,9 @@ def choose(
         elif rule:
             codes = power_of_two(largest, work, element, rule)
         else:
-            top = arguments.globals.factor.to(real) * element.max
-            limits = context.lowest.to(real), context.highest.to(real)
-            codes = fitted(Vectors(target), largest, top, *limits, fmt)
+            top = arguments.globals.factor.to(real) * reach(element)
+            limits = context.lowest.to(real), context.highest.to(real), context.blank.to(real)
+            codes = fitted(Vectors(target), largest, top, limits, fmt)
         codes = select(largest > max_code(work), nan_code(fmt), codes)
         memory.store(line + i * stride, codes, stride, count - i)
 
@@ -112,14 +114,14 @@ def choose(
 def _survey(call: Cast, target: Target, finite_only: bool) -> Commands:
     """Fill the slot "absmax" with that of each block of the source, strided as the grid is."""
     assert call.scales
-    source, (grid, block), work = call.source, call.scales, working_format(call.source.dtype)
+    source, grid, work = call.source, call.scales.grid, working_format(call.source.dtype)
     strides = tuple(stride // grid.dtype.itemsize * work.itemsize for stride in grid.strides)
     spec = Spec(work, grid.shape, strides).broadcast_to(grid.shape)
-    call = replace(call, scales=Scales(spec, block))
+    call = replace(call, scales=Scales.only(spec, call.scales.block))
     walk = walk_of(call)
     tiling = tiling_of(walk, source.dtype.itemsize, scaled=walk.block[-1] != WHOLE)
     arguments = cast.CastArguments.template(
-        source="source", out=None, grid="absmax", key=0, globals=bytes(16)
+        source="source", out=None, grids=scales.addresses_of(["absmax"]), key=0, globals=bytes(16)
     )
     arguments += _context(target, call, walk, finite_only, Fit(0, 0, 0))
     allocate = Allocate("absmax", contiguous(work, (spec.span[1] // work.itemsize,)), zeroed=True)
@@ -136,12 +138,13 @@ def _context(
         surveyed="absmax" if surveyed else None,
         lowest=fit.lowest,
         highest=fit.highest,
+        blank=fit.blank,
     )
 
 
 def _find_global_scale(call: Quantize, fit: Fit, target: Target) -> Commands:
     rank = len(call.source.shape)
-    whole = Scales(contiguous(FLOAT32, (1,) * rank), (WHOLE,) * rank)
+    whole = Scales.only(contiguous(FLOAT32, (1,) * rank), (WHOLE,) * rank)
     order = sorted(range(rank), key=lambda axis: -abs(call.source.strides[axis]))
     shape, strides = (tuple(t[i] for i in order) for t in (call.source.shape, call.source.strides))
     source = replace(call.source, shape=shape, strides=strides)  # any order will do
@@ -190,12 +193,12 @@ def _bands(call: Quantize) -> Bands | None:
 
 
 def _encode_in_bands(call: Quantize, target: Target, bands: Bands) -> Commands:
-    (grid, block), codes = call.scales, call.encode.out
+    grid, block, codes = call.scales.grid, call.scales.block, call.encode.out
     height = block[bands.axis]
 
     def one_band(count: int) -> Commands:
         source, out = bands.part(call.source, count), bands.part(codes, count)
-        own = Scales(bands.part(grid, -(-count // height)), block)
+        own = Scales.only(bands.part(grid, -(-count // height)), block)
         encode = replace(call.encode, source=as_copied(source), out=out, scales=own)
         rest = _encode(_with_cast(call, encode), target)
         return copy(source, target, "source", "band") + bound(rest, source="band")

@@ -121,6 +121,13 @@ class Value(Lanes):
         operands = value, self, self.f.value(1, I32), mask
         self.f.external(f"llvm.masked.store.{value.type.suffix}.p0", None, *operands)
 
+    def gather(self, element: Type, indices: Value) -> Value:
+        """The elements of the array here, one for each lane of `indices`."""
+        f, type, lanes = self.f, element[indices.type.lanes], indices.type.lanes
+        places = f.emit(PTR[lanes], f"getelementptr {element}, {self}, {indices}")
+        operands = places, f.value(element.size, I32), f.value(1, MASK[lanes]), f.value(0, type)
+        return f.external(f"llvm.masked.gather.{type.suffix}.v{lanes}p0", type, *operands)
+
     def stream(self, value: Value) -> None:
         """A non-temporal store, at an address aligned to the lesser of its size and 64 bytes."""
         self.f.do(f"store {value}, {self}, align {min(value.type.size, 64)}, !nontemporal !0")
@@ -176,6 +183,7 @@ class Function:
         self._stack: list[str] = []
         self._body: list[str] = []
         self._declarations: dict[str, str] = {}
+        self._tables: dict[str, str] = {}
         self._numbers = count()
 
     def parameters(self, *types: Type) -> list[Value]:
@@ -213,6 +221,12 @@ class Function:
     def vector(self, element: Type, numbers: Iterable[float]) -> Value:
         items = [f"{element} {_literal(number, element)}" for number in numbers]
         return Value(self, element[len(items)], f"<{', '.join(items)}>")
+
+    def table(self, element: Type, numbers: Iterable[float]) -> Value:
+        """The address of constants."""
+        vector = self.vector(element, numbers)
+        name = self._tables.setdefault(str(vector), f"@table{len(self._tables)}")
+        return Value(self, PTR, name)
 
     def variable(self, initial: float, type: Type = I64) -> Variable:
         return Variable(self.value(initial, type))
@@ -264,6 +278,10 @@ class Function:
     def text(self, name: str, attributes: str) -> str:
         lines = [
             *self._declarations.values(),
+            *(
+                f"{label} = private constant {text}, align 64"
+                for text, label in self._tables.items()
+            ),
             f"define i64 @{name}({', '.join(map(str, self._parameters))}) {attributes} {{",
             *self._stack,
             *self._body,

@@ -14,7 +14,8 @@ VERSION = f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_v
 # Kernels arrive unrolled and vectorized, so these few passes do what -O2 would, and sooner.
 PIPELINE = ("sroa", "loop_rotate", "instruction_combine", "simplify_cfg")
 
-_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
+# Where Linux reports each of Arm's features: an entry of the auxiliary vector, and a bit of it.
+_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -28,8 +29,12 @@ def describe_host() -> tuple[str, str, frozenset[str]]:
         features = frozenset()
     if (triple := llvm.get_process_triple()).startswith(("aarch64", "arm64")):
         # LLVM reads /proc/cpuinfo, which an emulator or a sandbox may leave to another machine.
-        has_bf16 = sys.platform == "linux" and ctypes.CDLL(None).getauxval(_HWCAP2) & _HWCAP2_BF16
-        features |= {"neon", "bf16"} if has_bf16 else {"neon"}
+        features |= {"neon"}
+        if sys.platform == "linux":
+            entry = ctypes.CDLL(None).getauxval
+            features |= {name for name, (key, bit) in _HWCAPS.items() if entry(key) >> bit & 1}
+        elif sys.platform == "darwin":  # every Arm processor of Apple's has it
+            features |= {"dotprod"}
     return triple, llvm.get_host_cpu_name(), features
 
 

@@ -31,11 +31,12 @@ class Record:
     Subclasses list `Field`s and `Nested` records as class attributes.
     """
 
-    _members: ClassVar[dict[str, Field | Nested[Any]]]
+    _members: ClassVar[dict[str, Field | Nested[Any] | Repeated[Any]]]
     layout: ClassVar[struct.Struct]
 
     def __init_subclass__(cls) -> None:
-        cls._members = {k: v for k, v in vars(cls).items() if isinstance(v, Field | Nested)}
+        kinds = (Field, Nested, Repeated)
+        cls._members = {k: v for k, v in vars(cls).items() if isinstance(v, kinds)}
         codes = "="
         for member in cls._members.values():
             member.offset = struct.calcsize(codes)
@@ -49,6 +50,10 @@ class Record:
     def end(self) -> Value:
         """The address of whatever follows the record."""
         return self.address + self.layout.size
+
+    def update(self, **fields: Value) -> None:
+        for name, value in fields.items():
+            (self.address + self.offset_of(name)).store(value)
 
     @classmethod
     def offset_of(cls, name: str) -> int:
@@ -90,3 +95,21 @@ class Nested(Generic[_Inner]):
 
     def __get__(self, record: Record, owner: type) -> _Inner:
         return self.record(record.address + self.offset)
+
+
+class Repeated(Generic[_Inner]):
+    """Several records of one kind in a row. Reading the attribute gives a list."""
+
+    offset: int
+
+    def __init__(self, record: type[_Inner], count: int) -> None:
+        self.record, self.count = record, count
+        self.code = f"{count * record.layout.size}s"
+
+    def __get__(self, record: Record, owner: type) -> list[_Inner]:
+        offsets = (self.offset + i * self.record.layout.size for i in range(self.count))
+        return [self.record(record.address + offset) for offset in offsets]
+
+
+class Pointer(Record):
+    value = Field(PTR)

@@ -5,23 +5,28 @@ A new way to decode is one more subclass of `Decoder`, listed in `DECODERS`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar
 
-from fewbits.arrays.operands import Operand
+from fewbits.arrays.operands import GridTypes, Operand
 from fewbits.backends.cpu import bits, memory
 from fewbits.backends.cpu.decode import by_shifting, decode
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value
 from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA, Instruction
+from fewbits.backends.cpu.matmul.integer_dots import IntegerDot, baseline_dot
 from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, form_of
 from fewbits.backends.cpu.primitives import converts_half, panel_width, subnormals_are_free
 from fewbits.backends.shared.decode import fits_half, through_half
-from fewbits.backends.shared.types import U32, code_type, uint
-from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Format
-from fewbits.formats.packing import Bits, Panels
+from fewbits.backends.shared.scaling import Affine
+from fewbits.backends.shared.types import F32, I32, U8, U32, code_type, uint
+from fewbits.backends.shared.values import minimum
+from fewbits.formats.dtypes import BFLOAT16, E2M1, FLOAT16, FLOAT32, INT8, DType, Format
+from fewbits.formats.elements import OCP_INT8, WholeNumbers, whole_numbers
+from fewbits.formats.packing import K_STEP, Bits, Panels
+from fewbits.plan.calls import Matmul
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,8 @@ class Decoder:
     instruction: Instruction
     panels: Panels  # the layout that it reads
     finite: bool = False  # whether it may assume that no code or scale is infinite or NaN
-    scale: Format | None = None  # the format of the block scales, if the microkernel applies them
+    grids: GridTypes = ()  # those that the microkernel applies
+    blocks: tuple[int, ...] = ()  # the values of K that share an entry of each
     scales_sums: bool = False  # whether they multiply each block's sum, or else each code
 
     # A shortcut only moves a code's fields into those of this format, and leaves the bias as it
@@ -88,20 +94,43 @@ class Decoder:
     def decoded(self) -> Decoder:
         """The decoder of panels that this one has already decoded into scratch."""
         panels = Panels(self.panels.width, self.instruction.group)
-        scaling = (self.finite, self.scale, True) if self.scales_sums else (False, None, False)
+        scaling = (self.finite, self.grids, self.blocks, True) if self.scales_sums else ()
         return Decoder(self.target, self.instruction.operands, self.instruction, panels, *scaling)
 
-    def scales(self, address: Value, lanes: int) -> Value:
-        assert self.scale
-        codes = address.load(code_type(self.scale)[lanes])
-        return decode(self.target, codes, self.scale, FLOAT32, self.finite)
+    @property
+    def turn(self) -> int:
+        """Values of K in one turn of a microkernel's loop."""
+        return max(K_STEP, self.group)
 
-    def reader(self, scales_at: Value, lanes: int) -> Callable[[Value], Iterable[Value]]:
-        """`read` for the steps of one block, with its scales if they multiply the codes."""
-        if not self.scale or self.scales_sums:
+    def affine(self, lines: list[Value], k: Value, lanes: int) -> Affine[Value]:
+        """The scales of `lanes` outputs at `k`, given where their entries of each grid start."""
+        entries = {}
+        for (role, dtype), block, line in zip(self.grids, self.blocks, lines, strict=True):
+            at = line + (k >> block.bit_length() - 1) * (self.panels.width * dtype.itemsize)
+            codes = at.load(code_type(dtype)[lanes])
+            entries[role] = decode(self.target, codes, dtype, FLOAT32, self.finite)
+        return Affine.of(entries)
+
+    def affines(
+        self, lines: list[Value], start: Value, stop: Value, lanes: int
+    ) -> list[Affine[Value]]:
+        """`affine` for each block in a turn from `start`. Past `stop`, the last is repeated."""
+        later = (minimum(start + k, stop - 1) for k in range(0, self.turn, self.blocks[0])[1:])
+        return [self.affine(lines, k, lanes) for k in (start, *later)]
+
+    def reader(
+        self, lines: list[Value], start: Value, stop: Value, lanes: int
+    ) -> Callable[[Value], Iterable[Value]]:
+        """`read` for the steps of a block, with its scales if they apply to the codes."""
+        if not self.grids or self.scales_sums:
             return lambda address: self.read(address, lanes)
-        scales, plain = self.scales(scales_at, lanes), replace(self, instruction=FLOAT32_FMA)
-        return lambda at: self.instruction.from_columns(x * scales for x in plain.read(at, lanes))
+        affines, plain = (
+            self.affines(lines, start, stop, lanes),
+            replace(self, instruction=FLOAT32_FMA),
+        )
+        return lambda at: self.instruction.from_columns(
+            affines[i // self.blocks[0]].values(x) for i, x in enumerate(plain.read(at, lanes))
+        )
 
 
 class ThroughHalf(Decoder):
@@ -118,6 +147,13 @@ class ThroughHalf(Decoder):
         return through_half(codes, self.format, self.finite)
 
 
+def _can_shift(dtype: DType) -> bool:
+    """Whether `by_shifting` takes the format, and a float32 can make up for its deficit."""
+    return (
+        isinstance(dtype, Format) and dtype.signed and dtype.exponent_bits < 8 and dtype.bias >= 0
+    )
+
+
 class ShiftedBytes(Decoder):
     """Shifts finite 8-bit floats into float32, four from each lane. Subnormals stay subnormal."""
 
@@ -126,7 +162,7 @@ class ShiftedBytes(Decoder):
     @classmethod
     def accepts(cls, target: Target, weight: OperandForm, instruction: Instruction) -> bool:
         dtype = weight.dtype
-        fits = isinstance(dtype, Format) and dtype.bits == 8 and dtype.signed and weight.finite
+        fits = _can_shift(dtype) and dtype.bits == 8 and weight.finite
         is_laid_out = weight.panels == cls.layout(target, dtype) and not weight.flipped
         is_quick = instruction is FLOAT32_FMA and subnormals_are_free(target)
         return fits and is_laid_out and is_quick and not weight.microscaled
@@ -139,8 +175,27 @@ class ShiftedBytes(Decoder):
         return by_shifting(address.load(U32[lanes]), self.format)
 
 
+class SignedBytes(Decoder):
+    """Converts 8-bit integers, four from each lane."""
+
+    @classmethod
+    def accepts(cls, target: Target, weight: OperandForm, instruction: Instruction) -> bool:
+        is_laid_out = weight.panels == cls.layout(target, weight.dtype) and not weight.flipped
+        return weight.dtype in (INT8, OCP_INT8) and is_laid_out
+
+    @classmethod
+    def layout(cls, target: Target, dtype: DType) -> Panels:
+        return Panels(panel_width(target), 4)
+
+    def read(self, address: Value, lanes: int) -> Iterable[Value]:
+        words = address.load(I32[lanes])
+        whole = ((words << 24 - 8 * i >> 24).to(F32) for i in range(4))
+        unit = OCP_INT8.unit if self.dtype == OCP_INT8 else None
+        return self.instruction.from_columns(x * unit if unit else x for x in whole)
+
+
 class LookedUpWords(Decoder):
-    """Looks up 4- and 6-bit codes in tables. A lane is 32 bits of one output's codes:
+    """Looks up or converts codes of fewer than 8 bits. A lane is 32 bits of one output's codes:
 
     bit  31     28 27     24       7       4 3       0
         |  k + 7  |  k + 6  | ... |  k + 1  |    k    |    (with 6 bits, 16 codes span 3 words)
@@ -163,9 +218,13 @@ class LookedUpWords(Decoder):
         return bits.load(address, self.bits, lanes, 1, count)
 
     def read(self, address: Value, lanes: int) -> Iterable[Value]:
-        offsets = range(0, self.group * self.bits * lanes // 8, 4 * lanes)
-        words = [(address + offset).load(U32[lanes]) for offset in offsets]
-        return self.instruction.from_columns(bits.decode_words(self.target, words, self.format))
+        values = bits.decode_words(self.target, self.words(address, lanes), self.dtype)
+        return self.instruction.from_columns(values)
+
+    def words(self, address: Value, lanes: int) -> list[Value]:
+        """The words that hold one step of a panel."""
+        offsets = range(0, self.group * self.bits * self.panels.width // 8, 4 * self.panels.width)
+        return [(address + offset).load(U32[lanes]) for offset in offsets]
 
 
 class ShiftedNibbles(LookedUpWords):
@@ -175,7 +234,7 @@ class ShiftedNibbles(LookedUpWords):
 
     @classmethod
     def accepts(cls, target: Target, weight: OperandForm, instruction: Instruction) -> bool:
-        fits = super().accepts(target, weight, instruction) and weight.dtype.bits == 4
+        fits = super().accepts(target, weight, instruction) and weight.dtype == E2M1
         is_quick = instruction is FLOAT32_FMA and subnormals_are_free(target)
         return fits and is_quick and weight.panels is not None
 
@@ -185,7 +244,88 @@ class ShiftedNibbles(LookedUpWords):
         return chain.from_iterable(zip(low, high, strict=True))
 
 
-DECODERS = [ShiftedNibbles, LookedUpWords, ShiftedBytes, ThroughHalf, Decoder]  # the best first
+class WholeBytes(LookedUpWords):
+    """Gives an integer dot product its operands: in each lane, four codes as biased whole numbers.
+
+    Codes of 4 or 2 bits come out in the order that takes the fewest steps, and the input is put in
+    the same. For 4 bits, the bytes of one vector have k, k + 2, k + 4 and k + 6.
+    """
+
+    instruction: IntegerDot
+
+    @classmethod
+    def accepts(cls, target: Target, weight: OperandForm, instruction: Instruction) -> bool:
+        return isinstance(instruction, IntegerDot)
+
+    @classmethod
+    def layout(cls, target: Target, dtype: DType) -> Panels:
+        return Panels(panel_width(target), 4, Matmul.ROUNDED_BLOCK * dtype.bits // 8)
+
+    @property
+    def group(self) -> int:
+        return Bits(self.bits).codes_per(32)
+
+    @property
+    def run(self) -> int:
+        """Values of K over which neither the weight's scale changes, nor the input's."""
+        return min((Matmul.ROUNDED_BLOCK, *self.blocks))
+
+    @property
+    def turn(self) -> int:
+        return max(self.run, self.group)
+
+    @property
+    def whole(self) -> WholeNumbers:
+        found = whole_numbers(self.dtype)
+        assert found
+        return found
+
+    @property
+    def bias(self) -> int:
+        return self.instruction.bias(min(self.whole.table), max(self.whole.table))
+
+    @property
+    def spread(self) -> int:
+        return max(self.whole.table) - min(*self.whole.table, 0)
+
+    @property
+    def order(self) -> list[int]:
+        """Which of a block's values each byte of the operands stands for."""
+        per_byte = 8 // self.dtype.bits if self.dtype.bits in (2, 4) else 1
+        starts = range(0, Matmul.ROUNDED_BLOCK, 4 * per_byte)
+        return [k + i + j * per_byte for k in starts for i in range(per_byte) for j in range(4)]
+
+    @property
+    def decoded(self) -> Decoder:
+        return _DecodedBytes(**vars(self))
+
+    def read(self, address: Value, lanes: int) -> Iterator[Value]:
+        table = [number + self.bias for number in self.whole.table]
+        for codes in bits.in_bytes(self.words(address, lanes), self.bits):
+            yield bits.translated(self.target, codes.view(U8), table).view(I32)
+
+
+class _DecodedBytes(WholeBytes):
+    """Reads what `WholeBytes` has left in scratch."""
+
+    @property
+    def bits(self) -> int:
+        return 8
+
+    def read(self, address: Value, lanes: int) -> Iterator[Value]:
+        yield address.load(I32[lanes])
+
+
+# The best first.
+DECODERS = [
+    WholeBytes,
+    ShiftedNibbles,
+    LookedUpWords,
+    ShiftedBytes,
+    SignedBytes,
+    ThroughHalf,
+    Decoder,
+]
 
 
 def decoder_for(
@@ -194,22 +334,30 @@ def decoder_for(
     """The first that accepts the weight. `fast` allows a shortcut, unless scales are staged."""
     allowed = (x for x in DECODERS if not x.shortcut or (fast and scaling is not Scaling.STAGED))
     kind = next(x for x in allowed if x.accepts(target, weight, instruction))
-    packed = weight.panels if is_packed_for(target, weight) else None
-    scale = weight.scale if scaling in (Scaling.CODES, Scaling.BLOCK_SUMS) else None
-    panels, on_sums = packed or kind.layout(target, weight.dtype), scaling is Scaling.BLOCK_SUMS
+    packed = weight.panels if is_packed_for(target, weight, instruction) else None
+    panels = packed or kind.layout(target, weight.dtype)
     finite = weight.finite and kind is not Decoder  # which has one routine for all its weights
-    return kind(target, weight.dtype, instruction, panels, finite, scale, on_sums)
+    decoder = kind(target, weight.dtype, instruction, panels, finite)
+    if scaling not in (Scaling.CODES, Scaling.BLOCK_SUMS):
+        return decoder
+    on_sums = scaling is Scaling.BLOCK_SUMS
+    return replace(decoder, grids=weight.grids, blocks=weight.blocks, scales_sums=on_sums)
 
 
-def packed_panels(target: Target, weight: Operand | OperandForm) -> Panels:
-    """The layout of the best decoder that could read the weight, once packed and found finite."""
-    form = form_of(weight) if isinstance(weight, Operand) else weight
+def _best_layout(target: Target, weight: OperandForm, instruction: Instruction) -> Panels:
+    """That of the best decoder that could read the weight, once packed and found finite."""
+    instruction = instruction if isinstance(instruction, IntegerDot) else FLOAT32_FMA
     for kind in DECODERS:
-        panels = kind.layout(target, form.dtype)
-        if kind.accepts(target, form._replace(panels=panels, finite=True), FLOAT32_FMA):
+        panels = kind.layout(target, weight.dtype)
+        if kind.accepts(target, weight._replace(panels=panels, finite=True), instruction):
             break
     return panels
 
 
-def is_packed_for(target: Target, weight: OperandForm) -> bool:
-    return not weight.flipped and weight.panels == packed_panels(target, weight)
+def packed_panels(target: Target, weight: Operand) -> Panels:
+    instruction = baseline_dot(target) if weight.rounds_input else FLOAT32_FMA
+    return _best_layout(target, form_of(weight), instruction)
+
+
+def is_packed_for(target: Target, weight: OperandForm, instruction: Instruction) -> bool:
+    return not weight.flipped and weight.panels == _best_layout(target, weight, instruction)

@@ -13,22 +13,23 @@ from __future__ import annotations
 
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value
-from fewbits.backends.cpu.jit.record import Field, Nested, Record
+from fewbits.backends.cpu.jit.record import Field, Nested, Pointer, Record, Repeated
 from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
-from fewbits.backends.cpu.matmul.loops import Pitches
+from fewbits.backends.cpu.matmul.loops import BlockScales, Pitches
 from fewbits.backends.cpu.memory import Strides
-from fewbits.backends.cpu.scales import GlobalScales, Grid
+from fewbits.backends.cpu.scales import GlobalScales, GridAxes, Grids
 from fewbits.backends.cpu.tiling import locate
 from fewbits.backends.shared.types import F64, I64, PTR
 from fewbits.backends.shared.values import minimum, select
+from fewbits.formats.schemes import MOST_GRIDS
 
 
 class MatmulArguments(Record):
     a = Field(PTR)
-    a_grid = Field(PTR)
+    a_grids = Repeated(Pointer, MOST_GRIDS)
     a_globals = Nested(GlobalScales)
     b = Field(PTR)
-    b_grid = Field(PTR)
+    b_grids = Repeated(Pointer, MOST_GRIDS)
     b_globals = Nested(GlobalScales)
     bias = Field(PTR)
     out = Field(PTR)
@@ -47,7 +48,7 @@ class StageParameters(Record):
 class OperandParameters(Record):
     strides = Nested(Strides)  # between rows, and along K
     bits = Field()  # how far a code advances along K, in eighths of that stride
-    grid = Nested(Grid)
+    grids = Nested(Grids)
     stages = Field()  # how many
 
 
@@ -78,19 +79,19 @@ class OperandBlock(Record):
     data = Field(PTR)  # of this block
     stride = Field()  # between rows
     k_stride = Field()
-    scales = Field(PTR)  # the whole matrix's, as they are stored
-    grid = Field(PTR)
+    origins = Repeated(Pointer, MOST_GRIDS)  # of the whole matrix's grids, as they are stored
+    grids = Field(PTR)  # their axes
     globals = Field(PTR)
-    block_scales = Field(PTR)  # the weight's, for the decoder
+    block_scales = Repeated(BlockScales, MOST_GRIDS)  # the weight's, for the decoder
     segment_scales = Field(PTR)  # for the segments' sums
 
     @property
     def extent(self) -> tuple[Value, Value, Value, Value]:
         return self.row, self.rows, self.k, self.kc
 
-    def update(self, **fields: Value) -> None:
-        for name, value in fields.items():
-            (self.address + self.offset_of(name)).store(value)
+    def grid(self, i: int) -> tuple[Value, GridAxes]:
+        """The origin and the axes of one of the operand's grids."""
+        return self.origins[i].value, Grids(self.grids).axes[i]
 
 
 @routine
@@ -102,12 +103,15 @@ def matmul(f: Function, target: Target) -> None:
     a_stages = parameters.end
     b_stages = a_stages + parameters.a.stages * stage_size
     constants = b_stages + parameters.b.stages * stage_size
-    bases = [given.a, given.a_grid, given.b, given.b_grid, given.bias, given.out]
+    bases = [given.a, given.b, given.bias, given.out]
+    bases += [grid.value for grid in (*given.a_grids, *given.b_grids)]
     first_row, mc, n, nc, origins = locate(constants + 8 * parameters.constants, index, bases)
-    a_origin, a_scales, b_origin, b_scales, bias, out = origins
+    a_origin, b_origin, bias, out, *grids = origins
     a, b = (OperandBlock(f.stack(I64[OperandBlock.layout.size // 8])) for _ in "ab")
-    a.update(scales=a_scales, grid=parameters.a.grid.address, globals=given.a_globals.address)
-    b.update(scales=b_scales, grid=parameters.b.grid.address, globals=given.b_globals.address)
+    a.update(grids=parameters.a.grids.address, globals=given.a_globals.address)
+    b.update(grids=parameters.b.grids.address, globals=given.b_globals.address)
+    for pointer, grid in zip((*a.origins, *b.origins), grids, strict=True):
+        pointer.update(value=grid)
 
     def run(stages: Value, block: OperandBlock, operand: OperandParameters, origin: Value) -> None:
         data = origin + _offset(operand, block.row, block.k)
@@ -122,8 +126,6 @@ def matmul(f: Function, target: Target) -> None:
         exit_if_cancelled(parameters_at)
         kc = minimum(parameters.kc, parameters.k - k)
         b.update(row=n, rows=nc, k=k, kc=kc)
-        grid = parameters.b.grid
-        b.update(block_scales=b_scales + (n * grid.row.stride + grid.column.offset(k)))
         run(b_stages, b, parameters.b, b_origin)
         with f.loop(0, mc, parameters.slab) as offset:
             m, rows = first_row + offset, minimum(parameters.slab, mc - offset)
@@ -133,7 +135,14 @@ def matmul(f: Function, target: Target) -> None:
             totals = scratch + select(parameters.k > parameters.kc, offset, 0) * pitches.totals
             upcoming = a_origin + _offset(parameters.a, m + rows, k)
             with f.loop(0, rows, pitches.mr) as r:
-                operands = (a.data + r * pitches.a, b.data, b.stride, b.block_scales, nc, kc)
+                operands = (
+                    a.data + r * pitches.a,
+                    b.data,
+                    b.stride,
+                    b.block_scales[0].address,
+                    nc,
+                    kc,
+                )
                 scales = (a.segment_scales + 4 * r, b.segment_scales)
                 tile = totals + r * pitches.totals
                 parameters.microkernel.call(pitches.address, *operands, *scales, tile, k, upcoming)

@@ -12,32 +12,34 @@ from fewbits.backends.cpu.jit.ir import Value
 from fewbits.backends.cpu.matmul.scaling import Scaling, form_of, scaling_of
 from fewbits.backends.cpu.tiers import AVX512_BF16, NEON_BF16, TIERS, Tier
 from fewbits.backends.shared.types import F32, F64, U16, U32
-from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, Format, holds
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, holds
 from fewbits.plan.calls import Matmul
-from fewbits.plan.orientation import orient
+from fewbits.plan.orientation import orient, rounds_input
 
 
 class Instruction:
     """The float32 multiply-add, which every tier has. The others override what differs."""
 
     description = "float32 multiply-adds"
-    operands, accumulator, lane = FLOAT32, FLOAT32, F32
+    operands: DType = FLOAT32
+    accumulator, lane = FLOAT32, F32
     group = 1  # values of K in one lane
+    segment = 256  # values of K that are summed before they are added to the totals
     tiers: tuple[Tier, ...] = TIERS
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
         return call.objections()
 
-    def summing_in(self, accumulator: Format) -> Instruction:
-        """A product that needs float64 takes the same kernel, with the wider multiply-add."""
-        return _FLOAT64_FMA if accumulator == FLOAT64 else self
+    def is_foreign(self, call: Matmul) -> bool:
+        """Whether it is for another kind of product, so that its refusal is not worth listing."""
+        return False
 
     def accumulate(self, target: Target, a: Value, b: Value, sums: Value) -> Value:
         return primitives.multiply_add(target, a, b, sums)
 
     def from_codes(self, target: Target, codes: Value, dtype: DType) -> Value:
         """Operands from codes that run along K."""
-        return decode(target, codes, dtype, self.operands)
+        return decode(target, codes, dtype, self.accumulator)
 
     def from_row(self, values: Value) -> Value:
         """Operands from float32 values that run along K, and that `operands` holds exactly."""
@@ -57,19 +59,24 @@ class _Bfloat16Dot(Instruction):
     """AVX-512's `vdpbf16ps`, which adds two products to each float32 lane."""
 
     description, operands, lane, group = "bfloat16 dot products", BFLOAT16, U32, 2
-    tiers = (AVX512_BF16,)
+    segment, tiers = 512, (AVX512_BF16,)
+
+    def is_foreign(self, call: Matmul) -> bool:
+        return rounds_input(call)
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
         reasons, swapped = call.objections(), orient(call)[1]
         if "avx512bf16" in device.features and AMD not in device.features:
             reasons.append("on Intel cores the bfloat16 dot product is no faster than FMA")
+        if rounds_input(call):
+            return [*reasons, "the weight was packed for integer dot products"]
         for name, operand, is_weight in (("a", call.a, swapped), ("b", call.b, not swapped)):
             form, dtype = form_of(operand), operand.codes.dtype
-            scaling = scaling_of(form, call.accumulator, is_weight)
+            scaling = scaling_of(form, BFLOAT16, is_weight, blocks=form.panels is not None)
             if not holds(BFLOAT16, dtype):
                 reasons.append(f"{name} is {dtype}, which bfloat16 does not hold")
-            elif form.scale and isinstance(dtype, Format) and scaling is not Scaling.SEGMENT_SUMS:
-                if dtype.mantissa_bits + form.scale.mantissa_bits >= BFLOAT16.mantissa_bits:
+            elif scaling in (Scaling.CODES, Scaling.STAGED):
+                if not form.scales_within_bfloat16:
                     reasons.append(f"bfloat16 does not hold {name}'s codes times its scales")
                 elif is_weight and scaling is Scaling.STAGED:
                     reasons.append(f"{name}'s blocks are not runs of 16, 32 or 64 along K")
@@ -100,5 +107,5 @@ class _Bfloat16Widening(_Bfloat16Dot):
         return reasons
 
 
-FLOAT32_FMA, _FLOAT64_FMA = Instruction(), _Float64()
+FLOAT32_FMA, FLOAT64_FMA = Instruction(), _Float64()
 INSTRUCTIONS = [_Bfloat16Widening(), _Bfloat16Dot(), FLOAT32_FMA]  # the best first

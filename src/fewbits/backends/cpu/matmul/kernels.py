@@ -8,18 +8,27 @@ from functools import partial
 import numpy as np
 
 from fewbits.arrays.buffers import as_buffer
-from fewbits.arrays.operands import Operand
+from fewbits.arrays.devices import Device
+from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.matmul import driver
-from fewbits.backends.cpu.matmul.instructions import INSTRUCTIONS, Instruction
+from fewbits.backends.cpu.matmul.instructions import (
+    FLOAT32_FMA,
+    FLOAT64_FMA,
+    INSTRUCTIONS,
+    Instruction,
+)
+from fewbits.backends.cpu.matmul.integer_dots import INTEGER_DOTS, baseline_dot
 from fewbits.backends.cpu.matmul.parameters import launch_of
 from fewbits.backends.cpu.matmul.strategy import choose
+from fewbits.formats.dtypes import FLOAT64
+from fewbits.formats.elements import whole_numbers
 from fewbits.plan.blocks import Block
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Kernel
 from fewbits.plan.launches import Commands, InPython
-from fewbits.plan.orientation import orient
+from fewbits.plan.orientation import orient, rounds_input
 
 _ZERO = as_buffer("matmul", np.zeros((), np.uint8))
 
@@ -28,10 +37,10 @@ def _arguments(call: Matmul, a: str, b: str) -> Block:
     """`a` and `b` name the slots of the call's operands."""
     return driver.MatmulArguments.template(
         a=a,
-        a_grid=f"{a}_grid" if call.a.scales else None,
+        a_grids=scales.addresses_of([grid_slot(role, a) for role in call.a.roles]),
         a_globals=scales.GlobalScales.of(a, call.a),
         b=b,
-        b_grid=f"{b}_grid" if call.b.scales else None,
+        b_grids=scales.addresses_of([grid_slot(role, b) for role in call.b.roles]),
         b_globals=scales.GlobalScales.of(b, call.b),
         bias="bias" if call.bias else None,
         out="out",
@@ -39,30 +48,59 @@ def _arguments(call: Matmul, a: str, b: str) -> Block:
     )
 
 
+def _variant(dot: Instruction, call: Matmul, target: Target) -> Instruction:
+    """A tier's plain kernel takes every product, with whichever instruction that needs."""
+    if dot is FLOAT32_FMA and rounds_input(call):
+        return baseline_dot(target)
+    return FLOAT64_FMA if call.accumulator == FLOAT64 else dot
+
+
 def _prepare(dot: Instruction, call: Matmul, target: Target) -> Commands:
     if not call.out.size:
         return []
     call, swap = orient(call)
     if call.work:
-        return [launch_of(dot, call, target, _arguments(call, *("ba" if swap else "ab")))]
+        return [
+            launch_of(
+                _variant(dot, call, target),
+                call,
+                target,
+                _arguments(call, *("ba" if swap else "ab")),
+            )
+        ]
     # With K = 0, multiply one zero byte by itself instead.
     a, b = (Operand(_ZERO.spec.broadcast_to((*x.codes.shape[:-1], 1))) for x in (call.a, call.b))
     call = replace(call, a=a, b=b)
     return [
         InPython("a zero, for an empty sum", lambda slots: slots.update(zero=_ZERO)),
-        launch_of(dot, call, target, _arguments(call, "zero", "zero")),
+        launch_of(
+            _variant(FLOAT32_FMA, call, target), call, target, _arguments(call, "zero", "zero")
+        ),
     ]
 
 
 def _summarize(dot: Instruction, call: Matmul, target: Target) -> str:
     if not call.work:
         return "there is nothing to multiply"
-    best, mr, *_ = choose(dot, orient(call)[0], target)
-    return f"{best.kernel.instruction.description} on {mr}-row tiles; {best.kernel.description}"
+    best, mr, *_ = choose(_variant(dot, call, target), orient(call)[0], target)
+    kernel, words = best.kernel, []
+    if rounds_input(call):
+        words.append(f"the input is rounded to int8 in blocks of {call.ROUNDED_BLOCK}")
+        if (whole := whole_numbers(kernel.weight.dtype)) and not whole.is_exact:
+            words.append("so are the codebook's values")
+    tiles = f"{kernel.instruction.description} on {mr}-row tiles"
+    return "; ".join([*words, tiles, kernel.description])
 
 
 def kernels_of(dot: Instruction) -> list[Kernel[Matmul]]:
-    return tiers.kernels(partial(_prepare, dot), partial(_summarize, dot), dot.refuses, dot.tiers)
+    def with_relevance(kernel: Kernel[Matmul]) -> Kernel[Matmul]:
+        def is_foreign(call: Matmul, device: Device) -> bool:
+            return kernel.is_foreign(call, device) or dot.is_foreign(call)
+
+        return replace(kernel, is_foreign=is_foreign)
+
+    own = tiers.kernels(partial(_prepare, dot), partial(_summarize, dot), dot.refuses, dot.tiers)
+    return list(map(with_relevance, own))
 
 
-KERNELS = [kernel for dot in INSTRUCTIONS for kernel in kernels_of(dot)]
+KERNELS = [kernel for dot in (*INTEGER_DOTS, *INSTRUCTIONS) for kernel in kernels_of(dot)]

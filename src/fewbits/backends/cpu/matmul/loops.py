@@ -23,10 +23,9 @@ from fewbits.backends.cpu.primitives import multiply_add, panel_width
 from fewbits.backends.cpu.scales import coarse
 from fewbits.backends.shared.types import F32, I64, PTR, float_type
 from fewbits.backends.shared.values import minimum, select
-from fewbits.formats.packing import K_STEP
 
 _Range = tuple[Value, Value]  # (start, stop) along K
-_TYPES = (PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `_TileCall`
+_TYPES = (PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `TileCall`
 _PREFETCH_AHEAD = 1536  # bytes: Zen 3 is content with 256, but Ice Lake needs over 1024
 
 
@@ -40,33 +39,42 @@ class Pitches(Record):
     totals = Field()
     a_scales = Field()
     b_scales = Field()
-    block = Field()  # values of K that share one of a decoder's scales
-    block_scales = Field()
     mr = Field()
 
 
+class BlockScales(Record):
+    """Where a microkernel finds one of the weight's grids, from this task's outputs and kc on."""
+
+    data = Field(PTR)
+    stride = Field()  # bytes per output
+
+
+def lines_of(decoder: Decoder, located: Value, panel: Value, lane: Value | int = 0) -> list[Value]:
+    """Where each grid's first entries are, for the outputs from that lane of that panel on."""
+    grids = (BlockScales(located + i * BlockScales.layout.size) for i in range(len(decoder.grids)))
+    pairs = zip(grids, decoder.grids, strict=True)
+    return [x.data + (panel * x.stride + lane * dtype.itemsize) for x, (_, dtype) in pairs]
+
+
 @contextmanager
-def scale_blocks(
-    decoder: Decoder, pitches: Pitches, line: Variable, start: Value, stop: Value
-) -> Iterator[_Range]:
-    """Loop over the weight's blocks, with `line` at each one's scales."""
-    if decoder.scale is None:
+def scale_blocks(decoder: Decoder, start: Value, stop: Value) -> Iterator[_Range]:
+    """Loop over the weight's blocks, or over turns if those are longer."""
+    if not decoder.grids:
         yield start, stop
         return
-    block, pitch = pitches.block, pitches.block_scales
-    with start.f.loop(start, stop, block) as first:
-        yield first, minimum(first + block, stop)
-        line.value += pitch
+    step = max(decoder.blocks[0], decoder.turn)
+    with start.f.loop(start, stop, step) as first:
+        yield first, minimum(first + step, stop)
 
 
-class _TileCall(NamedTuple):
+class TileCall(NamedTuple):
     """The arguments that every microkernel takes."""
 
     pitches_at: Value
     a: Value
     b: Value
     b_stride: Value  # bytes per output
-    block_scales: Value
+    block_scales: Value  # a `BlockScales` for each grid
     nc: Value
     kc: Value
     a_scales: Value
@@ -87,64 +95,70 @@ class _TileCall(NamedTuple):
             b_scales.value += pitches.b_scales
 
 
+class PanelRun(NamedTuple):
+    """Outputs that lie side by side in a panel: where their codes and grid entries start."""
+
+    codes: Value
+    lines: list[Value]
+
+
 @routine
-def tile(f: Function, target: Target, decoder: Decoder, mr: int, nr: int, strips: bool) -> None:
+def tile(
+    f: Function,
+    target: Target,
+    sums: type[TileSums],
+    decoder: Decoder,
+    mr: int,
+    nr: int,
+    strips: bool,
+) -> None:
     """Multiply by panels, mr x nr at a time, with outputs across the lanes.
 
     With `strips`, a last panel that is half empty or more is taken a register at a time.
     """
-    call, width = _TileCall(*f.parameters(*_TYPES)), panel_width(target)
+    call, width = TileCall(*f.parameters(*_TYPES)), panel_width(target)
     pitches, lanes = Pitches(call.pitches_at), target.vector_bits // 32
     whole = (call.nc + (width // 2 - 1)) & -width if strips else call.nc
+
+    def run(panel: Value, lane: Value | int = 0) -> PanelRun:
+        within = lane * (decoder.panels.group * decoder.dtype.itemsize)
+        lines = lines_of(decoder, call.block_scales, panel, lane)
+        return PanelRun(call.b + (panel * call.b_stride + within), lines)
+
     with f.loop(0, whole, nr) as column:
         # Past the last panel, read it again. The epilogue ignores those totals.
         last = (call.nc - 1) & -width
-        firsts = [minimum(column + p * width, last) for p in range(nr // width)]
+        runs = [run(minimum(column + p * width, last)) for p in range(nr // width)]
         if nr == width:  # fetch a's next rows a little at a time, so that staging need not wait
             with f.when(4 * column < pitches.source_size):
                 for r, offset in product(range(mr), range(0, 4 * width, 64)):
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
-        runs = [(first, call.b + first * call.b_stride) for first in firsts]
-        _TileSums(target, decoder, call, mr, width).add(column, runs)
+        sums(decoder, call, mr, width, runs).add(column)
     if strips:
         with f.loop(whole, call.nc, lanes) as column:
-            within = (column - whole) * (decoder.group * decoder.bits // 8)
-            run = (column, call.b + (whole * call.b_stride + within))
-            _TileSums(target, decoder, call, mr, lanes).add(column, [run])
+            sums(decoder, call, mr, lanes, [run(whole, column - whole)]).add(column)
 
 
-class _TileSums:
-    """The products of mr rows with runs of `lanes` outputs, which lie side by side in a panel."""
+class TileSums:
+    """The products of mr rows with runs of `lanes` outputs."""
 
-    def __init__(self, target: Target, decoder: Decoder, call: _TileCall, mr: int, lanes: int):
-        self.target, self.decoder, self.call, self.lanes = target, decoder, call, lanes
-        self.pitches = Pitches(call.pitches_at)
+    def __init__(
+        self, decoder: Decoder, call: TileCall, mr: int, lanes: int, runs: list[PanelRun]
+    ) -> None:
+        self.f, self.target, self.decoder, self.call = call.a.f, decoder.target, decoder, call
+        self.pitches, self.lanes, self.runs = Pitches(call.pitches_at), lanes, runs
         self.real = float_type(decoder.instruction.accumulator)
         self.a_rows = [call.a + r * self.pitches.a for r in range(mr)]
 
-    def add(self, column: Value, runs: list[tuple[Value, Value]]) -> None:
-        """Add them to the totals from `column` on. A run is its first output, and its codes."""
-        call, decoder, pitches, lanes = self.call, self.decoder, self.pitches, self.lanes
-        real, nr, rows = self.real, lanes * len(runs), range(len(self.a_rows))
-        totals = [call.totals + (r * pitches.totals + column * real.size) for r in rows]
-        for row, offset in product(totals, range(0, nr * real.size, 64)):
+    def add(self, column: Value) -> None:
+        """Add them to the totals from `column` on."""
+        call, lanes, real, rows = self.call, self.lanes, self.real, range(len(self.a_rows))
+        totals = [call.totals + (r * self.pitches.totals + column * real.size) for r in rows]
+        for row, offset in product(totals, range(0, lanes * len(self.runs) * real.size, 64)):
             (row + offset).prefetch()
-        line, size = Variable(call.block_scales), decoder.scale.itemsize if decoder.scale else 0
         with call.segments() as (start, stop, a_scales, b_scales):
-            sums = [self._zeros() for _ in runs]
-            with scale_blocks(decoder, pitches, line, start, stop) as block:
-                scales = [line.value + first * size for first, _ in runs]
-                if decoder.scale:
-                    for at in scales:
-                        (at + 2 * pitches.block_scales).prefetch()
-                        (at + nr * size).prefetch(2)
-                partials = [self._zeros() for _ in runs] if decoder.scales_sums else sums
-                self._multiply(block, [codes for _, codes in runs], scales, partials)
-                if decoder.scales_sums:
-                    for at, run_sums, run_partials in zip(scales, sums, partials, strict=True):
-                        scale = decoder.scales(at, lanes)
-                        for sum, partial in zip(run_sums, run_partials, strict=True):
-                            sum.value = multiply_add(self.target, partial.value, scale, sum.value)
+            sums = [self._zeros() for _ in self.runs]
+            self.sum_segment(start, stop, sums)
             keep = (call.resume | start).ne(0)
             for r, row in enumerate(totals):
                 a_scale = (a_scales + 4 * r).load(F32).to(real)
@@ -154,23 +168,49 @@ class _TileSums:
                     total = select(keep, at.load(real[lanes]), 0.0)
                     at.store(multiply_add(self.target, run_sums[r].value * a_scale, b_scale, total))
 
-    def _zeros(self) -> list[Variable]:
-        return [row.f.variable(0, self.real[self.lanes]) for row in self.a_rows]
+    def sum_segment(self, start: Value, stop: Value, sums: list[list[Variable]]) -> None:
+        """Add a segment's products to the sums, of which each run has one for each row."""
+        with scale_blocks(self.decoder, start, stop) as block:
+            self.prefetch_scales(block[0])
+            partials = [self._zeros() for _ in self.runs] if self.decoder.scales_sums else sums
+            self._multiply(block, partials)
+            if self.decoder.scales_sums:
+                for run, run_sums, run_partials in zip(self.runs, sums, partials, strict=True):
+                    scale = self.decoder.affine(run.lines, block[0], self.lanes).scale
+                    for sum, partial in zip(run_sums, run_partials, strict=True):
+                        sum.value = multiply_add(self.target, partial.value, scale, sum.value)
 
-    def _multiply(
-        self, block: _Range, runs: list[Value], scales: list[Value], sums: list[list[Variable]]
-    ) -> None:
+    def prefetch_scales(self, k: Value) -> None:
+        decoder = self.decoder
+        for run in self.runs:
+            for (_, dtype), block, line in zip(
+                decoder.grids, decoder.blocks, run.lines, strict=True
+            ):
+                size = decoder.panels.width * dtype.itemsize
+                at = line + (k >> block.bit_length() - 1) * size
+                for offset in range(0, size, 64):
+                    (at + (offset + _PREFETCH_AHEAD // 4)).prefetch()
+
+    def step_at(self, run: PanelRun, k: Value, step: int) -> Value:
+        """The address of the codes `step` values into the turn at `k`. It fetches later ones."""
+        decoder, width = self.decoder, panel_width(self.target)
+        line = width * decoder.bits // 8
+        address = run.codes + (k + step) * line
+        if self.lanes == width:  # once for each cache line in the turn
+            for offset in range(-step * line % 64, decoder.group * line, 64):
+                (address + (offset + _PREFETCH_AHEAD)).prefetch()
+        return address
+
+    def _zeros(self) -> list[Variable]:
+        return [self.f.variable(0, self.real[self.lanes]) for _ in self.a_rows]
+
+    def _multiply(self, block: _Range, sums: list[list[Variable]]) -> None:
         """Add the products of a range of K, over which each run's scales stay the same."""
         target, decoder, instruction = self.target, self.decoder, self.decoder.instruction
-        line, turn = panel_width(target) * decoder.bits // 8, max(K_STEP, decoder.group)
-        readers = [decoder.reader(at, self.lanes) for at in scales]
-        with self.call.a.f.loop(*block, turn) as k:
-            for step, p in product(range(0, turn, decoder.group), range(len(runs))):
-                address = runs[p] + (k + step) * line
-                if self.lanes == panel_width(target):  # once for each cache line in the turn
-                    for offset in range(-step * line % 64, decoder.group * line, 64):
-                        (address + (offset + _PREFETCH_AHEAD)).prefetch()
-                for i, b in enumerate(readers[p](address)):
+        readers = [decoder.reader(run.lines, *block, self.lanes) for run in self.runs]
+        with self.f.loop(*block, decoder.turn) as k:
+            for step, p in product(range(0, decoder.turn, decoder.group), range(len(self.runs))):
+                for i, b in enumerate(readers[p](self.step_at(self.runs[p], k, step))):
                     along = (k + (step + i * instruction.group)) * instruction.operands.itemsize
                     for a_row, sum in zip(self.a_rows, sums[p], strict=True):
                         a = (a_row + along).load(instruction.lane)
@@ -180,15 +220,15 @@ class _TileSums:
 @routine
 def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> None:
     """Multiply by the rows of an unpacked weight, mr x nr at a time, with K across the lanes."""
-    call, instruction = _TileCall(*f.parameters(*_TYPES)), decoder.instruction
+    call, instruction = TileCall(*f.parameters(*_TYPES)), decoder.instruction
     pitches, real = Pitches(call.pitches_at), float_type(instruction.accumulator)
     lanes = 2 * target.vector_bits // real.bits
-    a_rows, block = [call.a + r * pitches.a for r in range(mr)], pitches.block
+    a_rows, decoded = [call.a + r * pitches.a for r in range(mr)], BlockScales(call.block_scales)
     step, pairs = lanes * instruction.group, [(r, j) for j in range(nr) for r in range(mr)]
     with f.loop(0, call.nc, nr) as column:
         columns = [minimum(column + j, call.nc - 1) for j in range(nr)]
         b_rows = [call.b + index * call.b_stride for index in columns]
-        lines = [call.block_scales + index * pitches.block_scales for index in columns]
+        lines = [decoded.data + index * decoded.stride for index in columns]
         totals = {pair: f.variable(0, real[lanes]) for pair in pairs}
         with call.segments() as (start, stop, a_scales, b_scales):
             sums = {pair: f.variable(0, real[lanes]) for pair in pairs}
@@ -199,8 +239,8 @@ def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> Non
                     at = b_row + (k * decoder.bits >> 3)
                     (at + nr * call.b_stride).prefetch(2)
                     codes = decoder.load(at, step, count)
-                    if decoder.scale:
-                        scales = coarse(lines[j], block, k, step)
+                    if decoder.grids:
+                        scales = coarse(lines[j], f.value(decoder.blocks[0], I64), k, step)
                         values = replace(decoder, instruction=FLOAT32_FMA).convert(codes)
                         b = instruction.from_row(values * scales)
                     else:

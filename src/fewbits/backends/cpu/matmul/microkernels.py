@@ -9,6 +9,8 @@ from fewbits.arrays.devices import AMD
 from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.matmul import decoders, loops
 from fewbits.backends.cpu.matmul.instructions import Instruction
+from fewbits.backends.cpu.matmul.integer_dots import IntegerDot
+from fewbits.backends.cpu.matmul.rounded import RoundedSums
 from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, scaling_of
 
 
@@ -26,8 +28,9 @@ class Microkernel:
         self.target, self.instruction, self.weight = target, instruction, weight
         self.scaling = scaling_of(weight, instruction.operands, True, fast and self.reads_panels)
         self.decoder = decoders.decoder_for(target, instruction, weight, self.scaling, fast)
-        self.in_place = not self.reads_panels or decoders.is_packed_for(target, weight)
+        self.in_place = not self.reads_panels or decoders.is_packed_for(target, weight, instruction)
         self.width = self.decoder.panels.width
+        self.sums = RoundedSums if isinstance(instruction, IntegerDot) else loops.TileSums
         self.cache = 1 << (19 if target.vector_bits == 512 else 18)  # half of a typical L2
 
     def accepts(self) -> bool:
@@ -50,12 +53,16 @@ class Microkernel:
         return [(mr, panels * self.width) for mr, panels in tiles]
 
     def routine(self, mr: int, nr: int) -> Routine:
-        return loops.tile(self.target, self.decoder.decoded, mr, nr, nr == self.width)
+        return loops.tile(self.target, self.sums, self.decoder.decoded, mr, nr, nr == self.width)
 
     def block_sizes(self, one_tile: bool) -> tuple[int, int, int]:
         """The largest (mc, nc, kc) that suit the caches. `one_tile` says that m <= mr."""
-        kc = 256 * self.instruction.group
+        kc = self.instruction.segment
         return 1056, self.cache // (kc * self.instruction.operands.itemsize), kc
+
+
+def _suits_dots(weight: OperandForm) -> bool:
+    return weight.contiguous and len(weight.grids) <= 1
 
 
 class Narrow(Microkernel):
@@ -65,14 +72,14 @@ class Narrow(Microkernel):
     tiles = Microkernel.small_tiles
 
     def accepts(self) -> bool:
-        return not self.weight.contiguous and self.scaling is not Scaling.STAGED
+        return not _suits_dots(self.weight) and self.scaling is not Scaling.STAGED
 
     def suits(self, m: int, n: int, k: int) -> bool:
         # On Intel's cores, decoding takes the same ports as multiplying.
         return m <= (32 if AMD in self.target.features else 12) and (2 * n > self.width or m < 4)
 
     def routine(self, mr: int, nr: int) -> Routine:
-        return loops.tile(self.target, self.decoder, mr, nr, False)
+        return loops.tile(self.target, self.sums, self.decoder, mr, nr, False)
 
     def block_sizes(self, one_tile: bool) -> tuple[int, int, int]:
         if one_tile and self.in_place:  # the weight is read once, and need not stay in a cache
@@ -87,7 +94,7 @@ class Dots(Microkernel):
     reads_panels = decodes_ahead = False
 
     def accepts(self) -> bool:
-        return self.weight.contiguous and self.scaling is not Scaling.STAGED
+        return _suits_dots(self.weight) and self.scaling is not Scaling.STAGED
 
     def suits(self, m: int, n: int, k: int) -> bool:
         # Few outputs would leave most of a panel's lanes empty, and a short K a dot product's.
@@ -100,7 +107,7 @@ class Dots(Microkernel):
         return loops.dots(self.target, self.decoder, mr, nr)
 
     def block_sizes(self, one_tile: bool) -> tuple[int, int, int]:
-        return 48, 512 if one_tile and not self.decoder.scale else 64, 4096
+        return 48, 512 if one_tile and not self.decoder.grids else 64, 4096
 
 
 MICROKERNELS = [Dots, Narrow, Microkernel]  # the first that accepts the weight and suits the size

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from dataclasses import replace
 
-from numpy.typing import NDArray
+import numpy as np
 
-from fewbits.arrays.buffers import allocate_aligned, as_buffer, contiguous
+from fewbits.arrays.buffers import Buffer, Spec, as_buffer, contiguous
 from fewbits.backends.cpu import tiers
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
@@ -19,13 +20,13 @@ from fewbits.backends.cpu.matmul.scaling import is_microscaled
 from fewbits.backends.cpu.memory import Strides, strides_of
 from fewbits.backends.cpu.tiling import Tiling, locate
 from fewbits.backends.shared.types import I64, PTR, code_type, uint
-from fewbits.formats.dtypes import DType, Format, Integer, max_code, sign_bit, working_format
-from fewbits.formats.packing import K_STEP, Panels, round_up
+from fewbits.formats.dtypes import UINT8, DType, Format, Integer, in_numpy, working_format
+from fewbits.formats.packing import Panels, round_up
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
 from fewbits.plan.launches import Allocate, Commands, InPython
 
-_KC = 1536  # bytes or codes of K in one task: whole runs of 6-bit codes
+_KC = 1536  # about as many bytes or codes of K are one task
 
 
 class _PackArguments(Record):
@@ -53,12 +54,12 @@ def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
     strides = (parameters.source.column, parameters.source.row)
     steps = (line * panels.group, panel_size)
     parameters.reorder.call(arguments.source, k, n, kc, nc, *strides, out, *steps)
-    if isinstance(dtype, Integer):
+    if not isinstance(dtype, Format):
         return
     special = f.variable(0)
     with (
         f.loop(0, (nc + (width - 1)) // width) as panel,
-        f.loop(0, (kc + (K_STEP - 1)) & -K_STEP) as i,
+        f.loop(0, (kc + (panels.group - 1)) & -panels.group) as i,
     ):
         codes = (out + (panel * panel_size + i * line)).load(code_type(dtype)[width])
         finite = abs(decode(target, codes, dtype, work)) <= work.max
@@ -66,56 +67,46 @@ def pack(f: Function, target: Target, dtype: DType, panels: Panels) -> None:
     f.exit(special.value)
 
 
-def _all_finite(grid: NDArray[Any], fmt: Format) -> bool:
-    codes = grid.view(f"u{grid.itemsize}")
-    if fmt.specials == "fnuz":
-        return not (codes == sign_bit(fmt)).any()
-    return bool((codes & (sign_bit(fmt) - 1)).max(initial=0) <= max_code(fmt))
-
-
-def _by_blocks(grid: NDArray[Any], fmt: Format) -> NDArray[Any]:
-    """A column-major copy of the scales, so that one load gets those of a whole panel.
-
-    A column is an odd number of cache lines, which keeps them out of each other's sets.
-    """
-    outputs, blocks = grid.shape
-    room = allocate_aligned(contiguous(fmt, (blocks, round_up(outputs, 64) | 64)))
-    room.owner.fill(1)
-    copy: NDArray[Any] = room.owner[:, :outputs].T
-    for start in range(0, outputs, 256):
-        copy[start : start + 256] = grid[start : start + 256]
-    return copy
+def _into_panels(source: Spec, panels: Panels, target: Target, old: str, new: str) -> Commands:
+    """From the slot `old` into a new array, in the slot `new`."""
+    dtype = source.dtype if isinstance(source.dtype, Format) else Integer.as_wide_as(source.dtype)
+    storage = contiguous(dtype, panels.placement(*source.shape).stored)
+    tiling = Tiling(source.shape, (64, round_up(_KC, math.lcm(panels.multiple, 16))), [])
+    parameters = _PackParameters.template(
+        reorder=reorder(target, dtype.itemsize, panels, None),
+        source=strides_of(source.strides),
+        panel_size=storage.strides[0],
+    )
+    task, arguments = pack(target, dtype, panels), _PackArguments.template(source=old, out=new)
+    copy = launch(task, tiling.tasks, arguments, (*parameters, tiling.pack()), 0.3 * source.size)
+    return [Allocate(new, storage if in_numpy(dtype) else replace(storage, dtype=UINT8)), copy]
 
 
 def prepare(call: Pack, target: Target) -> Commands:
-    dtype, shape = call.source.dtype, call.source.shape
-    panels = packed_panels(target, call.weight)
-    storage = contiguous(dtype, panels.placement(*shape).stored)
-    tiling = Tiling(shape, (64, _KC), [])
-    parameters = _PackParameters.template(
-        reorder=reorder(target, dtype.itemsize, panels, None),
-        source=strides_of(call.source.strides),
-        panel_size=storage.strides[0],
-    )
-    task, arguments = (
-        pack(target, dtype, panels),
-        _PackArguments.template(source="source", out="storage"),
-    )
+    weight, panels = call.weight, packed_panels(target, call.weight)
+    commands = _into_panels(call.source, panels, target, "source", "storage")
+    grid_panels = Panels(panels.width, 1, 1) if is_microscaled(weight) else None
+    grids = dict(zip(weight.scales.slots if weight.scales else (), weight.grids, strict=True))
+    if grid_panels:
+        for slot, grid in grids.items():
+            commands += _into_panels(grid.spec, grid_panels, target, slot, f"packed_{slot}")
 
     def finish(slots: Slots) -> bool:
-        slots["panels"] = panels
-        if not (scales := call.weight.scales):
-            return False
-        grid, fmt = slots["grid"].numpy(scales.grid), scales.format
-        copy = _by_blocks(grid, fmt) if is_microscaled(call.weight) else grid.copy()
-        slots["scales"] = as_buffer("pack", copy)
-        return not _all_finite(grid, fmt)
+        slots.update(panels=panels, grid_panels=grid_panels)
+        for slot, grid in grids.items():
+            slots[slot] = slots.get(f"packed_{slot}") or as_buffer(
+                "pack", slots[slot].numpy(grid.spec).copy()
+            )
+        has_special_codes = (
+            weight.sub_byte and weight.codes.dtype.has_nan
+        )  # which nothing looked at
+        return has_special_codes or not (grid_panels or all(_is_finite(slots[x]) for x in grids))
 
-    return [
-        Allocate("storage", storage),
-        launch(task, tiling.tasks, arguments, (*parameters, tiling.pack()), 0.3 * call.work),
-        InPython("copy any scales", finish),
-    ]
+    return [*commands, InPython("note the layout, and copy any other scales", finish)]
+
+
+def _is_finite(grid: Buffer) -> bool:
+    return bool(np.isfinite(grid.numpy().astype(np.float32)).all())
 
 
 KERNELS = tiers.kernels(prepare)

@@ -6,7 +6,7 @@ import math
 import struct
 from dataclasses import replace
 
-from fewbits.arrays.operands import Operand
+from fewbits.arrays.operands import Grid, Operand
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.pool import threads_for
 from fewbits.backends.cpu.launch import CpuLaunch, launch
@@ -17,14 +17,13 @@ from fewbits.backends.cpu.matmul.loops import Pitches
 from fewbits.backends.cpu.matmul.stages import ROW_STEP
 from fewbits.backends.cpu.matmul.strategy import Strategy, choose
 from fewbits.backends.cpu.memory import strides_of
-from fewbits.backends.cpu.scales import grid_of
+from fewbits.backends.cpu.scales import GridAxes, GridAxis, Grids
 from fewbits.backends.cpu.tiling import Tiling
 from fewbits.formats.packing import round_up
-from fewbits.formats.schemes import WHOLE
+from fewbits.formats.schemes import MOST_GRIDS
 from fewbits.plan.blocks import Block
 from fewbits.plan.calls import Matmul
 
-_NO_GRID = grid_of((0, 0), (WHOLE, WHOLE))
 _SLACK = 512  # bytes after each region of scratch, for vectors that run past its end
 
 
@@ -41,7 +40,6 @@ def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) 
     slab = mr if strategy.a.runs_along_k and (k > 64 or n > 256) else round_up(48, mr)
     totals = round_up(nc * call.accumulator.itemsize, 64) + 64
     stages, pitches, scratch = _lay_out(strategy, slab, nc, kc, start=mc * totals)
-    pitches.setdefault("block_scales", b.scales.grid.strides[-1] if b.scales else 0)
     activation = call.activation and call.activation.without_constants()
     constants = call.activation.constants if call.activation else []
     bias_dtype = call.bias.dtype if call.bias else None
@@ -56,7 +54,6 @@ def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) 
             source_size=kc * a.codes.dtype.itemsize if strategy.a.runs_along_k else 0,
             source=a.codes.strides[-2],
             totals=totals,
-            block=b.scales.block[-1] if b.scales else WHOLE,
             mr=mr,
             **pitches,
         ),
@@ -67,8 +64,9 @@ def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) 
         epilogue=finish,
         constants=len(constants),
     )
-    a_grid, b_grid = a.scales and a.scales.grid, b.scales and b.scales.grid
-    arrays, nowhere = (a.codes, a_grid, b.codes, b_grid, call.bias, call.out), (0,) * len(batch)
+    arrays, nowhere = [a.codes, b.codes, call.bias, call.out], (0,) * len(batch)
+    for x in (a, b):
+        arrays += [*(grid.spec for grid in x.grids), *[None] * (MOST_GRIDS - len(x.grids))]
     tiling = Tiling(call.out.shape, (mc, nc), [x.strides if x else nowhere for x in arrays])
     parameters += (*stages, struct.pack(f"={len(constants)}Q", *constants), tiling.pack())
     own = launch(driver.matmul(target), tiling.tasks, arguments, parameters, nanoseconds, scratch)
@@ -94,15 +92,25 @@ def _lay_out(
     return records, pitches, end
 
 
-def _operand(x: Operand, stages: int) -> bytes:
+def _grid(x: Operand, grid: Grid) -> Block:
+    if not (x.scales and x.scales.panels):
+        return GridAxes.of(grid.spec.strides, grid.block)
+    grid = grid.transposed() if x.flipped else grid
+    size, width = grid.spec.dtype.itemsize, x.scales.panels.width
+    outputs = GridAxis.of(grid.spec.shape[-1] * size, grid.block[-2], width, size)
+    along_k = GridAxis.of(width * size, grid.block[-1])
+    return along_k + outputs if x.flipped else outputs + along_k
+
+
+def _operand(x: Operand, stages: int) -> Block:
     strides = x.codes.strides
     if x.panels:  # the bytes that each output takes, and each value of K in a panel
         size, length = x.codes.dtype.itemsize, round_up(x.stored.shape[-1], x.panels.multiple)
         strides = (length * size, x.panels.width * size)
-    return driver.OperandParameters.pack(
+    return driver.OperandParameters.template(
         strides=strides_of(strides),
         bits=x.codes.dtype.bits if x.sub_byte else 8,
-        grid=grid_of(x.scales.grid.strides, x.scales.block) if x.scales else _NO_GRID,
+        grids=Grids.of([_grid(x, grid) for grid in x.grids]),
         stages=stages,
     )
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fewbits.arrays.operands import Operand
-from fewbits.formats.dtypes import FLOAT32, FLOAT64, DType, Format
-from fewbits.formats.packing import Panels
+from fewbits.arrays.operands import GridTypes, Operand
+from fewbits.formats.activations import runs_along_rows
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, DType, Format, Integer
+from fewbits.formats.packing import Bits, Panels
 from fewbits.formats.schemes import WHOLE
 
 SEGMENT = 128  # values of K in a segment, when scales change along K
@@ -26,14 +27,34 @@ class OperandForm(NamedTuple):
     flipped: bool  # whether the storage holds the transpose
     contiguous: bool  # whether the storage has plain rows that run along K
     finite: bool  # known to hold no infinity or NaN
-    scale: Format | None  # the format of its scales
-    block: int  # values of K that share a scale
+    grids: GridTypes
+    blocks: tuple[int, ...]  # for each grid, the values of K that share an entry
+    grid_panels: Panels | None  # if its grids were packed
     microscaled: bool
 
     @property
     def runs_along_k(self) -> bool:
         """Whether K is contiguous, once any sub-byte codes have a byte each."""
         return not self.flipped if self.sub_byte else self.contiguous
+
+    @property
+    def block(self) -> int:
+        return self.blocks[0] if self.blocks else WHOLE
+
+    @property
+    def is_shifted(self) -> bool:
+        return any(role in ("zero_point", "offset") for role, _ in self.grids)
+
+    @property
+    def scales_within_bfloat16(self) -> bool:
+        """Whether bfloat16 has the precision for every code times every scale."""
+        (_, scale), *others = self.grids
+        if others or not isinstance(scale, Format):
+            return False
+        code = self.dtype
+        bits = code.bits - code.signed if isinstance(code, Integer) else 8
+        bits = code.mantissa_bits + 1 if isinstance(code, Format) else bits
+        return bits + scale.mantissa_bits <= BFLOAT16.mantissa_bits
 
 
 def form_of(operand: Operand) -> OperandForm:
@@ -42,13 +63,20 @@ def form_of(operand: Operand) -> OperandForm:
     if sub_byte:
         dense = not operand.flipped and codes.strides[-1] in (0, 1)
     storage = (operand.panels, operand.flipped, dense and not operand.panels, operand.finite)
-    scale, block = (scales.format, scales.block[-1]) if scales else (None, WHOLE)
-    return OperandForm(codes.dtype, sub_byte, *storage, scale, block, is_microscaled(operand))
+    types, panels = (scales.types, scales.panels) if scales else ((), None)
+    blocks = tuple(grid.block[-1] for grid in operand.grids)
+    return OperandForm(
+        codes.dtype, sub_byte, *storage, types, blocks, panels, is_microscaled(operand)
+    )
 
 
 def is_microscaled(operand: Operand) -> bool:
-    """Whether each scale covers a short run along K, as in the MX formats and NVFP4."""
-    return operand.scales is not None and operand.scales.block[-2:] in ((1, 16), (1, 32), (1, 64))
+    """Whether a microkernel reads its grids, a block at a time.
+
+    The blocks must be runs along K: short ones, as in the MX formats, or with more than a scale.
+    """
+    blocks = [grid.block for grid in operand.grids]
+    return bool(blocks) and runs_along_rows(blocks) and (blocks[0][-1] < SEGMENT or len(blocks) > 1)
 
 
 class Scaling(Enum):
@@ -61,22 +89,30 @@ class Scaling(Enum):
     STAGED = auto()  # the values in scratch, in a pass of their own
 
 
-def scaling_of(x: OperandForm, operands: Format, is_weight: bool, blocks: bool = False) -> Scaling:
-    """`operands` is the instruction's format. `blocks` says that BLOCK_SUMS may be used."""
-    if x.scale is None:
+def scaling_of(x: OperandForm, operands: DType, is_weight: bool, blocks: bool = False) -> Scaling:
+    """`operands` is the instruction's type. `blocks` says that BLOCK_SUMS may be used."""
+    if not x.grids:
         return Scaling.NOTHING
-    if x.block % SEGMENT == 0 and not stages_globals(operands):
-        return Scaling.SEGMENT_SUMS
-    if stages_globals(operands) or not (is_weight and x.microscaled):
+    if stages_globals(operands, is_weight):
         return Scaling.STAGED
+    if x.block % SEGMENT == 0 and len(x.grids) == 1:
+        return Scaling.SEGMENT_SUMS
+    if not (is_weight and x.microscaled):
+        return Scaling.STAGED
+    if operands == INT8:
+        return Scaling.BLOCK_SUMS
+    if not blocks or x.is_shifted or x.block < Bits(x.dtype.bits).codes_per(32):
+        return Scaling.CODES
     # Scaling sums saves a quarter of the work on one row, and adds up to a fifth on many. The
-    # bfloat16 instruction finishes a block twice as soon, so there it would cost too much.
-    return Scaling.BLOCK_SUMS if blocks and operands == FLOAT32 else Scaling.CODES
+    # bfloat16 instruction finishes a block twice as soon, so there it is the second choice.
+    prefers_sums = operands == FLOAT32 or not x.scales_within_bfloat16
+    return Scaling.BLOCK_SUMS if prefers_sums else Scaling.CODES
 
 
-def stages_globals(operands: Format) -> bool:
+def stages_globals(operands: DType, is_weight: bool) -> bool:
     """Whether a global scale multiplies the staged values, and not the segments' sums.
 
-    A quantized value is defined in float32, so a float64 product must see it rounded that way.
+    A quantized value is defined in float32. A float64 product must see it rounded that way, and so
+    must the rounding of an input to int8.
     """
-    return operands == FLOAT64
+    return operands == FLOAT64 or (operands == INT8 and not is_weight)

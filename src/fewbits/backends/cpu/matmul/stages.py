@@ -6,28 +6,32 @@ that are `pitch` bytes apart at `out`, and points the block at them.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from fewbits.arrays.operands import GridTypes
 from fewbits.backends.cpu import bits, memory, scales
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
-from fewbits.backends.cpu.jit.ir import Function, Value, Variable, reduce
+from fewbits.backends.cpu.jit.ir import Function, Value, reduce
 from fewbits.backends.cpu.matmul.decoders import Decoder
 from fewbits.backends.cpu.matmul.driver import OperandBlock
 from fewbits.backends.cpu.matmul.instructions import Instruction
-from fewbits.backends.cpu.matmul.loops import Pitches, scale_blocks
+from fewbits.backends.cpu.matmul.loops import Pitches, lines_of, scale_blocks
 from fewbits.backends.cpu.matmul.reorder import PanelCopy
-from fewbits.backends.cpu.matmul.scaling import stages_globals
 from fewbits.backends.cpu.primitives import panel_width
+from fewbits.backends.shared.scaling import Affine
 from fewbits.backends.shared.types import F32, F64, I32, I64, PTR, U8, code_type, uint
 from fewbits.backends.shared.values import maximum, minimum, select
-from fewbits.formats.dtypes import FLOAT32, DType, Format
-from fewbits.formats.packing import K_STEP, Panels
+from fewbits.formats.dtypes import FLOAT32, DType
+from fewbits.formats.elements import starts_at_zero
+from fewbits.formats.packing import Panels
 
 # Staged rows are padded with zeros to a multiple of the microkernels' steps, which divide this.
 ROW_STEP = 64
 _ROWS = Panels(32, 1, 1)  # panels that lie side by side, and so make plain rows
 
 
-def _begin(f: Function) -> tuple[OperandBlock, Pitches, Value, Value]:
+def begin(f: Function) -> tuple[OperandBlock, Pitches, Value, Value]:
     block, pitches, out, pitch = f.parameters(PTR, PTR, PTR, I64)
     return OperandBlock(block), Pitches(pitches), out, pitch
 
@@ -44,14 +48,14 @@ def _globals(block: OperandBlock, applied: bool) -> scales.GlobalScales:
 @routine
 def unpack(f: Function, target: Target, width: int, packed: Panels | None, flipped: bool) -> None:
     """Give each code of `width` bits a byte. Lines run along K, or across it if `flipped`."""
-    block, _, out, pitch = _begin(f)
+    block, _, out, pitch = begin(f)
     (row, rows, k, kc), origin, one = block.extent, block.origin, f.value(1, I64)
     line0, lines, first, count = (k, kc, row, rows) if flipped else (row, rows, k, kc)
     lanes, group, _ = packed or Panels(1, 1)
     stride, step = block.stride, block.k_stride * group
     if flipped and not packed:
         stride, step = step, stride
-    start = first & -16  # a code that begins a byte, and a lane's word if packed
+    start = first & -32  # a code that begins a byte, and a lane's word if packed
     units = uint(8 * group)[ROW_STEP * width // (8 * group)]
     with f.loop(0, lines) as i:
         within = (line0 + i) & (lanes - 1)
@@ -70,7 +74,7 @@ def reorder_codes(
     f: Function, target: Target, width: int, new: Panels | None, old: Panels | None, flipped: bool
 ) -> None:
     """Copy codes of `width` bits into `new` panels or plain rows. `old` is how they were packed."""
-    block, _, out, pitch = _begin(f)
+    block, _, out, pitch = begin(f)
     (row, rows, k, kc), origin, size = block.extent, block.origin, -(-width // 8)
     if width < 8:  # they move as whole bytes
         k, kc = k * width >> 3, bits.byte_count(kc, width)
@@ -87,7 +91,7 @@ def reorder_codes(
 @routine
 def decode_rows(f: Function, target: Target, dtype: DType, instruction: Instruction) -> None:
     """Convert the contiguous rows of `a`, repeating the last one to fill a tile."""
-    block, pitches, out, pitch = _begin(f)
+    block, pitches, out, pitch = begin(f)
     source, stride, rows, kc, mr = block.data, block.stride, block.rows, block.kc, pitches.mr
     lanes, size = target.vector_bits // 8, dtype.itemsize
     with f.loop(0, (rows + mr - 1) // mr * mr) as r:
@@ -95,6 +99,9 @@ def decode_rows(f: Function, target: Target, dtype: DType, instruction: Instruct
         with f.loop(0, kc, lanes) as k:
             codes = memory.load(source_row + k * size, code_type(dtype)[lanes], size, kc - k)
             values = instruction.from_codes(target, codes, dtype)
+            if not starts_at_zero(dtype):  # the padding must
+                plain = decode(target, codes, dtype, FLOAT32)
+                values = instruction.from_row(select(memory.first_lanes(kc - k, lanes), plain, 0.0))
             (out_row + k * instruction.operands.itemsize).store(values)
     block.update(data=out, stride=pitch)
 
@@ -102,18 +109,15 @@ def decode_rows(f: Function, target: Target, dtype: DType, instruction: Instruct
 @routine
 def decode_panels(f: Function, target: Target, decoder: Decoder) -> None:
     """Decode the weight's panels once, for many rows to use."""
-    block, pitches, out, pitch = _begin(f)
-    source, stride, block_scales = block.data, block.stride, block.block_scales
+    block, _, out, pitch = begin(f)
+    source, stride, kc = block.data, block.stride, block.kc
     width, size = panel_width(target), decoder.instruction.operands.itemsize
-    turn, scale_size = max(K_STEP, decoder.group), decoder.scale.itemsize if decoder.scale else 0
-    padded = (block.kc + (turn - 1)) & -turn
+    scaled = decoder if not decoder.scales_sums else replace(decoder, grids=(), blocks=())
     with f.loop(0, block.rows, width) as column:
-        line = Variable(block_scales + column * scale_size)
-        with scale_blocks(decoder, pitches, line, f.value(0, I64), padded) as run:
-            if decoder.scale:
-                (line.value + width * scale_size).prefetch(2)
-            read = decoder.reader(line.value, width)
-            with f.loop(*run, decoder.group) as k:
+        lines = lines_of(scaled, block.block_scales[0].address, column)
+        with scale_blocks(scaled, f.value(0, I64), kc) as (start, stop):
+            read = scaled.reader(lines, start, stop, width)
+            with f.loop(start, (stop + (decoder.turn - 1)) & -decoder.turn, decoder.group) as k:
                 address = source + (column * stride + k * (width * decoder.bits // 8))
                 for offset in range(0, width * decoder.group * decoder.bits // 8, 64):
                     (address + (width * stride + offset)).prefetch(2)
@@ -124,64 +128,86 @@ def decode_panels(f: Function, target: Target, decoder: Decoder) -> None:
 
 
 @routine
-def reorder_scales(f: Function, target: Target, size: int) -> None:
-    """Put the outputs' scales for each block side by side, as `pack` does."""
-    block, _, out, pitch = _begin(f)
-    grid, zero = scales.Grid(block.grid), f.value(0, I64)
-    extent = (zero, zero, scales.touched(grid.column.block, block.k, block.kc)[1], block.rows)
-    source = (block.block_scales, *extent, grid.column.stride, grid.row.stride)
-    PanelCopy(target, size, _ROWS, [*source, out, pitch, f.value(size * _ROWS.width, I64)]).emit()
-    block.update(block_scales=out)
+def locate_scales(f: Function, target: Target, grids: int) -> None:
+    """Point the microkernel at the weight's grids, which `pack` has put in its panels."""
+    block, *_ = begin(f)
+    for i, located in enumerate(block.block_scales[:grids]):
+        origin, axes = block.grid(i)
+        data = origin + (block.row * axes.row.stride + axes.column.offset(block.k))
+        located.update(data=data, stride=axes.row.stride)
 
 
 @routine
-def decode_scales(f: Function, target: Target, fmt: Format) -> None:
+def reorder_scales(f: Function, target: Target, i: int, size: int, packed: Panels | None) -> None:
+    """Copy the weight's grid number `i` into panels, as `pack` does. It may be `packed` now."""
+    block, _, out, pitch = begin(f)
+    (origin, axes), panels = block.grid(i), Panels(panel_width(target), 1, 1)
+    first, count = scales.touched(axes.column.block, block.k, block.kc)
+    strides = axes.row.stride if packed else axes.column.stride, axes.row.stride
+    steps = f.value(size * panels.width, I64), pitch * panels.width
+    region = [origin, first, block.row, count, block.rows, *strides, out, *steps]
+    PanelCopy(target, size, panels, region).emit(packed)
+    block.block_scales[i].update(data=out, stride=pitch)
+
+
+@routine
+def decode_scales(f: Function, target: Target, fmt: DType) -> None:
     """Decode the weight's block scales, into a float32 row for each output."""
-    block, _, out, pitch = _begin(f)
-    source, grid = block.block_scales, scales.Grid(block.grid)
-    stride, step = grid.row.stride, grid.column.stride
-    _, count = scales.touched(grid.column.block, block.k, block.kc)
+    block, _, out, pitch = begin(f)
+    origin, axes = block.grid(0)
+    stride, step = axes.row.stride, axes.column.stride
+    first, count = scales.touched(axes.column.block, block.k, block.kc)
+    source = origin + (block.row * stride + first * step)
     with f.loop(0, block.rows) as n, f.loop(0, count, 16) as i:
         at = source + (n * stride + i * step)
         (at + 8 * stride).prefetch()
         codes = memory.load(at, code_type(fmt)[16], step, count - i)
         (out + (n * pitch + 4 * i)).store(decode(target, codes, fmt, FLOAT32))
-    block.update(block_scales=out)
+    block.block_scales[0].update(data=out, stride=pitch)
 
 
 @routine
-def fold(f: Function, target: Target, instruction: Instruction, fmt: Format, is_b: bool) -> None:
-    """Multiply the staged values by their scales, in place. `out` holds one line's scales."""
-    block, _, out, _ = _begin(f)
-    (row, rows, k, kc), origin, grid = block.extent, block.scales, scales.Grid(block.grid)
+def fold(
+    f: Function,
+    target: Target,
+    instruction: Instruction,
+    grids: GridTypes,
+    is_b: bool,
+    with_globals: bool,
+) -> None:
+    """Give the staged codes their values, in place. `out` has a line of entries for each grid."""
+    block, _, out, _ = begin(f)
+    (row, rows, k, kc), globals = block.extent, _globals(block, with_globals)
     width, operands, values = panel_width(target), instruction.operands, block.data
-    globals, chunk = _globals(block, stages_globals(operands)), width * operands.itemsize
     # A line is a row of `a`, or one value of K in all the weight's panels.
-    axes = [(grid.row, row, rows), (grid.column, k, kc)]
-    (across, line0, lines), (along, start, count) = reversed(axes) if is_b else axes
+    (line0, lines), (start, count) = ((k, kc), (row, rows)) if is_b else ((row, rows), (k, kc))
+    chunk, line_size = width * operands.itemsize, (4 * count + 511) & -256
     line_step, chunk_step = (chunk, block.stride * width) if is_b else (block.stride, chunk)
+    entries = {role: out + i * line_size for i, (role, _) in enumerate(grids)}
     with f.loop(0, lines) as i:
-        line = origin + across.offset(line0 + i)
-        scales.spread(target, fmt, line, along, globals, start, count, out)
+        for number, (role, dtype) in enumerate(grids):
+            origin, axes = block.grid(number)
+            across, along = (axes.column, axes.row) if is_b else (axes.row, axes.column)
+            line = origin + across.offset(line0 + i)
+            scales.spread(target, dtype, line, along, globals, start, count, entries[role])
         with f.loop(0, count, width) as j:
             at = values + (i * line_step + j // width * chunk_step)
             staged = decode(target, at.load(code_type(operands)[width]), operands, FLOAT32)
-            product = staged * (out + 4 * j).load(F32[width])
-            at.store(
-                instruction.from_row(select(memory.first_lanes(count - j, width), product, 0.0))
-            )
+            affine = Affine.of({role: (x + 4 * j).load(F32[width]) for role, x in entries.items()})
+            inside = memory.first_lanes(count - j, width)
+            at.store(instruction.from_row(select(inside, affine.values(staged), 0.0)))
 
 
 @routine
-def segment_scales(f: Function, target: Target, operands: Format, fmt: Format | None) -> None:
+def segment_scales(f: Function, target: Target, fmt: DType | None, with_globals: bool) -> None:
     """For each segment of K, a line of every row's scale. With no `fmt`, only the global one."""
-    block, pitches, out, pitch = _begin(f)
-    (row, rows, k, kc), grid, segment = block.extent, scales.Grid(block.grid), pitches.segment
-    globals = _globals(block, not stages_globals(operands))
+    block, pitches, out, pitch = begin(f)
+    (row, rows, k, kc), (origin, axes), segment = block.extent, block.grid(0), pitches.segment
+    globals = _globals(block, with_globals)
     with f.loop(0, (kc + segment - 1) // segment) as i:
         if fmt:
-            line = block.scales + grid.column.offset(k + i * segment)
-            scales.spread(target, fmt, line, grid.row, globals, row, rows, out + i * pitch)
+            line = origin + axes.column.offset(k + i * segment)
+            scales.spread(target, fmt, line, axes.row, globals, row, rows, out + i * pitch)
         else:
             same = (globals.factor.to(F32) / globals.divisor.to(F32)).splat(scales.OVERRUN)
             with f.loop(0, rows, scales.OVERRUN) as r:
@@ -196,7 +222,7 @@ def lift(f: Function, target: Target, deficit: int) -> None:
     The products are then the true ones. A segment too large to be raised all the way is raised as
     far as it can be, and its scale supplies the rest.
     """
-    block, pitches, _, _ = _begin(f)
+    block, pitches, _, _ = begin(f)
     values, a_scales, kc, mr = block.data, block.segment_scales, block.kc, pitches.mr
     segment, lanes, padded = (
         pitches.segment,

@@ -10,10 +10,20 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fewbits.backends.cpu.jit.compiler import Routine, Target
-from fewbits.backends.cpu.matmul import stages
-from fewbits.backends.cpu.matmul.instructions import Instruction
+from fewbits.backends.cpu.matmul import rounded, stages
+from fewbits.backends.cpu.matmul.decoders import WholeBytes
+from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA, Instruction
 from fewbits.backends.cpu.matmul.microkernels import MICROKERNELS, Microkernel
-from fewbits.backends.cpu.matmul.scaling import SEGMENT, OperandForm, Scaling, form_of, scaling_of
+from fewbits.backends.cpu.matmul.scaling import (
+    SEGMENT,
+    OperandForm,
+    Scaling,
+    form_of,
+    scaling_of,
+    stages_globals,
+)
+from fewbits.formats.dtypes import INT8
+from fewbits.formats.elements import starts_at_zero
 from fewbits.formats.schemes import WHOLE
 from fewbits.plan.calls import Matmul
 
@@ -36,53 +46,74 @@ class Strategy:
         self.kernel, self.a, b = kernel, a, kernel.weight
         self.tiles = {tile: kernel.routine(*tile) for tile in kernel.tiles()}
         scaling = scaling_of(a, kernel.instruction.operands, is_weight=False)
-        self.a_stages = [*self._a_stages(), *self._scale_stages(a, scaling, is_weight=False)]
-        self.b_stages = [*self._b_stages(), *self._scale_stages(b, kernel.scaling, is_weight=True)]
+        self.a_stages = [
+            *self._a_stages(scaling),
+            self._segment_scales(a, scaling, is_weight=False),
+        ]
+        self.b_stages = [*self._b_stages(), self._segment_scales(b, kernel.scaling, is_weight=True)]
         if kernel.decoder.deficit:
             self.a_stages.append(Stage(stages.lift(kernel.target, kernel.decoder.deficit)))
         self.routines = [*self.tiles.values(), *(x.routine for x in self.a_stages + self.b_stages)]
         # The most values of K that are summed before they are scaled and added to the totals.
-        self.segment = 256 * kernel.instruction.group if kernel.reads_panels else WHOLE
+        self.segment = kernel.instruction.segment if kernel.reads_panels else WHOLE
         for block, applied in ((a.block, scaling), (b.block, kernel.scaling)):
             if applied is Scaling.SEGMENT_SUMS and block != WHOLE:
                 self.segment = SEGMENT
 
-    def _a_stages(self) -> Iterator[Stage]:
-        target, instruction, a = self.kernel.target, self.kernel.instruction, self.a
+    def _a_stages(self, scaling: Scaling) -> Iterator[Stage]:
+        target, decoder, a = self.kernel.target, self.kernel.decoder, self.a
         if a.sub_byte:
             yield Stage(stages.unpack(target, a.dtype.bits, a.panels, a.flipped), 1, int(a.flipped))
         if not a.runs_along_k:
             size, source = a.dtype.itemsize, (None if a.sub_byte else a.panels, a.flipped)
             yield Stage(stages.reorder_codes(target, 8 * size, None, *source), size)
-        decode = stages.decode_rows(target, a.dtype, instruction)
-        yield Stage(decode, instruction.operands.itemsize, pitch_name="a")
+        rounds, dtype = isinstance(decoder, WholeBytes), a.dtype
+        instruction = FLOAT32_FMA if rounds else decoder.instruction
+        if not rounds or a.grids or not starts_at_zero(dtype):
+            decode, dtype = stages.decode_rows(target, dtype, instruction), instruction.operands
+            yield Stage(decode, dtype.itemsize, pitch_name="a")
+        if scaling is Scaling.STAGED:
+            yield self._fold(instruction, a, is_weight=False)
+        if isinstance(decoder, WholeBytes):
+            rule = decoder.run, tuple(decoder.order), decoder.bias, decoder.whole.unit
+            growth = 1 + rounded.TRAILER / decoder.run
+            yield Stage(rounded.round_rows(target, dtype, *rule), growth, pitch_name="a")
 
     def _b_stages(self) -> Iterator[Stage]:
         kernel, b = self.kernel, self.kernel.weight
         target, decoder, operands = kernel.target, kernel.decoder, kernel.instruction.operands
         if unpacks := b.sub_byte and decoder.bits == 8:
             yield Stage(stages.unpack(target, b.dtype.bits, b.panels, b.flipped), 1, int(b.flipped))
-        if decoder.scale and not kernel.reads_panels:
-            yield Stage(stages.decode_scales(target, decoder.scale), 4 / b.block, 0, "block_scales")
-        elif decoder.scale and not kernel.in_place:
-            size = decoder.scale.itemsize
-            yield Stage(stages.reorder_scales(target, size), size, b.block, "block_scales")
+        if decoder.grids and not kernel.reads_panels:
+            yield Stage(stages.decode_scales(target, b.grids[0][1]), 4 / b.block)
+        elif decoder.grids and b.grid_panels and b.grid_panels.width == kernel.width:
+            yield Stage(stages.locate_scales(target, len(b.grids)), padding=0)
+        else:
+            for i, ((_, dtype), block) in enumerate(
+                zip(decoder.grids, decoder.blocks, strict=True)
+            ):
+                reorder = stages.reorder_scales(target, i, dtype.itemsize, b.grid_panels)
+                yield Stage(reorder, dtype.itemsize / block, padding=4)
         if not kernel.in_place:
             source = (None if unpacks else b.panels, b.flipped)
             reorder = stages.reorder_codes(target, decoder.bits, decoder.panels, *source)
             yield Stage(reorder, decoder.bits / 8, padding=0)
-        if kernel.decodes_ahead and b.dtype != operands:
+        if kernel.decodes_ahead and (b.dtype != operands or operands == INT8):
             yield Stage(stages.decode_panels(target, decoder), operands.itemsize, padding=0)
+        if kernel.scaling is Scaling.STAGED:
+            yield self._fold(kernel.instruction, b, is_weight=True)
 
-    def _scale_stages(self, x: OperandForm, scaling: Scaling, is_weight: bool) -> Iterator[Stage]:
-        target, instruction = self.kernel.target, self.kernel.instruction
-        if x.scale and scaling is Scaling.STAGED:
-            fold = stages.fold(target, instruction, x.scale, is_weight)
-            yield Stage(fold, 4, WHOLE if is_weight else 0)
-        fmt = x.scale if scaling is Scaling.SEGMENT_SUMS else None
-        routine = stages.segment_scales(target, instruction.operands, fmt)
+    def _fold(self, instruction: Instruction, x: OperandForm, is_weight: bool) -> Stage:
+        with_globals = stages_globals(self.kernel.instruction.operands, is_weight)
+        fold = stages.fold(self.kernel.target, instruction, x.grids, is_weight, with_globals)
+        return Stage(fold, 4 * len(x.grids), WHOLE if is_weight else 0, padding=512 * len(x.grids))
+
+    def _segment_scales(self, x: OperandForm, scaling: Scaling, is_weight: bool) -> Stage:
+        fmt = x.grids[0][1] if scaling is Scaling.SEGMENT_SUMS else None
+        with_globals = not (x.grids and stages_globals(self.kernel.instruction.operands, is_weight))
+        routine = stages.segment_scales(self.kernel.target, fmt, with_globals)
         once = is_weight and (fmt is None or x.block == WHOLE)
-        yield Stage(routine, 4, SEGMENT, "b_scales" if is_weight else "a_scales", once=once)
+        return Stage(routine, 4, SEGMENT, "b_scales" if is_weight else "a_scales", once=once)
 
 
 @lru_cache(1024)
@@ -96,7 +127,7 @@ def choose(
 ) -> tuple[Strategy, int, int, list[Strategy]]:
     """The best strategy for an oriented call, its mr and nr, and all that any size may get."""
     (m, n), k = call.out.shape[-2:], call.a.codes.shape[-1]
-    found = candidates(target, dot.summing_in(call.accumulator), form_of(call.a), form_of(call.b))
+    found = candidates(target, dot, form_of(call.a), form_of(call.b))
     best = next(strategy for strategy in found if strategy.kernel.suits(m, n, k))
     # Reading the weight costs about as much as two rows, and every tile pays it.
     mr, nr = min(best.tiles, key=lambda tile: -(-m // tile[0]) * (tile[0] + 2))

@@ -5,18 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from fewbits.arrays.operands import Operand
+from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.gpu.isa import GpuIsa, half_pair
 from fewbits.backends.gpu.language import Program, Tile, interleave
 from fewbits.backends.gpu.launch import GpuLaunch, float_argument
 from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided
-from fewbits.backends.gpu.scales import Blocks, spread
+from fewbits.backends.gpu.scales import entries, spread
 from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.encode import encode
 from fewbits.backends.shared.evaluate import activate
 from fewbits.backends.shared.types import U32, U64, Type, float_type
+from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import E2M1, FLOAT16, FLOAT32, FLOAT64, Format
+from fewbits.formats.elements import starts_at_zero
 from fewbits.formats.rounding import for_store
+from fewbits.formats.schemes import Role
 from fewbits.plan import orientation
 from fewbits.plan.calls import Matmul
 from fewbits.plan.launches import Commands, bound
@@ -30,10 +33,15 @@ class GpuOperand(NamedTuple):
 
     @property
     def block(self) -> int | None:
-        """The length of a block along K, if the scales change along it."""
+        """The length of a block along K, if the scales change along it or have an offset."""
         scales = self.operand.scales
-        changes = scales and scales.block[-1] < self.operand.codes.shape[-1]
+        changes = scales and (scales.block[-1] < self.operand.codes.shape[-1] or self.has_offset)
         return scales.block[-1] if scales and changes else None
+
+    @property
+    def has_offset(self) -> bool:
+        """Then the scales cannot wait until the products are summed, and must be folded."""
+        return "offset" in self.operand.roles
 
     def array(self, f: Program, element: Type | None = None) -> Strided:
         return strided(f, self.name, self.operand.codes, element=element)
@@ -48,25 +56,40 @@ class GpuOperand(NamedTuple):
         stored = Strided(array.pointer, (*batch, column, row))
         return stored.load_bits(window.transposed(), operand.codes.dtype.bits).transposed()
 
+    def _entries(self, window: Window, role: Role) -> Tile:
+        """One grid's entries for each run of the window, times those of any super-blocks."""
+        found = [
+            entries(window, strided(window.f, grid_slot(grid.role, self.name), grid.spec), grid)
+            for grid in self.operand.grids
+            if grid.role.removeprefix("super_") == role
+        ]
+        return found[0] * spread(found[1], found[0].shape) if found[1:] else found[0]
+
     def scales(self, window: Window) -> Tile:
         """In float32, one for each run of the window, without the global factors."""
-        f, scales = window.f, self.operand.scales
-        assert scales
-        codes = Blocks(window, scales.block).load(strided(f, f"{self.name}_grid", scales.grid))
-        return decode(GpuIsa(f.gpu), codes, scales.format, FLOAT32)
+        return self._entries(window, "scale")
 
     def globals(self, f: Program) -> tuple[Tile, Tile]:
         return float_argument(f, f"{self.name}_factor"), float_argument(f, f"{self.name}_divisor")
 
     def values(self, window: Window, work: Format, fold: bool) -> Tile:
-        """The decoded values, times their scales if `fold` is set or `work` is float64."""
-        if not self.operand.scales or not (fold or work == FLOAT64):
-            return self._decoded(window, work)
-        scales = self.scales(window)
-        if work == FLOAT64:
-            factor, divisor = self.globals(window.f)
-            scales = scales * factor / divisor
-        return (self._decoded(window, FLOAT32) * spread(scales, window.shape)).to(float_type(work))
+        """The decoded values less any zero point, scaled if `fold` is set or `work` is float64."""
+        operand = self.operand
+        values = self._decoded(window, FLOAT32 if operand.scales else work)
+        if "zero_point" in operand.roles:
+            values -= spread(self._entries(window, "zero_point"), window.shape)
+        if operand.scales and (fold or work == FLOAT64):
+            scales = self.scales(window)
+            if work == FLOAT64:
+                factor, divisor = self.globals(window.f)
+                scales = scales * factor / divisor
+            values *= spread(scales, window.shape)
+            if self.has_offset:
+                values += spread(self._entries(window, "offset"), window.shape)
+        pads_with_zeros = starts_at_zero(operand.codes.dtype) and len(operand.grids) <= 1
+        if not pads_with_zeros and (inside := window.indices()[1]) is not None:
+            values = select(inside, values, 0.0)
+        return values.to(float_type(work))
 
     def _decoded(self, window: Window, work: Format) -> Tile:
         operand, dtype = self.operand, self.operand.codes.dtype
@@ -128,7 +151,7 @@ class Product(NamedTuple):
     @property
     def extent(self) -> int:
         a, b = self.call.a, self.call.b
-        grids = (operand.scales.grid for operand in (a, b) if operand.scales)
+        grids = (grid.spec for grid in (*a.grids, *b.grids))
         return extent_of(a.codes, b.codes, self.call.bias, self.call.out, *grids)
 
     @property

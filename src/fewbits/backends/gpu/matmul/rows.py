@@ -61,7 +61,7 @@ def _weight_planes(
 def _row_planes(x: GpuOperand, window: Window, run: int) -> list[Tile]:
     """Each thread loads its own run, a piece at a time, so none has to pass values to another."""
     piece = ALIGNMENT // x.operand.codes.dtype.itemsize
-    if piece >= run or x.block or x.operand.sub_byte:
+    if piece >= run or x.block or x.operand.sub_byte or len(x.operand.grids) > 1:
         return x.values(window, FLOAT32, bool(x.block)).planes(run)
     combs = (replace(window.columns, comb=(piece, run, first)) for first in range(0, run, piece))
     pieces = (x.values(window._replace(columns=comb), FLOAT32, False) for comb in combs)
@@ -90,7 +90,8 @@ def prepare(product: Product, gpu: Gpu) -> Commands:
     padded_rows = next_power_of_2(rows)
     each = [Span(number.constant(i), 1, rows, varies=i > 2) for i in range(padded_rows)]
     place = Window(tuple(outer), Span(number, height, outputs), each[0])
-    fold, block_k = bool(weight.block and weight.block % _SHORTEST_BLOCK), threads * run
+    fold = weight.has_offset or bool(weight.block and weight.block % _SHORTEST_BLOCK)
+    block_k = threads * run
     totals = [TileVariable(f.zeros(F32, height, threads)) for _ in each]
     with f.loop(f.unhinted(-(-product.k // block_k))) as k:
         window = place._replace(columns=Span(k, block_k, product.k))

@@ -28,8 +28,9 @@ _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 def folds_exactly(side: GpuOperand, fmt: Format) -> bool:
     """Whether `fmt` holds each code times each scale, short of float32's own underflow."""
     codes, scales = side.operand.codes.dtype, side.operand.scales
-    assert isinstance(codes, Format)
     assert scales
+    if not (isinstance(codes, Format) and scales.is_plain):
+        return False
     scale = scales.format
     precise = codes.mantissa_bits + scale.mantissa_bits + (scale != E8M0) <= fmt.mantissa_bits
     smallest = codes.smallest_subnormal * scale.smallest_subnormal
@@ -41,6 +42,8 @@ def problem(side: GpuOperand, fmt: Format) -> str | None:
     """Why a side cannot be an operand in `fmt`."""
     if not holds(fmt, dtype := side.operand.codes.dtype):
         return f"{fmt} does not hold {side.name}'s {dtype}"
+    if side.has_offset:
+        return f"{fmt} does not hold {side.name}'s values, which have an offset"
     if side.block and side.block % _MIN_BLOCK_K and not folds_exactly(side, fmt):
         return f"{side.name} has a scale for every {side.block} along K, which {fmt} cannot absorb"
     return None

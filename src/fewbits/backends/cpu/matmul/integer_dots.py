@@ -1,0 +1,140 @@
+"""The instructions for `activations="int8"`, which multiply bytes and sum them exactly.
+
+x86 multiplies unsigned by signed bytes. So a *bias* is added to the weight's whole numbers, and
+each sum starts from the *correction* that takes it off again: -bias times the sum of the inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from fewbits.arrays.devices import Device
+from fewbits.backends.cpu import dots, tiers
+from fewbits.backends.cpu.jit.compiler import Target
+from fewbits.backends.cpu.jit.ir import Value, concat, interleave, shuffle
+from fewbits.backends.cpu.matmul.instructions import Instruction
+from fewbits.backends.shared.types import I32
+from fewbits.formats.dtypes import INT8
+from fewbits.plan.calls import Matmul
+from fewbits.plan.orientation import rounds_input
+
+
+class IntegerDot(Instruction):
+    """The portable one, which takes signed weights. The others override what differs."""
+
+    description = "int8 products in 16-bit lanes"
+    operands, lane, group, segment = INT8, I32, 4, 512
+    dot = staticmethod(dots.portable)
+
+    def refuses(self, call: Matmul, device: Device) -> list[str]:
+        if rounds_input(call):
+            return call.objections()
+        return [*call.objections(), "it is for a weight that was packed with activations='int8'"]
+
+    def is_foreign(self, call: Matmul) -> bool:
+        return not rounds_input(call)
+
+    def bias(self, lowest: int, highest: int) -> int:
+        """What is added to whole numbers in that range. Narrow ones cost least unsigned."""
+        if highest - lowest <= 127:
+            return -min(lowest, 0)
+        return 0 if highest <= 127 else -128
+
+    def sums(
+        self,
+        target: Target,
+        weights: Iterator[Value],
+        spread: int,
+        rows: list[Value],
+        sums: list[Value],
+    ) -> list[Value]:
+        """Add to each row's sums the products of its bytes with one run of the weight.
+
+        `weights` has a vector for every four bytes, and `rows` their addresses. `spread` is the
+        distance from the weight's lowest whole number to its highest.
+        """
+        for i, four in enumerate(weights):
+            inputs = (_four_bytes(row, i, four) for row in rows)
+            sums = [self.dot(target, s, four, x) for s, x in zip(sums, inputs, strict=True)]
+        return sums
+
+
+def _four_bytes(row: Value, i: int, like: Value) -> Value:
+    return (row + 4 * i).load(I32).splat(like.type.lanes)
+
+
+class _Vnni(IntegerDot):
+    description, tiers = "int8 dot products (vpdpbusd)", (tiers.AVX512_VNNI, tiers.AVX_VNNI)
+    dot = staticmethod(dots.vnni)
+
+    def bias(self, lowest: int, highest: int) -> int:
+        return -min(lowest, 0)
+
+
+class _Pairs(IntegerDot):
+    """`pmaddubsw` saturates, so its int16 sums are widened before they could overflow."""
+
+    description = "int8 products in pairs (pmaddubsw)"
+
+    def sums(
+        self,
+        target: Target,
+        weights: Iterator[Value],
+        spread: int,
+        rows: list[Value],
+        sums: list[Value],
+    ) -> list[Value]:
+        multiply = dots.pairs if spread <= 127 else dots.signed_pairs
+        steps, halves = max(1, 32767 // (2 * 127 * spread)), list[Value]()
+
+        def widened() -> list[Value]:
+            return [s + dots.widened(target, h) for s, h in zip(sums, halves, strict=True)]
+
+        for i, four in enumerate(weights):
+            if i and not i % steps:
+                sums, halves = widened(), []
+            new = (multiply(target, four, _four_bytes(row, i, four)) for row in rows)
+            halves = [a + b for a, b in zip(halves, new, strict=True)] if halves else list(new)
+        return widened()
+
+
+class _Sdot(IntegerDot):
+    description, tiers = "int8 dot products (sdot)", (tiers.NEON_DOT,)
+    dot = staticmethod(dots.sdot)
+
+
+class _Smmla(_Sdot):
+    """Takes the rows in pairs, and a lone row by `sdot`."""
+
+    description, tiers = "int8 matrix products (smmla)", (tiers.NEON_I8MM,)
+
+    def sums(
+        self,
+        target: Target,
+        weights: Iterator[Value],
+        spread: int,
+        rows: list[Value],
+        sums: list[Value],
+    ) -> list[Value]:
+        if len(rows) % 2:
+            return super().sums(target, weights, spread, rows, sums)
+        lanes = sums[0].type.lanes
+        squares = [sums[0].f.value(0, I32[2 * lanes])] * (len(rows) // 2)
+        for i, first in enumerate(weights):
+            eight = interleave(first, *islice(weights, 1))
+            for pair, square in enumerate(squares):
+                both = concat([(row + 8 * i).load(I32[2]) for row in rows[2 * pair : 2 * pair + 2]])
+                inputs = shuffle(both, both, [*range(4)] * (lanes // 2))
+                squares[pair] = dots.smmla(target, square, eight, inputs)
+        found = (row for square in squares for row in dots.rows_of_pairs(square))
+        return [start + row for start, row in zip(sums, found, strict=True)]
+
+
+INTEGER_DOTS: list[Instruction] = [_Vnni(), _Smmla(), _Sdot()]  # the best first
+_PAIRS, _PORTABLE = _Pairs(), IntegerDot()
+
+
+def baseline_dot(target: Target) -> IntegerDot:
+    """The best that a tier has without any extension for integers."""
+    return _PAIRS if target.vector_bits >= 256 else _PORTABLE
