@@ -14,13 +14,14 @@ from functools import partial
 import numpy as np
 
 import fewbits as fb
-from benchmarks import cases, kernels, limits, tables, timing
+from benchmarks import cases, integers, kernels, limits, tables, timing
 
 _SETTINGS = {
     "FEWBITS_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
@@ -72,6 +73,7 @@ CASES = {
     **{
         name: partial(_restricted, kernels.CASES[name], target) for name, target in _TARGETS.items()
     },
+    **integers.CASES,
 }
 
 

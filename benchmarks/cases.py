@@ -27,7 +27,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def _relative_error(result, x, weight):
+def relative_error(result, x, weight):
     exact = x[:64].astype(float) @ weight[:512].astype(float).T
     return np.linalg.norm(result[:64, :512].astype(float) - exact) / np.linalg.norm(exact)
 
@@ -61,7 +61,7 @@ def linear(m, n, k, target=None, scheme="fp8", packed=True, numkong=None):
     groups = [(target, rivals)]
     if numkong:
         groups.append((numkong, peers.numkong_fp8(x, q.data)))
-    case = Case(ours, _relative_error(ours(), x, fb.dequantize(q)), groups)
+    case = Case(ours, relative_error(ours(), x, fb.dequantize(q)), groups)
     if m > 4:
         case.amount, case.limits, case.unit = 2 * m * n * k, limits.arithmetic(True), "GFLOP/s"
     elif q.nbytes > 64 << 20:
@@ -75,7 +75,7 @@ def square(dtype, target, n=2048):
     result = ours()
     rivals = [(target, peers.product(x, weight, result.dtype.name))]
     peak = limits.arithmetic(bf16=dtype != "fp16")
-    return Case(ours, _relative_error(result, x, weight), rivals, 2 * n**3, peak, "GFLOP/s")
+    return Case(ours, relative_error(result, x, weight), rivals, 2 * n**3, peak, "GFLOP/s")
 
 
 _ONE_ROW_TARGETS = {"fp8-block": 2, "mxfp8": None, "mxfp6": None, "mxfp4": 3.5, "nvfp4": 3}

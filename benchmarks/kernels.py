@@ -2,9 +2,10 @@
 
 import re
 
-from benchmarks import attention, cases, elementwise, layouts, optimizers, timing
+from benchmarks import attention, cases, elementwise, integers, layouts, optimizers, timing
 
-CASES = cases.CASES | elementwise.CASES | attention.CASES | optimizers.CASES | layouts.CASES
+_PARTS = (cases, integers, elementwise, attention, optimizers, layouts)
+CASES = {name: make for part in _PARTS for name, make in part.CASES.items()}
 
 
 def measure(rounds, pattern=""):

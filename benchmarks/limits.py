@@ -6,11 +6,11 @@ from functools import cache, partial
 import numpy as np
 
 import fewbits as fb
-from fewbits.backends.cpu import tiers
+from fewbits.backends.cpu import dots, tiers
 from fewbits.backends.cpu.jit.compiler import host, routine
 from fewbits.backends.cpu.jit.pool import Job
 from fewbits.backends.cpu.primitives import bf16_dot, has_bf16_dot, multiply_add
-from fewbits.backends.shared.types import F32, I64, PTR, U32
+from fewbits.backends.shared.types import F32, I32, I64, PTR, U32
 
 _CHUNK = 1 << 20
 _SIZE = 256 * _CHUNK
@@ -29,7 +29,7 @@ def _move(f, target, streams, copy):
     with f.loop(0, _CHUNK // streams, 64) as i:
         for stream, bits in enumerate(seen):
             offset = i + stream * (_CHUNK // streams)
-            (source + (offset + 1024)).prefetch()
+            (source + (offset + 4096 // streams)).prefetch()
             line = (source + offset).load(U32[16])
             bits.value |= line
             if copy:
@@ -83,3 +83,29 @@ def arithmetic(bf16):
     lanes, tasks = target.vector_bits // 32, 16 * fb.get_num_threads()
     per_step = (24 if lanes == 16 else 12) * lanes * (4 if has_bf16_dot(target) else 2)
     return [(_runner(_multiply(target), tasks), tasks * _STEPS * per_step), *fallback]
+
+
+@routine
+def _dot(f, target):
+    _, _, _, scratch = f.parameters(PTR, PTR, I64, PTR)
+    type, has_vnni = I32[target.vector_bits // 32], any("vnni" in x for x in target.features)
+    x = (scratch + 4096).load(type)
+    sums = [f.variable(i, type) for i in range(12)]
+    with f.loop(0, _STEPS):
+        for total in sums:
+            if has_vnni:
+                total.value = dots.vnni(target, total.value, x, x)
+            else:
+                total.value = dots.pairs(target, total.value, x).view(I32)
+    for i, total in enumerate(sums):
+        (scratch + 64 * i).store(total.value)
+
+
+def integer():
+    """(loop, operations) pairs for x86's byte products. `pmaddubsw` is not charged for adds."""
+    target, tasks = (
+        _target([tiers.AVX512_VNNI, tiers.AVX_VNNI, *tiers.TIERS]),
+        16 * fb.get_num_threads(),
+    )
+    operations = tasks * _STEPS * 12 * target.vector_bits // 4
+    return [(_runner(_dot(target), tasks), operations)] if target.vector_bits >= 256 else []

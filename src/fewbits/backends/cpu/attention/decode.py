@@ -14,7 +14,7 @@ from fewbits.backends.cpu.attention.parts import TILE_ROWS
 from fewbits.backends.cpu.attention.task import GRIDS, AttentionTask, AttentionVariant, Scaler
 from fewbits.backends.cpu.decode import decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
-from fewbits.backends.cpu.jit.ir import Function, Value, reduce, shuffle
+from fewbits.backends.cpu.jit.ir import Function, Value, reduce, reduce_each
 from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
 from fewbits.backends.cpu.primitives import multiply_add
 from fewbits.backends.shared.attention import HIDDEN, base_of, biased, inverse, marked
@@ -23,16 +23,6 @@ from fewbits.backends.shared.values import maximum, minimum
 from fewbits.formats.dtypes import FLOAT32, DType, Format
 
 MOST_ROWS = 16
-
-
-def _lane_per_vector(vectors: list[Value]) -> Value:
-    """A vector whose lane i is the sum of all the lanes of `vectors[i]`."""
-    lanes = vectors[0].type.lanes
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-        vectors = [shuffle(a, b, even) + shuffle(a, b, odd) for a, b in pairs]
-    return vectors[0]
 
 
 class Streamed(NamedTuple):
@@ -85,7 +75,8 @@ def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count
                     for r, total in enumerate(sums[i::keys]):
                         query = (queries + (4 * d + r * pitch) + 4 * half * lanes).load(F32[lanes])
                         total.value = multiply_add(target, part, query, total.value)
-        for r, some in enumerate(_lane_per_vector([total.value for total in sums]).split(keys)):
+        scores = reduce_each([total.value for total in sums], operator.add)
+        for r, some in enumerate(scores.split(keys)):
             (area["scores"] + 4 * ((top + r) * t.lanes + j)).store(some)
 
 

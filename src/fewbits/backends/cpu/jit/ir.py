@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Literal, TypeAlias, final
 
-from fewbits.backends.shared.types import I32, I64, MASK, PTR, Type
+from fewbits.backends.shared.types import F32, I32, I64, MASK, PTR, Type
 from fewbits.backends.shared.values import COMPARISONS, Lanes
 
 ValueLike: TypeAlias = "Value | int | float"
@@ -105,6 +105,10 @@ class Value(Lanes):
     def split(self, lanes: int) -> list[Value]:
         starts = range(0, self.type.lanes, lanes)
         return [shuffle(self, self, range(start, start + lanes)) for start in starts]
+
+    def fenced(self) -> Value:
+        """The same value, but LLVM may not regroup sums across it, which can cost registers."""
+        return intrinsic("arithmetic.fence", self.view(F32)).view(self.type[1])
 
     def load(self, type: Type) -> Value:
         return self.f.emit(type, f"load {type}, {self}, align 1")
@@ -347,3 +351,13 @@ def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.type.lanes > 1:
         vector = combine(*vector.split(vector.type.lanes // 2))
     return vector
+
+
+def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A vector whose lane i combines all the lanes of `vectors[i]`. There are as many as lanes."""
+    lanes = vectors[0].type.lanes
+    even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(shuffle(a, b, even), shuffle(a, b, odd)) for a, b in pairs]
+    return vectors[0]

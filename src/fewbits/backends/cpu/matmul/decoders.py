@@ -7,25 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from typing import ClassVar
 
 from fewbits.arrays.operands import GridTypes, Operand
 from fewbits.backends.cpu import bits, memory
 from fewbits.backends.cpu.decode import by_shifting, decode
 from fewbits.backends.cpu.jit.compiler import Target
-from fewbits.backends.cpu.jit.ir import Value
+from fewbits.backends.cpu.jit.ir import Value, shuffle
 from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA, Instruction
 from fewbits.backends.cpu.matmul.integer_dots import IntegerDot, baseline_dot
-from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, form_of
+from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, form_of, is_shifted
 from fewbits.backends.cpu.primitives import converts_half, panel_width, subnormals_are_free
 from fewbits.backends.shared.decode import fits_half, through_half
 from fewbits.backends.shared.scaling import Affine
 from fewbits.backends.shared.types import F32, I32, U8, U32, code_type, uint
 from fewbits.backends.shared.values import minimum
-from fewbits.formats.dtypes import BFLOAT16, E2M1, FLOAT16, FLOAT32, INT8, DType, Format
+from fewbits.formats.dtypes import BFLOAT16, E2M1, FLOAT16, FLOAT32, INT8, DType, Format, Integer
 from fewbits.formats.elements import OCP_INT8, WholeNumbers, whole_numbers
 from fewbits.formats.packing import K_STEP, Bits, Panels
+from fewbits.formats.schemes import Role
 from fewbits.plan.calls import Matmul
 
 
@@ -244,6 +245,29 @@ class ShiftedNibbles(LookedUpWords):
         return chain.from_iterable(zip(low, high, strict=True))
 
 
+class RaisedNibbles(LookedUpWords):
+    """Moves each int4 to the top of its lane and converts that, so it is too large by 2^28."""
+
+    shortcut = FLOAT32
+
+    @classmethod
+    def accepts(cls, target: Target, weight: OperandForm, instruction: Instruction) -> bool:
+        fits = super().accepts(target, weight, instruction) and weight.dtype == Integer(4, True)
+        is_quick = instruction is FLOAT32_FMA and target.vector_bits == 256
+        return fits and is_quick and weight.panels is not None
+
+    @property
+    def deficit(self) -> int:
+        return -28
+
+    def read(self, address: Value, lanes: int) -> Iterator[Value]:
+        words, size = address.load(U32[lanes]), 4 * lanes
+        halves = [(part & 0xF0F0F0F0).view(U8) for part in (words << 4, words)]
+        for byte, half in product(range(4), halves):
+            picks = (i - 3 + byte if i % 4 == 3 else size + i for i in range(size))
+            yield shuffle(half, half.constant(0), picks).view(I32).to(F32)
+
+
 class WholeBytes(LookedUpWords):
     """Gives an integer dot product its operands: in each lane, four codes as biased whole numbers.
 
@@ -297,7 +321,18 @@ class WholeBytes(LookedUpWords):
 
     @property
     def decoded(self) -> Decoder:
-        return _DecodedBytes(**vars(self))
+        """Several grids are decoded ahead too, to a float32 scale and any offset."""
+        decoded = _DecodedBytes(**vars(self))
+        if len(self.grids) < 2:
+            return decoded
+        roles: list[Role] = ["scale", "offset"] if is_shifted(self.grids) else ["scale"]
+        grids = tuple((role, FLOAT32) for role in roles)
+        return replace(decoded, grids=grids, blocks=self.blocks[:1] * len(roles))
+
+    def affine(self, lines: list[Value], k: Value, lanes: int) -> Affine[Value]:
+        """With an offset in place of any zero point."""
+        scale, zero_point, offset = super().affine(lines, k, lanes)
+        return Affine(scale, None, offset if zero_point is None else -zero_point * scale)
 
     def read(self, address: Value, lanes: int) -> Iterator[Value]:
         table = [number + self.bias for number in self.whole.table]
@@ -320,6 +355,7 @@ class _DecodedBytes(WholeBytes):
 DECODERS = [
     WholeBytes,
     ShiftedNibbles,
+    RaisedNibbles,
     LookedUpWords,
     ShiftedBytes,
     SignedBytes,

@@ -7,7 +7,7 @@ each sum starts from the *correction* that takes it off again: -bias times the s
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 
 from fewbits.arrays.devices import Device
 from fewbits.backends.cpu import dots, tiers
@@ -86,17 +86,22 @@ class _Pairs(IntegerDot):
         sums: list[Value],
     ) -> list[Value]:
         multiply = dots.pairs if spread <= 127 else dots.signed_pairs
-        steps, halves = max(1, 32767 // (2 * 127 * spread)), list[Value]()
+        steps, lanes = max(1, 32767 // (2 * 127 * spread)), target.vector_bits // 32
+        # A register at a time: LLVM would finish all the low halves first, and run out of room.
+        totals, halves = [total.split(lanes) for total in sums], dict[tuple[int, int], Value]()
 
-        def widened() -> list[Value]:
-            return [s + dots.widened(target, h) for s, h in zip(sums, halves, strict=True)]
+        def widen(r: int, j: int) -> None:
+            totals[r][j] = (totals[r][j] + dots.widened(target, halves.pop((r, j)))).fenced()
 
         for i, four in enumerate(weights):
-            if i and not i % steps:
-                sums, halves = widened(), []
-            new = (multiply(target, four, _four_bytes(row, i, four)) for row in rows)
-            halves = [a + b for a, b in zip(halves, new, strict=True)] if halves else list(new)
-        return widened()
+            for (r, row), (j, part) in product(enumerate(rows), enumerate(four.split(lanes))):
+                new = multiply(target, part, _four_bytes(row, i, part))
+                halves[r, j] = (halves[r, j] + new).fenced() if (r, j) in halves else new
+                if not (i + 1) % steps:
+                    widen(r, j)
+        for place in list(halves):
+            widen(*place)
+        return list(map(concat, totals))
 
 
 class _Sdot(IntegerDot):

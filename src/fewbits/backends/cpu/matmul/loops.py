@@ -26,7 +26,6 @@ from fewbits.backends.shared.values import minimum, select
 
 _Range = tuple[Value, Value]  # (start, stop) along K
 _TYPES = (PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `TileCall`
-_PREFETCH_AHEAD = 1536  # bytes: Zen 3 is content with 256, but Ice Lake needs over 1024
 
 
 class Pitches(Record):
@@ -114,33 +113,37 @@ def tile(
 ) -> None:
     """Multiply by panels, mr x nr at a time, with outputs across the lanes.
 
-    With `strips`, a last panel that is half empty or more is taken a register at a time.
+    nr is some whole panels, or a part of one. With `strips`, a last panel that is half empty or
+    more is taken a register at a time.
     """
     call, width = TileCall(*f.parameters(*_TYPES)), panel_width(target)
     pitches, lanes = Pitches(call.pitches_at), target.vector_bits // 32
     whole = (call.nc + (width // 2 - 1)) & -width if strips else call.nc
 
-    def run(panel: Value, lane: Value | int = 0) -> PanelRun:
+    def run(column: Value, lanes: int) -> PanelRun:
+        lane = column & (width - 1) if lanes < width else 0
         within = lane * (decoder.panels.group * decoder.dtype.itemsize)
-        lines = lines_of(decoder, call.block_scales, panel, lane)
-        return PanelRun(call.b + (panel * call.b_stride + within), lines)
+        lines = lines_of(decoder, call.block_scales, column - lane, lane)
+        return PanelRun(call.b + ((column - lane) * call.b_stride + within), lines)
 
     with f.loop(0, whole, nr) as column:
         # Past the last panel, read it again. The epilogue ignores those totals.
-        last = (call.nc - 1) & -width
-        runs = [run(minimum(column + p * width, last)) for p in range(nr // width)]
-        if nr == width:  # fetch a's next rows a little at a time, so that staging need not wait
+        firsts = [minimum(column + p, (call.nc - 1) & -width) for p in range(width, nr, width)]
+        if nr <= width:  # fetch a's next rows a little at a time, so that staging need not wait
             with f.when(4 * column < pitches.source_size):
-                for r, offset in product(range(mr), range(0, 4 * width, 64)):
+                for r, offset in product(range(mr), range(0, 4 * nr, 64)):
                     (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
-        sums(decoder, call, mr, width, runs).add(column)
+        runs = [run(first, min(nr, width)) for first in (column, *firsts)]
+        sums(decoder, call, mr, min(nr, width), runs).add(column)
     if strips:
         with f.loop(whole, call.nc, lanes) as column:
-            sums(decoder, call, mr, lanes, [run(whole, column - whole)]).add(column)
+            sums(decoder, call, mr, lanes, [run(column, lanes)]).add(column)
 
 
 class TileSums:
     """The products of mr rows with runs of `lanes` outputs."""
+
+    ahead = 1536  # bytes to prefetch: Zen 3 is content with 256, but Ice Lake needs over 1024
 
     def __init__(
         self, decoder: Decoder, call: TileCall, mr: int, lanes: int, runs: list[PanelRun]
@@ -189,7 +192,7 @@ class TileSums:
                 size = decoder.panels.width * dtype.itemsize
                 at = line + (k >> block.bit_length() - 1) * size
                 for offset in range(0, size, 64):
-                    (at + (offset + _PREFETCH_AHEAD // 4)).prefetch()
+                    (at + (offset + self.ahead // 4)).prefetch()
 
     def step_at(self, run: PanelRun, k: Value, step: int) -> Value:
         """The address of the codes `step` values into the turn at `k`. It fetches later ones."""
@@ -198,7 +201,7 @@ class TileSums:
         address = run.codes + (k + step) * line
         if self.lanes == width:  # once for each cache line in the turn
             for offset in range(-step * line % 64, decoder.group * line, 64):
-                (address + (offset + _PREFETCH_AHEAD)).prefetch()
+                (address + (offset + self.ahead)).prefetch()
         return address
 
     def _zeros(self) -> list[Variable]:

@@ -9,7 +9,6 @@ from fewbits.arrays.devices import AMD
 from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.matmul import decoders, loops
 from fewbits.backends.cpu.matmul.instructions import Instruction
-from fewbits.backends.cpu.matmul.integer_dots import IntegerDot
 from fewbits.backends.cpu.matmul.rounded import RoundedSums
 from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, scaling_of
 
@@ -20,6 +19,7 @@ class Microkernel:
     description = "the weight is decoded a block at a time"
     reads_panels = True  # or else the weight's own rows
     decodes_ahead = True  # once, into scratch, or else in registers for every tile
+    sums = loops.TileSums
 
     def __init__(self, target: Target, instruction: Instruction, weight: OperandForm) -> None:
         # Decoding ahead is cheap enough to do exactly. But a packed weight keeps one decoder, so
@@ -30,7 +30,6 @@ class Microkernel:
         self.decoder = decoders.decoder_for(target, instruction, weight, self.scaling, fast)
         self.in_place = not self.reads_panels or decoders.is_packed_for(target, weight, instruction)
         self.width = self.decoder.panels.width
-        self.sums = RoundedSums if isinstance(instruction, IntegerDot) else loops.TileSums
         self.cache = 1 << (19 if target.vector_bits == 512 else 18)  # half of a typical L2
 
     def accepts(self) -> bool:
@@ -110,4 +109,31 @@ class Dots(Microkernel):
         return 48, 512 if one_tile and not self.decoder.grids else 64, 4096
 
 
-MICROKERNELS = [Dots, Narrow, Microkernel]  # the first that accepts the weight and suits the size
+class RoundedWide(Microkernel):
+    """The wide microkernel for an input that is rounded to int8.
+
+    An output has an integer sum and a float one, so tiles are half as large. Measured on Zen 5.
+    """
+
+    sums = RoundedSums
+
+    def tiles(self) -> list[tuple[int, int]]:
+        lanes = self.target.vector_bits // 32
+        return [(6, 2 * lanes) if self.target.registers == 32 else (5, lanes)]
+
+
+class RoundedNarrow(Narrow):
+    """The narrow one for such an input. It reads a panel at a time, which memory serves best."""
+
+    sums = RoundedSums
+
+    def tiles(self) -> list[tuple[int, int]]:
+        return [(mr, self.width) for mr in ((1, 2, 4) if self.target.registers == 32 else (1, 2))]
+
+    def suits(self, m: int, n: int, k: int) -> bool:
+        return m <= (32 if self.target.registers == 32 else 12)
+
+
+# The first that accepts the weight and suits the size.
+MICROKERNELS = [Dots, Narrow, Microkernel]
+ROUNDED_MICROKERNELS = [RoundedNarrow, RoundedWide]

@@ -42,10 +42,6 @@ class OperandForm(NamedTuple):
         return self.blocks[0] if self.blocks else WHOLE
 
     @property
-    def is_shifted(self) -> bool:
-        return any(role in ("zero_point", "offset") for role, _ in self.grids)
-
-    @property
     def scales_within_bfloat16(self) -> bool:
         """Whether bfloat16 has the precision for every code times every scale."""
         (_, scale), *others = self.grids
@@ -55,6 +51,10 @@ class OperandForm(NamedTuple):
         bits = code.bits - code.signed if isinstance(code, Integer) else 8
         bits = code.mantissa_bits + 1 if isinstance(code, Format) else bits
         return bits + scale.mantissa_bits <= BFLOAT16.mantissa_bits
+
+
+def is_shifted(grids: GridTypes) -> bool:
+    return any(role in ("zero_point", "offset") for role, _ in grids)
 
 
 def form_of(operand: Operand) -> OperandForm:
@@ -101,7 +101,7 @@ def scaling_of(x: OperandForm, operands: DType, is_weight: bool, blocks: bool = 
         return Scaling.STAGED
     if operands == INT8:
         return Scaling.BLOCK_SUMS
-    if not blocks or x.is_shifted or x.block < Bits(x.dtype.bits).codes_per(32):
+    if not blocks or is_shifted(x.grids) or x.block < Bits(x.dtype.bits).codes_per(32):
         return Scaling.CODES
     # Scaling sums saves a quarter of the work on one row, and adds up to a fifth on many. The
     # bfloat16 instruction finishes a block twice as soon, so there it is the second choice.

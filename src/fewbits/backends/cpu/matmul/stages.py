@@ -219,8 +219,8 @@ def segment_scales(f: Function, target: Target, fmt: DType | None, with_globals:
 def lift(f: Function, target: Target, deficit: int) -> None:
     """Multiply the float32 rows of `a` by 2^deficit, which a decoder's shortcut leaves out.
 
-    The products are then the true ones. A segment too large to be raised all the way is raised as
-    far as it can be, and its scale supplies the rest.
+    The products are then the true ones. A segment too large to be raised all the way, or too small
+    to be lowered, goes as far as it safely can, and its scale supplies the rest.
     """
     block, pitches, _, _ = begin(f)
     values, a_scales, kc, mr = block.data, block.segment_scales, block.kc, pitches.mr
@@ -234,7 +234,8 @@ def lift(f: Function, target: Target, deficit: int) -> None:
         start, stop = i * segment, minimum((i + 1) * segment, kc)
         with f.loop(start, stop, lanes) as k:
             absmax.value = maximum(absmax.value, (row + 4 * k).load(I32[lanes]) & 0x7FFFFFFF)
-        raised = minimum(maximum(254 - (reduce(absmax.value, maximum) >> 23), 0), deficit)
+        room = (254 if deficit > 0 else 64) - (reduce(absmax.value, maximum) >> 23)
+        raised = minimum(maximum(room, min(deficit, 0)), max(deficit, 0))
         gain, rest = (((power + 127) << 23).view(F32) for power in (raised, deficit - raised))
         with f.loop(start, stop, lanes) as k:
             (row + 4 * k).store((row + 4 * k).load(F32[lanes]) * gain)

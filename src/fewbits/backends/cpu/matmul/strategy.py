@@ -13,7 +13,7 @@ from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.matmul import rounded, stages
 from fewbits.backends.cpu.matmul.decoders import WholeBytes
 from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA, Instruction
-from fewbits.backends.cpu.matmul.microkernels import MICROKERNELS, Microkernel
+from fewbits.backends.cpu.matmul.microkernels import MICROKERNELS, ROUNDED_MICROKERNELS, Microkernel
 from fewbits.backends.cpu.matmul.scaling import (
     SEGMENT,
     OperandForm,
@@ -100,6 +100,9 @@ class Strategy:
             yield Stage(reorder, decoder.bits / 8, padding=0)
         if kernel.decodes_ahead and (b.dtype != operands or operands == INT8):
             yield Stage(stages.decode_panels(target, decoder), operands.itemsize, padding=0)
+        if kernel.decodes_ahead and isinstance(decoder, WholeBytes) and len(decoder.grids) > 1:
+            size = 4 * len(decoder.decoded.grids)
+            yield Stage(rounded.decode_affines(target, decoder), size / b.block, padding=size)
         if kernel.scaling is Scaling.STAGED:
             yield self._fold(kernel.instruction, b, is_weight=True)
 
@@ -118,7 +121,8 @@ class Strategy:
 
 @lru_cache(1024)
 def candidates(target: Target, dot: Instruction, a: OperandForm, b: OperandForm) -> list[Strategy]:
-    kernels = (kind(target, dot, b) for kind in MICROKERNELS)
+    kinds = ROUNDED_MICROKERNELS if dot.operands == INT8 else MICROKERNELS
+    kernels = (kind(target, dot, b) for kind in kinds)
     return [Strategy(kernel, a) for kernel in kernels if kernel.accepts()]
 
 
