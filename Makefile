@@ -19,7 +19,7 @@ UV_INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --prerelease d
 
 ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
-	matmul/test_matmul optimizers/test_steps test_fuzz
+	matmul/test_matmul matmul/test_integer_products optimizers/test_steps test_fuzz
 
 .PHONY: test-quick test-oldest-triton
 .PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench

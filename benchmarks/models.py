@@ -150,6 +150,9 @@ def measure_quality():
         windows = ids.unfold(0, 513, (len(ids) - 513) // 15)
         baseline = list(_logits(load(name, "bf16"), windows))
         models = {s: partial(load, name, s) for s in ("bf16", *SCHEMES)}
+        for scheme in ("q8_0", "q4_0", "q4_k"):
+            rounding = partial(load, name, scheme, activations="int8")
+            models[f"{scheme}, with int8 activations"] = rounding
         for scheme in ("fp8", "nvfp4"):
             models[f"{scheme}, with a dense head"] = partial(load, name, scheme, exclude="lm_head")
             models[f"{scheme}, in the head too"] = partial(load, name, scheme, tied_scheme=scheme)

@@ -69,7 +69,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_report_header():
-    modelled = [name for name in machines.MACHINES if not machines.is_native(name)]
+    modelled = [name for name in machines.EVERY if not machines.is_native(name)]
     return f"tiers that this CPU lacks, and that are modelled: {', '.join(modelled) or 'none'}"
 
 
@@ -113,6 +113,8 @@ def _backends(*names):
 backend = _backends("reference", "generic", *(["neon"] if machines.IS_ARM else ["avx2", "avx512"]))
 matmul_backend = _backends("reference", *machines.MACHINES)
 tier = _backends(*machines.MACHINES)
+# Integer dot products depend on neither the vendor nor bfloat16.
+dot_tier = _backends(*(name for name in machines.EVERY if "amd" not in name and "bf16" not in name))
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_the_reference_lists_exactly_the_public_attributes(tmp_path):
     fb.save(path := tmp_path / "q.safetensors", {"q": q})
     made = fb.pack(q), fb.load(path), fb.explain(fb.dequantize, q)
     report = fbt.quantize_(torch.nn.Linear(2, 2), "fp8")
-    made += report, report.layers[0]
+    made += report, report.layers[0], fb.Codebook([0, 1])
     for x in (q, q.scheme, q.scheme.element, blocked, blocked.layout, *made):
         row = re.search(rf"^\| `{type(x).__name__}` \|(.*)", text, re.MULTILINE)[1]
         assert set(re.findall(r"\w+", row)) == {name for name in dir(x) if name[0] != "_"}

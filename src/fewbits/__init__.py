@@ -1,4 +1,4 @@
-"""Fast, exact kernels for fp16, bf16, fp8, fp6 and fp4 arrays.
+"""Fast, exact kernels for arrays of few bits: narrow floats, integers and codebooks.
 
 The names in `__all__` are the public API, with those that it leaves out for being Python's too:
 `abs`, `all`, `any`, `divmod`, `max`, `min`, `pow` and `sum`. Every submodule is private but

@@ -217,7 +217,7 @@ def test_bad_input_changes_nothing(run, llama, tmp_path):
         (("dequantize", source, source / "model.safetensors"), "holds the source"),
         (("quantize", source, tmp_path / "file", *fp8), "is a file"),
         (("quantize", source, tmp_path / "file" / "x", *fp8), "not a folder"),
-        (("quantize", source, tmp_path / "x", "--scheme", "int4"), "unknown scheme"),
+        (("quantize", source, tmp_path / "x", "--scheme", "q9_z"), "unknown scheme"),
         (("quantize", source, tmp_path / "x", *fp8, "--scale-rule", "even"), "only e8m0"),
         (("quantize", source, tmp_path / "x", *fp8, "--include", "nothing"), "no tensor"),
         (("dequantize", source, tmp_path / "x", "--dtype", "int8"), "must be a float"),

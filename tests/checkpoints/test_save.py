@@ -13,6 +13,7 @@ from harness import DATA, snapshot
 from oracles import FLOATS, INTEGERS, assert_same
 from safetensors import safe_open
 from safetensors.torch import load_file
+from scheme_cases import OWN, parts
 
 import fewbits as fb
 from fewbits.formats.schemes import SCHEMES
@@ -27,6 +28,7 @@ def assert_identical(a, b):
         assert a.global_divisor == b.global_divisor
         assert_identical(a.data, b.data)
         assert_identical(a.scale, b.scale)
+        assert parts(a) == parts(b)
     else:
         assert (a.dtype, a.tobytes()) == (b.dtype, b.tobytes())
 
@@ -35,9 +37,10 @@ def everything(rng):
     x = rng.uniform(0.5, 3, (5, 96))
     tensors = {name: x.astype(name).T[::-2] for name in [*FLOATS, *INTEGERS, "bool", "complex64"]}
     tensors |= {"scalar": np.array(1.5), "empty": np.ones((0, 3)), 'é "\n': x[0, :1]}
-    for i, scheme in enumerate([*SCHEMES, fb.Scheme("e3m2", (2, 5), "bf16")]):
+    for i, scheme in enumerate([*SCHEMES, *OWN.values(), fb.Scheme("e3m2", (2, 5), "bf16")]):
         shapes = {"whole.weight": x, "ragged.weight": x[:, :37], "stack": np.stack([x, -x]), "s": 2}
-        tensors |= {f"{i}.{name}": fb.quantize(y, scheme) for name, y in shapes.items()}
+        with fb.use("reference"):  # which has nothing to compile
+            tensors |= {f"{i}.{name}": fb.quantize(y, scheme) for name, y in shapes.items()}
     q = fb.quantize(x, "nvfp4")
     for i, factors in enumerate(
         [{"global_divisor": 3.3}, {"global_scale": 3, "global_divisor": 7}]
@@ -134,7 +137,7 @@ def test_files_of_format_version_1():
 
 def test_a_newer_format_is_refused(tmp_path):
     fb.save(file := tmp_path / "x.safetensors", {})
-    file.write_bytes(file.read_bytes().replace(b'version\\":1', b'version\\":4'))
+    file.write_bytes(file.read_bytes().replace(b'version\\":1', b'version\\":5'))
     with pytest.raises(ValueError, match="Upgrade fewbits"):
         fb.load(file)
 

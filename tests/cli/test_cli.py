@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 from types import SimpleNamespace
@@ -14,6 +15,8 @@ from fewbits.cli import measure
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(measure, "ROUNDS", 1)
+    few = {name: fb.Scheme.named(name) for name in ("fp8", "nvfp4", "q4_0")}
+    monkeypatch.setattr(importlib.import_module("fewbits.cli.compare"), "SCHEMES", few)
 
 
 @pytest.fixture
@@ -47,6 +50,21 @@ def test_compare_reports_size_error_and_speed(run, model):
     assert formats["fp8"]["weight_error"] == pytest.approx(0.026, rel=0.1)
     assert formats["fp8"]["output_error"] == pytest.approx(0.026, rel=0.2)
     assert [speed["rows"] for speed in formats["fp8"]["speed"]] == [2]
+
+
+def test_compare_takes_schemes_of_one_s_own_and_int8_activations(run, model):
+    own = "Scheme(Format(2, 5), (1, 32))", "scheme(int3, (1, 64), fp16)"
+    options = *(f"--scheme={x}" for x in ("Q8_0", *own)), "--activations", "int8", "--batch", 1
+    _, q8_0, e2m5, int3 = json.loads(run("compare", model, "--json", *options))["formats"]
+    assert [x["activations"] for x in (q8_0, e2m5, int3)] == ["int8", "bf16", "int8"]
+    assert (q8_0["bytes"], int3["bytes"]) == (20480 * 34 // 32, 20480 * 26 // 64)
+    assert fb.Scheme.named(e2m5["name"]) == fb.Scheme(fb.Format(2, 5), (1, 32))
+    assert q8_0["output_error"] > 1.2 * q8_0["weight_error"]
+    assert "rounded to int8 for q8_0, Scheme('int3'" in " ".join(
+        run("compare", model, *options).split()
+    )
+    assert "is no scheme" in run("compare", model, "--scheme", "Scheme(int3", status=1)
+    assert "do not fit in int8" in run("compare", "--scheme=fp8", "--activations=int8", status=1)
 
 
 def test_compare_takes_stacks_of_experts_and_says_what_it_leaves_out(run, tmp_path):
@@ -97,12 +115,12 @@ def test_bad_input_is_one_line(run, model):
 
 
 def test_the_advice_does_not_follow_the_clock(run, model, monkeypatch):
-    advised = set()
+    advised, some = set(), [f"--scheme={x}" for x in ("fp8", "q8_0", "nvfp4", "q4_k")]
     for seed in range(4):
         moments = iter(np.random.default_rng(seed).uniform(0.03, 0.3, 999).cumsum())
         monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=moments.__next__))
-        advised.add(tuple(re.findall(r"use ([\w-]+):", run("compare", model, "--batch", 1))))
-    assert advised == {("fp8", "nvfp4")}
+        advised.add(tuple(re.findall(r"use ([\w-]+):", run("compare", model, "--batch", 1, *some))))
+    assert advised == {("q8_0", "q4_k")}
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ CASES = {
         "full: shape is": lambda: fb.full((2, -1), 1, "bf16"),
         "full: value must be one number": lambda: fb.full(2, [1, 2], "bf16"),
         "zeros: float8_e8m0fnu has no zero": lambda: fb.zeros(2, "e8m0"),
-        "quantize: unknown scheme": lambda: fb.quantize(X, "int4"),
+        "quantize: unknown scheme": lambda: fb.quantize(X, "int9"),
         "quantize: scale has shape": lambda: fb.quantize(X, "fp8", scale=np.ones(3)),
         "quantize: every given scale": lambda: fb.quantize(X, "fp8", scale=0),
         "quantize: scale_rule": lambda: fb.quantize(X, "fp8", scale_rule="floor"),

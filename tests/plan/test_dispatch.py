@@ -1,3 +1,4 @@
+import re
 import threading
 
 import numpy as np
@@ -25,7 +26,7 @@ HALF, SINGLE = np.ones((4, 4), "bfloat16"), np.ones((4, 4), np.float32)
 )
 def test_explain_lists_every_better_kernel(device, x, kernel):
     e = fb.explain(fb.linear, x, fb.quantize(SINGLE, "fp8"), device=device)
-    order = [k.name for k in LINEAR.kernels if not k.on_gpu]
+    order = [k.name for k in LINEAR.kernels if not (k.on_gpu or re.search("vnni|dot|i8mm", k.name))]
     order = [name for name in order if ("avx" if device == "neon" else "neon") not in name]
     assert (e.kernel, list(e.refused)) == (kernel, order[: order.index(kernel)])
     assert all(why and why[0] in str(e) for why in e.refused.values())

@@ -8,6 +8,7 @@ import math
 import sys
 import traceback
 import warnings
+from functools import partial
 from unittest import mock
 
 import machines
@@ -16,13 +17,16 @@ import places
 import support
 from conftest import running_on
 from harness import guarded
+from oracles import rounded_to_int8
+from scheme_cases import OWN
 
 import fewbits as fb
-from fewbits.arrays.quantized import with_arrays
+from fewbits.arrays.quantized import mapped
 from fewbits.backends.cpu.convert import bands
 from fewbits.backends.gpu.compiler import compiled
 from fewbits.cli.check import admitted
 from fewbits.cli.samples import product_bound, values_of
+from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.dtypes import FLOATS
 from fewbits.formats.rounding import MODES
 from fewbits.formats.schemes import SCHEMES
@@ -41,10 +45,12 @@ def dtype_for(rng, place):
 
 
 def scheme_of(rng):
-    if rng.random() < 0.6:
-        return pick(rng, list(SCHEMES))
+    if (draw := rng.random()) < 0.7:
+        return pick(rng, list((SCHEMES if draw < 0.5 else OWN).values()))
     block = pick(rng, [None, 1, 1, 2, 5, 16, 64]), pick(rng, [None, 1, 3, 8, 16, 48, 64, 128])
-    element = pick(rng, ["e4m3fn", "e5m2", "e3m4", "e4m3fnuz", "e2m1", "e2m3", "e3m2"])
+    element = pick(
+        rng, ["e4m3fn", "e5m2", "e3m4", "e4m3fnuz", "e2m1", "e2m3", "e3m2", "int5", "int8"]
+    )
     return fb.Scheme(element, block, pick(rng, ["float32", "bf16", "fp16", "e8m0", "e4m3fn"]))
 
 
@@ -84,6 +90,8 @@ def conversion(rng, place):
     x, there = array(rng, place, shape, dtype_for(rng, place))
     options = {"rounding": pick(rng, ["nearest"] * 4 + list(MODES)), "seed": 1}
     dtype, scheme, fmt = dtype_for(rng, place), scheme_of(rng), pick(rng, list(FLOATS))
+    if isinstance(scheme.element, fb.Codebook) and options["rounding"] != "stochastic":
+        options["rounding"] = "nearest"
     got = fb.cast(there, dtype, **options), fb.quantize(there, scheme, **options)
     with fb.use("reference"):
         wanted = fb.cast(x, dtype, **options), fb.quantize(x, scheme, **options)
@@ -133,6 +141,21 @@ def product(rng, place):
         assert (abs(error) <= product_bound(kernel, k) * (abs(a) @ abs(b) + abs(bias))).all(), (
             kernel
         )
+
+
+def integer_product(rng, place):
+    m, n, k = pick(rng, LENGTHS[:13]), pick(rng, LENGTHS), pick(rng, [*LENGTHS, 513, 1100])
+    while why_no_integer_dots(scheme := scheme_of(rng)) or scheme == SCHEMES["nf4"]:
+        pass
+    a, left = operand(rng, place, (*[2] * rng.integers(2), m, k), DTYPES[1:5] + NARROW[:2])
+    q = fb.quantize(rng.standard_normal((n, k)), scheme)
+    weight, b = fb.pack(place.put(q), activations="int8"), values_of(q)
+    call = partial(fb.linear, left, weight, out_dtype="float32")
+    a = rounded_to_int8(a) if "int8 in blocks" in fb.explain(call).detail else a
+    for kernel in list(admitted(call, on_gpu=place.device != "cpu")):
+        with fb.use(kernel):
+            error = place.get(call()) - a @ b.T
+        assert (abs(error) <= product_bound(kernel, k) * abs(a) @ (abs(b) + abs(b).max()).T).all()
 
 
 def graph(rng, place):
@@ -208,7 +231,7 @@ def layout(rng, place):
         x, there = (b.transpose(order) if order[0] else b for b in (x, there))
 
 
-KINDS = (conversion, product, graph, attention, step, layout)
+KINDS = (conversion, product, graph, attention, step, layout, integer_product)
 
 
 def case(place, seed):
@@ -226,12 +249,12 @@ class Guarded:
 
     def put(self, x):
         if isinstance(x, fb.Quantized):
-            return with_arrays(x, self.put(x.data), self.put(x.scale))
+            return mapped(x, self.put)
         return guarded(x, self.at_end)
 
 
 def on_a_cpu(seed, rng):
-    with running_on(pick(rng, list(machines.MACHINES))):
+    with running_on(pick(rng, list(machines.EVERY))):
         case(Guarded(rng.random() < 0.7), seed)
 
 

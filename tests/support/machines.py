@@ -21,17 +21,21 @@ MACHINES = {
     "avx512-bf16": AVX512 | {AMD, "avx512bf16"},
     "avx512-bf16-vbmi": AVX512 | {AMD, "avx512bf16", "avx512vbmi"},
 }
+# Those that differ from the above only in their integer dot products.
+WITH_DOTS = {"avx512-vnni": AVX512 | {"avx512vnni"}, "avx-vnni": AVX2 | {"avxvnni"}}
 IS_ARM = platform.machine() in ("aarch64", "arm64")
 if IS_ARM:
     MACHINES = {"generic": frozenset(), "neon": NEON, "neon-bf16": NEON | {"bf16"}}
+    WITH_DOTS = {"neon-dot": NEON | {"dotprod"}, "neon-i8mm": NEON | {"dotprod", "i8mm"}}
+EVERY = MACHINES | WITH_DOTS
 
 
 def device(name):
-    return replace(host(), features=MACHINES[name], cap=None)
+    return replace(host(), features=EVERY[name], cap=None)
 
 
 def is_native(name):
-    return MACHINES[name] - {AMD} <= host().features
+    return EVERY[name] - {AMD} <= host().features
 
 
 def _flush(name):
@@ -134,7 +138,62 @@ def _permute(size):
     }}"""
 
 
+def _products(size, lane, group, first="zext"):
+    """In each lane of the result, the sum of `group` products. It is kept in 32 bits."""
+    count = size // lane
+    whole, wide, sums = f"<{count} x i{lane}>", f"<{count} x i32>", f"<{count // group} x i32>"
+    text = f"""
+      %x = {first} {whole} %a.lanes to {wide}
+      %y = sext {whole} %b.lanes to {wide}
+      %p = mul {wide} %x, %y
+      %s0 = add {sums} zeroinitializer, zeroinitializer"""
+    for i in range(group):
+        text += f"""
+      %p{i} = shufflevector {wide} %p, {wide} poison, {_lanes(range(i, count, group))}
+      %s{i + 1} = add {sums} %s{i}, %p{i}"""
+    return text
+
+
+def _vnni(size):
+    words, octets = f"<{size // 32} x i32>", f"<{size // 8} x i8>"
+    return f"""
+    define internal {words} @NAME({words} %sum, {words} %a, {words} %b) ATTRS {{
+      %a.lanes = bitcast {words} %a to {octets}
+      %b.lanes = bitcast {words} %b to {octets}{_products(size, 8, 4)}
+      %result = add {words} %sum, %s4
+      ret {words} %result
+    }}"""
+
+
+_SHUFFLE_BYTES = f"""
+    define internal <64 x i8> @NAME(<64 x i8> %table, <64 x i8> %indices) ATTRS {{
+      %t = shufflevector <64 x i8> %table, <64 x i8> poison, {_lanes(range(32))}
+      %u = shufflevector <64 x i8> %table, <64 x i8> poison, {_lanes(range(32, 64))}
+      %i = shufflevector <64 x i8> %indices, <64 x i8> poison, {_lanes(range(32))}
+      %j = shufflevector <64 x i8> %indices, <64 x i8> poison, {_lanes(range(32, 64))}
+      %low = call <32 x i8> @llvm.x86.avx2.pshuf.b(<32 x i8> %t, <32 x i8> %i)
+      %high = call <32 x i8> @llvm.x86.avx2.pshuf.b(<32 x i8> %u, <32 x i8> %j)
+      %result = shufflevector <32 x i8> %low, <32 x i8> %high, {_lanes(range(64))}
+      ret <64 x i8> %result
+    }}"""
+
 _MODELS |= {
+    "llvm.x86.avx512.vpdpbusd.256": _vnni(256),
+    "llvm.x86.avx512.vpdpbusd.512": _vnni(512),
+    "llvm.x86.avx512.pshuf.b.512": _SHUFFLE_BYTES,
+    "llvm.x86.avx512.pmaddubs.w.512": f"""
+    define internal <32 x i16> @NAME(<64 x i8> %a.lanes, <64 x i8> %b.lanes) ATTRS {{
+      {_products(512, 8, 2)}
+      %above = call <32 x i32> @llvm.smax.v32i32(<32 x i32> %s2, <32 x i32> splat (i32 -32768))
+      %within = call <32 x i32> @llvm.smin.v32i32(<32 x i32> %above, <32 x i32> splat (i32 32767))
+      %result = trunc <32 x i32> %within to <32 x i16>
+      ret <32 x i16> %result
+    }}""",
+    "llvm.x86.avx512.pmaddw.d.512": f"""
+    define internal <16 x i32> @NAME(<32 x i16> %a.lanes, <32 x i16> %b.lanes) ATTRS {{
+      {_products(512, 16, 2, "sext")}
+      ret <16 x i32> %s2
+    }}""",
     "llvm.x86.avx512.packssdw.512": _pack(32, -32768, 32767),
     "llvm.x86.avx512.packsswb.512": _pack(16, -128, 127),
     "llvm.x86.avx512.packuswb.512": _pack(16, 0, 255),
@@ -158,7 +217,7 @@ def _text(routine):
     if target.features - {AMD} <= host().features:
         return text
     for name, model in _MODELS.items():
-        if "avx512f" in host().features and "bf16" not in name and ".qi." not in name:
+        if "avx512f" in host().features and not re.search(r"bf16|\.qi\.|vpdpbusd", name):
             continue
         stand_in = name.replace("llvm.", "model.")
         definition = model.replace("NAME", stand_in).replace("ATTRS", runnable.attributes())
@@ -169,7 +228,7 @@ def _text(routine):
 
 def can_run(name):
     """Modelling needs the host to have FMA and float16 conversion, or LLVM would call libraries."""
-    return name in MACHINES and (is_native(name) or host().features >= AVX2)
+    return name in EVERY and (is_native(name) or host().features >= AVX2)
 
 
 def install():

@@ -43,7 +43,8 @@ class Tied(nn.Module):
 def rounded(model, others):
     for param in model.parameters():
         if param.ndim == 2:
-            scheme = fb.Scheme("e3m4", (1, None), "e8m0") if param is model.head.weight else others
+            tied = fb.Scheme("e3m4", (1, None), "e8m0") if "fp" in others else "q8_0"
+            scheme = tied if param is model.head.weight else others
             param.data = torch.from_numpy(
                 dequantized(fb.quantize(param.detach().numpy(), scheme))
             ).float()
@@ -55,6 +56,7 @@ def packed(scheme="nvfp4", seed=0):
     return model
 
 
+@pytest.mark.quick("fp8", "fp8-block", "mxfp6", "nvfp4", "uint4", "nf4", "q2_k")
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_results_and_gradients(scheme):
     ours, theirs = packed(scheme), rounded(Tied(), scheme)
@@ -67,6 +69,7 @@ def test_results_and_gradients(scheme):
     assert isinstance(ours.down, ByHand)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [*SCHEMES, "bfloat16"])
 def test_rows_of_a_packed_weight(kind, tier, rng):
     dense = rng.standard_normal((150, 70))
@@ -76,6 +79,46 @@ def test_rows_of_a_packed_weight(kind, tier, rng):
         np.testing.assert_array_equal(values(fb.pack(weight)[rows]), values(weight)[rows])
     with pytest.raises(IndexError):
         fb.pack(weight)[150]
+
+
+def rounds_its_input(model):
+    layers = model.up, model.down, model.head
+    return ["activations=int8" in repr(layer) for layer in layers]
+
+
+def test_int8_activations_stay_with_the_model():
+    exact, ours = packed("q4_k"), Tied()
+    report = fbt.quantize_(ours, "q4_k", activations="int8")
+    assert [x.scheme for x in report.layers] == ["q8_0", "q4_k", "q4_k"]
+    wanted = ours(IDS)
+    assert not torch.equal(wanted, exact(IDS))
+    assert (wanted - exact(IDS)).norm() < 0.02 * wanted.norm()
+    wanted.square().mean().backward()
+    assert ours.up.bias.grad.abs().sum() > 0
+    fbt.quantize_(other := Tied(1), "q4_k", activations="int8")
+    other.load_state_dict(exact.state_dict())
+    fbt.quantize_(exact, "q4_k", activations="int8")  # which keeps its codes
+    for model in (other, exact, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)).float()):
+        assert all(rounds_its_input(model))
+        assert torch.equal(model(IDS), wanted)
+
+
+def test_int8_activations_need_codes_that_fit():
+    with pytest.raises(ValueError, match="quantize_: activations is 'int8', but the codes of fp8"):
+        fbt.quantize_(model := Tied(), "fp8", activations="int8")
+    assert type(model.up) is nn.Linear
+    fbt.quantize_(model, "mxfp4", activations="int8", tied_scheme="fp8")
+    assert rounds_its_input(model) == [True, True, False]
+
+
+@pytest.mark.parametrize("scheme", ["uint4", "q2_k", "q6_k", "mxint8"])
+def test_a_state_dict_holds_every_grid(scheme):
+    ours, other = packed(scheme), packed(scheme, seed=1)
+    other.load_state_dict(state := ours.state_dict())
+    assert torch.equal(other(IDS), ours(IDS))
+    del state[[key for key in state if key.startswith("up.weight.")][-1]]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        other.load_state_dict(state)
 
 
 def test_a_tied_table_takes_the_scheme_that_is_asked_for():

@@ -321,7 +321,8 @@ def require_storable(operation: str, spec: Spec) -> Spec:
         advice = (
             "Enable jax_enable_x64, or ask for a narrower type."
             if spec.library == "jax" and spec.dtype.bits == 64
-            else "Use round_to for its values in a wider dtype, or quantize for packed codes."
+            else "Use round_to for its values in a wider dtype or, if it has 8 bits or fewer, "
+            "quantize(x, Scheme(format, None), scale=1) for its codes."
         )
         raise TypeError(f"{operation}: {spec.library} has no dtype for {spec.dtype}. {advice}")
     return spec

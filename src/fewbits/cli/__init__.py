@@ -31,7 +31,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Fast, exact kernels for fp16, bf16, fp8, fp6 and fp4 arrays."""
+    """Fast, exact kernels for arrays of few bits: narrow floats, integers and codebooks."""
     if version:
         print(f"fewbits {__version__}")
         raise typer.Exit

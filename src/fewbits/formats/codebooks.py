@@ -63,6 +63,9 @@ class Codebook:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[type[Codebook], tuple[list[float]]]:
+        return Codebook, (self.values.tolist(),)
+
     @property
     def values(self) -> NDArray[np.float64]:
         """Each code's value."""

@@ -66,6 +66,11 @@ def reach(element: DType) -> float:
     return max(-lowest, highest)
 
 
+def headroom(element: DType) -> int:
+    """The powers of two that a scale must stay below float32's top, lest a value overflow."""
+    return max(math.frexp(max(map(abs, span(element))))[1] - 1, 0)
+
+
 def as_format(element: DType) -> Format:
     """The float with the element's largest exponent and precision, for choosing a power of two."""
     if isinstance(element, Format):

@@ -41,6 +41,8 @@ def workload():
     fb.from_layout(fb.to_layout(x, "NC1HWC0", dtype="fp16").T, dtype="e4m3fn")
     fb.layer_norm(x), fb.argmax(x, 0), fb.cumsum(x), fb.tanh(x)
     fb.dequantize(six), fb.linear(four, six), fb.linear(x, four)
+    fb.linear(x, fb.pack(fb.quantize(x, "iq4_xs"), activations="int8"))
+    fb.dequantize(fb.quantize(x, fb.Scheme(fb.Codebook(range(40)), (1, 8))))
 
 
 @pytest.mark.quick("generic", "zen4", "neon")
@@ -112,3 +114,23 @@ def test_inner_loops_use_the_intended_instructions(name, wanted):
     for many_rows in (panel, strip):
         assert re.search(wanted[0], many_rows)
         assert not re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d", many_rows), "a vector is spilled"
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("zen4", "vpdpbusd.*zmm"),
+        ("alderlake", "vpdpbusd.*ymm"),
+        ("avx512", "vpmaddubsw.*zmm"),
+        ("zen3", "vpmaddubsw.*ymm"),
+        ("graviton3", "smmla"),
+    ],
+)
+def test_integer_dots_use_the_intended_instructions(name, wanted):
+    def work():
+        weight = fb.Quantized(np.zeros((64, 32), np.uint8), np.ones((64, 2)), "q4_0")
+        fb.linear(np.ones(64, "bfloat16"), fb.pack(weight, activations="int8"))
+
+    one_row, *_, many_rows = (x for x in routines_of(DEVICES[name], work) if x.name == "tile")
+    assert re.search(wanted.replace("smmla", "sdot"), assembly(one_row))
+    assert len(re.findall(wanted, assembly(many_rows))) >= 40

@@ -78,6 +78,8 @@ def calls(thorough):
         yield (lambda: fb.round_to(tensor(99, dtype=torch.float64), "e5m2", rounding="stochastic"),)
         yield fb.quantize, dense, "nvfp4"
         yield fb.dequantize, fb.quantize(dense, "mxfp6")
+        yield fb.linear, dense[:1], fb.quantize(dense, "q4_k")
+        yield fb.linear, dense, fb.quantize(dense, "uint4")
         yield fb.linear, tensor(16, 2048, dtype=torch.half), fb.quantize(dense, "fp8-block")
         yield fb.linear, tensor(3, 64, dtype=torch.float64), tensor(64, 64)
 

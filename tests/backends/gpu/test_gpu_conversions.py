@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from oracles import dequantized
 from places import assert_same, assert_same_quantized, on
+from scheme_cases import EVERY
 
 import fewbits as fb
 from fewbits.arrays.buffers import allocate, contiguous
@@ -33,7 +35,7 @@ def wild(rng, *shape, dtype=np.float32):
 
 
 # The first has every conversion in hardware, and the second has none.
-@pytest.mark.quick("sm_90-cast", "sm_90-full", "sm_90-quantize", "gfx942-cast", "gfx942-pack")
+@pytest.mark.quick("sm_90-cast", "sm_90-full", "gfx942-cast", "gfx942-pack")
 @on("sm_90", "gfx942")
 @pytest.mark.parametrize(
     "operation", ["cast", "round_to", "full", "quantize", "dequantize", "pack"]
@@ -126,7 +128,9 @@ def test_out_may_be_strided_and_may_overlap(gpu, rng):
 
 @pytest.mark.sweep(at_most=4)
 @on("sm_90")
-@pytest.mark.parametrize("scheme", [*SCHEMES.values(), *OWN_SCHEMES], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [*(x for name, x in SCHEMES.items() if name not in EVERY), *OWN_SCHEMES], ids=str
+)
 def test_any_shape_in_any_scheme(gpu, rng, scheme):
     for shape, dtype in [((2, 5, 67), "float16"), ((131, 48), "float64"), ((33,), "int16")]:
         x = wild(rng, *shape, dtype=dtype)
@@ -135,6 +139,17 @@ def test_any_shape_in_any_scheme(gpu, rng, scheme):
         q, wanted = fb.quantize(gpu.put(x), scheme), reference(fb.quantize, x, scheme)
         assert_same_quantized(gpu, q, wanted)
         assert_same(gpu.get(fb.dequantize(q, "fp16")), reference(fb.dequantize, wanted, "fp16"))
+
+
+@pytest.mark.quick(*(f"sm_90-{name}" for name in ("uint4", "q2_k", "nf4", "q5_0")))
+@on("sm_90", "cupy sm_80")
+@pytest.mark.parametrize("name", EVERY)
+def test_integers_and_codebooks(gpu, rng, name):
+    x = wild(rng, 2, 3, 70, dtype="float16")
+    x[0, 1], x[1, 2, 40] = 0, np.inf
+    q, wanted = fb.quantize(gpu.put(x), EVERY[name]), reference(fb.quantize, x, EVERY[name])
+    assert_same_quantized(gpu, q, wanted)
+    assert_same(gpu.get(fb.dequantize(q[1])), dequantized(wanted[1]))
 
 
 @on("sm_90", "cupy sm_80", "sm_61")

@@ -9,6 +9,7 @@ from fewbits.arrays import devices
 from fewbits.arrays.quantized import blank
 from fewbits.formats.schemes import SCHEMES
 
+WITH_OFFSETS = ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k")
 UNITS = {
     "": "sm_50 sm_52",
     "fp16": "sm_53 sm_60 sm_61 sm_62 gfx900 gfx906 gfx90c gfx1010 gfx1030",
@@ -52,7 +53,11 @@ def operand(kind, rows):
             (99, x, w, "panels half half half half half")
             for x in ("float16", "bfloat16")
             for w in SCHEMES
+            if w not in ("nf4", *WITH_OFFSETS)
         ),
+        *((99, "float16", w, "panels fma fma fma fma fma") for w in WITH_OFFSETS),
+        (99, "bfloat16", "nf4", "fma fma fma fma fma fma"),
+        (1, "bfloat16", "q4_k", "rows rows rows rows rows rows"),
         (99, "fp8", "fp8-block", "panels half fp8 fp8 half fp8"),
         (99, "float8_e5m2", "fp8", "panels half fp8 fp8 half half"),
         (99, "float8_e4m3fnuz", "float8_e5m2fnuz", "panels half half half half fp8"),

@@ -4,30 +4,23 @@ import re
 
 import numpy as np
 import pytest
+import scheme_cases
 from places import assert_same, on
 
 import fewbits as fb
 from fewbits.backends.gpu.matmul import panels
 from fewbits.cli import check
 from fewbits.cli.samples import product_bound, samples, values_of
-from fewbits.formats.packing import Bits
-from fewbits.formats.schemes import SCHEMES, grid_shape
+from fewbits.formats.schemes import SCHEMES
 
-SAMPLES = [sample for sample in samples() if sample.operation == "linear"]
+SAMPLES = [sample for sample in samples() if sample.operation == "linear" and sample.on_gpu]
 
 
 def exact(rng, shape, kind):
     """Small integers and powers of two, which every order of summation adds without error."""
-    values = rng.integers(-3, 4, shape)
-    if not isinstance(kind, fb.Scheme) and kind not in SCHEMES:
-        return fb.cast(values, kind)
-    scheme = SCHEMES.get(kind, kind)
-    codes = fb.cast(values, scheme.element).view(np.uint8)
-    data = Bits(scheme.element.bits).pack(codes)
-    if spare := -shape[-1] * scheme.element.bits % 8:  # as a slice leaves them
-        data[..., -1] |= 0xFF << 8 - spare & 0xFF
-    scale = np.exp2(rng.integers(-1, 2, grid_shape(scheme, shape)))
-    return fb.Quantized(data, scale, scheme, shape, global_scale=2.0, global_divisor=8.0)
+    if isinstance(kind, fb.Scheme) or kind in SCHEMES:
+        return scheme_cases.exact(rng, shape, kind)
+    return fb.cast(rng.integers(-3, 4, shape), kind)
 
 
 def put(gpu, x):
@@ -74,13 +67,18 @@ def test_the_samples_of_check(gpu, rows, monkeypatch):
 
 
 WEIGHTS = [*SCHEMES, "e4m3fn", fb.Scheme("e5m2", (3, 7), "e8m0"), fb.Scheme("e2m1", (2, 48))]
+WEIGHTS += [
+    scheme_cases.OWN[name] for name in ("binary", "table-of-40", "uint8-rows", "binary5p3se")
+]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=14)
 @on("sm_80")
 @pytest.mark.parametrize("weight", WEIGHTS, ids=str)
 @pytest.mark.parametrize(("kernel", "rows"), [("gpu.rows", 3), ("gpu.half", 17), ("gpu.fma", 5)])
 def test_small_integers_are_exact(gpu, rng, kernel, rows, weight):
+    if kernel == "gpu.half" and weight in ("nf4", "q4_1", "q5_1", "q2_k", "q4_k", "q5_k"):
+        kernel = "gpu.fma"  # since 16 bits do not hold their values
     assert_exact(
         gpu, kernel, exact(rng, (rows, 135), "bf16"), exact(rng, (11, 135), weight), pack=True
     )

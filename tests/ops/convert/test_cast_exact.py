@@ -7,7 +7,18 @@ import numpy as np
 import oracles
 import pytest
 from conftest import running_on
-from oracles import E8M0, FLOATS, INFOS, INTEGERS, MODES, NARROW, assert_same, every_code, wide
+from oracles import (
+    E8M0,
+    FLOATS,
+    INFOS,
+    INTEGERS,
+    MODES,
+    NARROW,
+    assert_same,
+    boundaries,
+    every_code,
+    wide,
+)
 
 import fewbits as fb
 
@@ -199,3 +210,23 @@ def test_decoding_by_byte_tables_keeps_every_value_in_its_place(name, rng):
     wanted = codes.astype(np.float32)
     np.testing.assert_array_equal(got, wanted)
     assert (np.signbit(got) == np.signbit(wanted))[~np.isnan(wanted)].all()
+
+
+@pytest.mark.sweep(at_most=6)
+@pytest.mark.parametrize("name", [x for x in NARROW if x != E8M0])
+def test_rounding_to_odd(backend, name):
+    x = boundaries(INFOS[name], np.float32)
+    x = x[np.isfinite(x) & ((x >= 0) | INFOS[name].is_signed)]
+    inward, down, up = (
+        oracles.rounded(INFOS[name], x, mode, True) for mode in ("toward_zero", "down", "up")
+    )
+    is_odd = inward.astype(name).view(f"u{np.dtype(name).itemsize}") % 2 == 1
+    wanted = np.where(is_odd | (down == up), inward, np.where(x < 0, down, up))
+    assert_same(fb.cast(x, name, rounding="odd", saturate=False), wanted, x)
+
+
+def test_rounding_to_odd_integers_and_powers_of_two(backend):
+    x = np.float32([-2.5, -2, -0.1, 0, 0.9, 1.5, 2.001, 126.5, 300])
+    assert fb.cast(x, "int8", rounding="odd").tolist() == [-3, -2, -1, 0, 1, 1, 3, 127, 127]
+    powers = fb.cast(np.float32([1, 1.1, 2, 2.1, 3.9]), E8M0, rounding="odd")
+    assert powers.view(np.uint8).tolist() == [127, 127, 128, 129, 129]

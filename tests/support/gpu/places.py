@@ -12,6 +12,7 @@ from fewbits.arrays import transfers
 from fewbits.arrays.buffers import device_of
 from fewbits.arrays.gpu_libraries import site
 from fewbits.arrays.libraries import library_of
+from fewbits.arrays.quantized import grids_in
 from fewbits.cli import samples
 from fewbits.cli.machine import gpu_sites
 
@@ -106,8 +107,10 @@ def assert_same(got, wanted):
 
 def assert_same_quantized(place, got, wanted):
     assert (got.shape, got.scheme) == (wanted.shape, wanted.scheme)
-    assert_same(place.get(got.data), wanted.data)
-    assert_same(place.get(got.scale), wanted.scale)
+    for ours, theirs in zip(
+        (got.data, *grids_in(got).values()), (wanted.data, *grids_in(wanted).values()), strict=True
+    ):
+        assert_same(place.get(ours), theirs)
     for name in ("global_scale", "global_divisor"):
         ours, theirs = getattr(got, name), getattr(wanted, name)
         assert (ours is None and theirs is None) or ours.item() == theirs.item()

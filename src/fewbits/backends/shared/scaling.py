@@ -13,7 +13,7 @@ from fewbits.backends.shared.types import U8
 from fewbits.backends.shared.values import Isa, V, absolute, maximum, minimum, select
 from fewbits.formats import dtypes
 from fewbits.formats.dtypes import E8M0, FLOAT64, DType, Format, Integer
-from fewbits.formats.elements import as_format
+from fewbits.formats.elements import as_format, headroom
 from fewbits.formats.rounding import Rounding
 from fewbits.formats.schemes import Role, ScaleRule
 from fewbits.plan.calls import Cast
@@ -120,8 +120,8 @@ def power_of_two(absmax: V, work: Format, codes: DType, rule: ScaleRule) -> V:
         "even": 1 << places - 1,
     }[rule]
     exponent = ((absmax + carry) >> work.mantissa_bits) - work.bias
-    code = maximum(minimum(exponent, 127) + (127 - element.max_exponent), 0)
-    return select(absmax.eq(0), 127, minimum(code, 254)).to(U8)
+    code = maximum(exponent + (127 - element.max_exponent), 0)
+    return select(absmax.eq(0), 127, minimum(code, 254 - headroom(codes))).to(U8)
 
 
 def fitted(

@@ -47,8 +47,7 @@ def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
         return float(np.float32(FLOAT32.max / max(top, 1) * (1 - 2.0 ** (1 - mantissa_bits))))
 
     if scale == E8M0:
-        exponent = max(elements.as_format(element).max_exponent, 0)
-        return Fit(top, scale.smallest_normal, scale.max / 2**exponent), None
+        return Fit(top, scale.smallest_normal, scale.max / 2 ** elements.headroom(element)), None
     if scale.max_exponent == FLOAT32.max_exponent:
         return Fit(top, scale.smallest_normal, highest(largest, scale.mantissa_bits), blank), None
     blocks = Fit(top, scale.smallest_subnormal, scale.max, blank)
