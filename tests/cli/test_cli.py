@@ -60,7 +60,7 @@ def test_compare_takes_schemes_of_one_s_own_and_int8_activations(run, model):
     assert (q8_0["bytes"], int3["bytes"]) == (20480 * 34 // 32, 20480 * 26 // 64)
     assert fb.Scheme.named(e2m5["name"]) == fb.Scheme(fb.Format(2, 5), (1, 32))
     assert q8_0["output_error"] > 1.2 * q8_0["weight_error"]
-    assert "rounded to int8 for q8_0, Scheme('int3'" in " ".join(
+    assert "rounded to int8 for q8_0; Scheme('int3'" in " ".join(
         run("compare", model, *options).split()
     )
     assert "is no scheme" in run("compare", model, "--scheme", "Scheme(int3", status=1)

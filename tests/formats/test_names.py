@@ -106,7 +106,7 @@ def test_normal_float_is_the_paper_s_quantiles():
         (lambda: fb.Scheme("uint4", (1, 32), "uint6", super_block=(1, 64)), "with an offset"),
         (lambda: fb.Codebook([1]), "2 to 256"),
         (lambda: fb.Codebook(range(257)), "2 to 256"),
-        (lambda: fb.Codebook([0, np.nan]), "largest magnitude is nan"),
+        (lambda: fb.Codebook([0, np.nan]), "every value must be finite"),
         (lambda: fb.Codebook([2, 2]), "at least two must differ"),
     ],
 )

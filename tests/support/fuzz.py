@@ -147,7 +147,8 @@ def integer_product(rng, place):
     m, n, k = pick(rng, LENGTHS[:13]), pick(rng, LENGTHS), pick(rng, [*LENGTHS, 513, 1100])
     while why_no_integer_dots(scheme := scheme_of(rng)) or scheme == SCHEMES["nf4"]:
         pass
-    a, left = operand(rng, place, (*[2] * rng.integers(2), m, k), DTYPES[1:5] + NARROW[:2])
+    dtypes = DTYPES[1:5] + ([] if place.library == "cupy" else list(NARROW[:2]))
+    a, left = operand(rng, place, (*[2] * rng.integers(2), m, k), dtypes)
     q = fb.quantize(rng.standard_normal((n, k)), scheme)
     weight, b = fb.pack(place.put(q), activations="int8"), values_of(q)
     call = partial(fb.linear, left, weight, out_dtype="float32")

@@ -262,3 +262,25 @@ def test_the_dense_model_is_never_held(tmp_path):
         print(harness.peak_memory() - before)
     """)
     assert int(grown) < 1.5 * large.num_parameters()
+
+
+@pytest.mark.parametrize(("scheme", "activations"), [("q4_k", "int8"), ("mxint8", None)])
+def test_an_integer_model_is_saved_resumed_and_resized(tmp_path, scheme, activations):
+    config = transformers.LlamaConfig(
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        vocab_size=50,
+        tie_word_embeddings=True,
+    )
+    model, other = (transformers.LlamaForCausalLM(config) for _ in "ab")
+    for each in (model, other):
+        fbt.quantize_(each, scheme, activations=activations)
+    model.save_pretrained(tmp_path)
+    other.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    loaded = fbt.from_pretrained(tmp_path, activations=activations)
+    loaded.resize_token_embeddings(60, mean_resizing=False)
+    wanted = model(ids := torch.tensor([[1, 2, 49]])).logits
+    assert torch.equal(other(ids).logits, wanted)
+    assert torch.equal(loaded(ids).logits[..., :50], wanted)

@@ -56,7 +56,7 @@ class Contents:
         if has_activations and compressed_tensors.NAME not in conventions:
             raise ValueError(
                 "activations can be declared only in a folder, for linear layers that other "
-                "libraries can read."
+                "libraries can read. They read no scheme of integers or of a codebook."
             )
         if conventions <= {None} and any(is_part_name(item.name) for item in self.placed):
             return dict(self._model or {})  # the caller's tensors follow a convention of their own
@@ -113,5 +113,8 @@ class Contents:
 
 def _has_fp8_activations(activations: object) -> bool:
     if activations is not None and str(activations).lower() != "fp8":
-        raise ValueError(f"activations is {activations!r}, but must be 'fp8' or left out.")
+        raise ValueError(
+            f"activations is {activations!r}, but must be 'fp8' or left out. A file does not "
+            "record 'int8': ask for that when you load the model."
+        )
     return activations is not None

@@ -40,7 +40,10 @@ def _run(
 def _label(entry: dict[str, Any]) -> str:
     """A format's name or, if that is too long for a table, its description."""
     name: str = entry["name"]
-    return name if len(name) <= 48 else in_words(Scheme.named(name))
+    if len(name) <= 48:
+        return name
+    scheme = Scheme.named(name)
+    return f"{in_words(scheme)} by {scheme.scale.name.rpartition('_')[2]}"
 
 
 def _most_accurate(formats: list[dict[str, Any]]) -> dict[str, Any]:
@@ -90,7 +93,7 @@ def _show(report: dict[str, Any]) -> None:
         "Activations are bf16, and the bf16 row is fewbits' own kernel.",
     ]
     if rounded := [_label(entry) for entry in formats if entry["activations"] == "int8"]:
-        notes.append(f"They are then rounded to int8 for {', '.join(rounded)}.")
+        notes.append(f"They are then rounded to int8 for {'; '.join(rounded)}.")
     if report["other_parameters"] > 0.01 * report["parameters"]:
         others = terminal.count(report["other_parameters"])
         notes.append(f"Left out: {others} values in other tensors.")

@@ -52,7 +52,7 @@ def _show(layers: list[Layer], destination: Path, every: bool) -> None:
     kept = Counter(layer.kept for layer in layers if layer.kept)
     note = f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}."
     if kept.keys() & {"embedding", "output head"}:
-        note += " Other libraries want the head dense; `generate --scheme` packs it too."
+        note += " The head stays dense in a file; `generate --scheme` packs it too."
     summary = _summary(layers, destination, "Quantized")
     terminal.show(table, "Errors are relative RMS.", note, summary)
 

@@ -33,7 +33,10 @@ def why_no_integer_dots(weight: Scheme | DType) -> str | None:
     if isinstance(weight, Scheme):
         blocks = [grid.extents(2) for grid in grids_of(weight).values()]
         if not (runs_along_rows(blocks) or (len(blocks) == 1 and blocks[0][1] % _SEGMENT == 0)):
-            return f"the blocks of {in_words(weight)} are not runs of 16, 32, 64 or so on in a row"
+            return (
+                f"the scheme is {in_words(weight)}, and a block must be a power of two from 16 on "
+                "along one row, or a multiple of 128 wide"
+            )
     return None
 
 

@@ -43,6 +43,8 @@ class Codebook:
                 f"Codebook: values has shape {given.shape}, but must be a list of 2 to "
                 f"{_MOST_VALUES} numbers."
             )
+        if not np.isfinite(given).all():
+            raise ValueError("Codebook: got a NaN or an infinity, but every value must be finite.")
         if not _SMALLEST <= (largest := abs(given.astype(float)).max()) <= _LARGEST:
             raise ValueError(
                 f"Codebook: the largest magnitude is {largest}, but must be from 2^-40 to 2^40. "

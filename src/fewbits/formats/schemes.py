@@ -89,6 +89,10 @@ class Scheme:
         signed_scale: bool = False,
         super_block: BlockSize = None,
     ) -> None:
+        if isinstance(element, list | tuple):
+            raise TypeError("Scheme: element is a list. For a table of values, pass Codebook(it).")
+        if isinstance(offset, bool):
+            raise TypeError(f"Scheme: offset is {offset}, but must be a format such as 'float16'.")
         scales = resolve_element("Scheme", scale)
         self.__dict__.update(
             element=resolve_element("Scheme", element),
@@ -248,6 +252,8 @@ def in_words(scheme: Scheme) -> str:
     element = scheme.element.name.rpartition("_")[2]
     if element.startswith("Codebook"):
         element = f"a codebook of {len(scheme.element.values)}"
+    elif isinstance(own := scheme.element, Format) and own.name.startswith("Format"):
+        element = f"e{own.exponent_bits}m{own.mantissa_bits}"
     return f"{element} scaled {known.get(extents, f'in blocks of {extents}')}"
 
 

@@ -160,7 +160,12 @@ class Matmul:
         return math.prod(self.out.shape) * self.a.codes.shape[-1]
 
     def objections(self) -> list[str]:
-        return self.activation.objections() if self.activation else []
+        reasons = self.activation.objections() if self.activation else []
+        for x in (self.a, self.b):
+            ends_in_a_byte = x.sub_byte and x.codes.shape[-1] * x.codes.dtype.bits % 8
+            if ends_in_a_byte and x.codes.dtype.has_nan and not x.flipped:
+                return [*reasons, "a row's spare bits could be read as an infinity or a NaN"]
+        return reasons
 
 
 @dataclass(frozen=True)

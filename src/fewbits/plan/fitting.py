@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from fewbits.arrays.buffers import Spec, clear, contiguous
 from fewbits.arrays.operands import Grid, grid_slot
 from fewbits.formats.codebooks import Codebook
-from fewbits.formats.dtypes import FLOAT16, FLOAT32, DType, Integer
+from fewbits.formats.dtypes import FLOAT16, FLOAT32, DType, Format, Integer
 from fewbits.formats.elements import span
 from fewbits.formats.schemes import Role, Scheme
 from fewbits.plan.blocks import Slots
@@ -61,6 +61,12 @@ class Method(NamedTuple):
         return lowest if -lowest >= highest else highest
 
     @property
+    def least_scale(self) -> float:
+        """What a smaller scale is raised to, unless it is 0, since it would round to that."""
+        assert isinstance(self.scale, Format)
+        return self.scale.smallest_subnormal
+
+    @property
     def sweeps(self) -> list[Sweep]:
         """The plain choice comes first, and wins ties. More candidates gain under 0.2% in error."""
         lowest, highest = span(self.element)
@@ -68,10 +74,9 @@ class Method(NamedTuple):
         if self.offset:
             return [plain, *(Sweep(highest - 1, 2 / 7, 8, from_top) for from_top in (False, True))]
         if isinstance(self.element, Codebook):  # which need not be symmetric
-            return [
-                plain,
-                *(Sweep(0.825 * end, 0.035 * end, 11) for end in (lowest, highest) if end),
-            ]
+            step = 0.035 if self.element.bits > 3 else 0.2  # few values do best to clip a lot
+            ends = filter(None, (lowest, highest))
+            return [plain, *(Sweep(0.825 * end, step * end, 11) for end in ends)]
         first, last = 0.75 * self.anchor, self.anchor * (1 + 1 / abs(self.anchor))
         return [plain, Sweep(first, (last - first) / 19, 20)]
 

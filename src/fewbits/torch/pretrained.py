@@ -7,6 +7,7 @@ and a `PackedWeight` for each that is quantized there.
 from __future__ import annotations
 
 import os
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -169,11 +170,12 @@ def load(
     kind, config = settings.architecture(name, found.folder, model_class)
     checkpoint = Checkpoint(found)
     if schemes is None and checkpoint.convention is None:
-        raise ValueError(f'{name} is not quantized. Pass a scheme, such as "fp8".')
+        example = "q8_0" if activations else "fp8"
+        raise ValueError(f'{name} is not quantized. Pass a scheme, such as "{example}".')
     weights = weights_of(checkpoint)
     stored = [w.kind for w in weights if isinstance(w.kind, Scheme)]
     if activations and not schemes and all(map(why_no_integer_dots, stored)):
-        require_integer_dots("from_pretrained", stored[0])
+        require_integer_dots("from_pretrained", statistics.mode(stored))
     floats = ("bfloat16", "float16", "float32")
     wide = (w.kind for w in weights if w.kind in floats and len(w.shape) < 3)
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))

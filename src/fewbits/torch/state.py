@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fewbits.arrays.quantized import Quantized, from_stored, global_factor, grids_in, moved
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
+from fewbits.formats.dtypes import Integer
 from fewbits.formats.elements import storage
 from fewbits.formats.schemes import has_global_scale, stored_grids
 from fewbits.ops.matmul.pack import Packed
@@ -71,7 +72,9 @@ def take_codes(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWe
         codes = state.pop(f"{key}.codes")
         grids = {role: state.pop(f"{key}.{role}s") for role in stored_grids(old.scheme)}
         element = old.scheme.element  # bytes would pass for the codes of any format
-        if element.bits == 8 and codes.dtype != getattr(torch, storage(element).name, torch.uint8):
+        own = getattr(torch, storage(element).name, torch.uint8)
+        as_saved = torch.uint8 if isinstance(element, Integer) else own
+        if element.bits == 8 and codes.dtype not in (own, as_saved):
             raise TypeError(f"its codes are {codes.dtype}, not {element}. {SAME_SCHEMES}")
         factors = {part: state.pop(f"{key}.{part}", None) for part in _FACTORS}
         is_unscaled = has_global_scale(old.scheme) and all(x is None for x in factors.values())

@@ -282,3 +282,16 @@ CODES, ONES = np.zeros((1, 64), np.uint8), np.ones((1, 16), np.uint8)
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k", "iq4_xs"])
+def test_tiny_values_keep_a_super_scale(rng, name):
+    x = rng.standard_normal((8, 512), np.float32) * np.float32(1e-5)
+    assert error(fb.dequantize(fb.quantize(x, name)), x) < 0.5
+
+
+@pytest.mark.parametrize(("values", "best"), [([-1, 1], 0.603), ([-1, 0, 1], 0.436)])
+def test_a_search_finds_the_best_scale_of_a_tiny_codebook(rng, values, best):
+    x = rng.standard_normal((8, 512), np.float32)
+    scheme = fb.Scheme(fb.Codebook(values), (1, 32), signed_scale=True)
+    assert error(fb.dequantize(fb.quantize(x, scheme)), x) < 1.02 * best

@@ -38,8 +38,9 @@ def assert_close(got, x, w, terms):
 @pytest.mark.sweep(at_most=16)
 @pytest.mark.parametrize("name", EVERY)
 def test_small_integers_are_exact(matmul_backend, rng, name):
-    q = mapped(exact(rng, (70, 601), EVERY[name]), guarded)
-    w, x = dequantized(q).astype(float), rng.integers(-3, 4, (41, 601)).astype("bfloat16")
+    k = 600 if EVERY[name].element.has_nan else 601  # or else only the reference would take it
+    q = mapped(exact(rng, (70, k), EVERY[name]), guarded)
+    w, x = dequantized(q).astype(float), rng.integers(-3, 4, (41, k)).astype("bfloat16")
     for weight in (q, fb.pack(q)):
         for rows in (1, 41):
             assert (product(guarded(x[:rows]), weight) == x[:rows].astype(float) @ w.T).all()
@@ -48,7 +49,7 @@ def test_small_integers_are_exact(matmul_backend, rng, name):
     ).all()
 
 
-@pytest.mark.quick("uint4", "iq4_xs", "binary")
+@pytest.mark.quick("uint4", "iq4_xs", "binary", "binary5p3se")
 @pytest.mark.parametrize("name", EVERY)
 def test_either_side_in_any_orientation(rng, name):
     a, b = (exact(rng, (n, 37), EVERY[name]) for n in (9, 70))
@@ -70,7 +71,9 @@ def test_exact_activations_lose_nothing_and_ignore_the_batch(tier, rng, name):
 @pytest.mark.sweep(at_most=4)
 @pytest.mark.parametrize("name", ["q8_0", "q4_1", "nf4", "q2_k", "uint8-rows", "int8", "binary"])
 def test_keys_and_values(matmul_backend, rng, name):
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch.nn")  # the emulated Arm has no torch
+    import torch
+
     with fb.use("reference"):
         k, v = (fb.quantize(rng.standard_normal((2, 90, n)), EVERY[name]) for n in (64, 40))
     for queries in (1, 30):
@@ -174,7 +177,9 @@ def test_a_weight_packed_by_this_machine_serves_the_portable_kernel(rng):
 
 
 def test_only_what_was_asked_for_is_rounded(rng):
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch.nn")  # the emulated Arm has no torch
+    import torch
+
     q, x = random_weight(rng, (70, 64), "q4_0"), rng.standard_normal((5, 64), np.float32)
     packed, w = fb.pack(q, activations="INT8"), dequantized(q)
     assert "int8" not in str(fb.explain(fb.linear, x, fb.pack(q)))
@@ -227,7 +232,7 @@ def test_a_packed_weight_remembers_its_activations(rng):
         (
             fb.Scheme("int4", (1, 24)),
             "int8",
-            "blocks of int4 scaled in blocks of 1x24 are not runs",
+            "int4 scaled in blocks of 1x24, and a block must be",
         ),
         ("q4_0", "fp8", "must be 'int8' or None"),
     ],

@@ -116,6 +116,7 @@ def _numbers(x: Values, inside: Values, method: Method, given: list[Values]) -> 
     if method.kind == "search":
         scale, low = _search(x, inside, method)
     is_finite = np.isfinite(x).all(1, keepdims=True)
+    scale = np.sign(scale) * np.maximum(abs(scale), _f32(method.least_scale))
     scale = _stored(np.where(is_finite, scale + 0, np.nan), method.scale, abs(method.anchor))
     if method.has_zero_point:
         return [scale, _nearest(-low / scale, method.element).astype(int)]

@@ -159,7 +159,9 @@ def choose(isa: Isa[V], blocks: BlockLanes[V], method: Method, given: State[V]) 
     scale = half / (method.anchor / 2)
     if method.kind == "search":
         scale, low = _search(isa, blocks, method, low, half)
-    is_finite = flag.eq(flag)
+    is_finite, least = flag.eq(flag), method.least_scale
+    scale = select(scale > 0.0, maximum(scale, least), scale)
+    scale = select(scale < 0.0, minimum(scale, -least), scale)
     scales = _stored(isa, select(is_finite, scale, math.nan), method.scale, abs(method.anchor))
     if method.has_zero_point:
         zero_point = nearest(isa, -low / decode(isa, scales, method.scale, FLOAT32), method.element)
