@@ -1,7 +1,7 @@
 """Kernels and their peers with every library restricted to AVX2.
 
 The libraries read that setting when they load, so the measuring happens in a child process.
-With the variables of `_SETTINGS` set, `python -m benchmarks.avx2 ROUNDS [PREFIX ...]` prints only
+With the variables of `SETTINGS` set, `python -m benchmarks.avx2 ROUNDS [PREFIX ...]` prints only
 the rows whose names start with a prefix.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 import fewbits as fb
 from benchmarks import cases, integers, kernels, limits, tables, timing
 
-_SETTINGS = {
+SETTINGS = {
     "FEWBITS_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -92,7 +92,7 @@ print(json.dumps(avx2.measure_here(int(sys.argv[1]))))
 
 def measure(rounds):
     command = [sys.executable, "-c", _CHILD, str(rounds)]
-    return json.loads(subprocess.check_output(command, env=os.environ | _SETTINGS))
+    return json.loads(subprocess.check_output(command, env=os.environ | SETTINGS))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -14,6 +13,7 @@ import transformers
 import fewbits.torch as fbt
 from benchmarks.timing import median_and_spread
 from fewbits.formats.schemes import SCHEMES
+from fewbits.torch.generation import token_times
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 LLAMA = transformers.LlamaConfig(
@@ -23,6 +23,7 @@ LLAMA = transformers.LlamaConfig(
     num_attention_heads=32,
     num_key_value_heads=8,
     vocab_size=32000,
+    max_position_embeddings=4096,
     tie_word_embeddings=True,
 )
 _TINY = transformers.LlamaConfig(
@@ -42,25 +43,6 @@ def load(name, scheme, **options):
     if scheme == "bf16":
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     return fbt.from_pretrained(name, scheme, dtype=torch.bfloat16, **options)
-
-
-class _Clock(list):
-    """A streamer for `generate` that keeps the time of each call."""
-
-    def put(self, _):
-        self.append(time.perf_counter())
-
-    def end(self):
-        pass
-
-
-def token_times(model, prompt, new):
-    """The times at which `generate` received the prompt, and then produced each new token."""
-    clock, ids = _Clock(), torch.arange(3, 3 + prompt)[None]
-    options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
-    with torch.inference_mode():
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
-    return clock
 
 
 def _speeds(model):
@@ -89,7 +71,7 @@ def _memory(tiny, name, scheme):
     return {"weight_bytes": weights, "resident_bytes": resident, "peak_bytes": peak}
 
 
-def _save_random(config, path):
+def save_random(config, path):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(path)
@@ -114,7 +96,7 @@ def _summarize(samples, scheme, targets):
 def measure_speed(rounds):
     """Tokens per second when generating and when reading a prompt, and memory, in each scheme."""
     with tempfile.TemporaryDirectory() as folder:
-        tiny, llama = _save_random(_TINY, f"{folder}/tiny"), _save_random(LLAMA, f"{folder}/llama")
+        tiny, llama = save_random(_TINY, f"{folder}/tiny"), save_random(LLAMA, f"{folder}/llama")
         for title, name, targets in (("Llama, 1B", llama, _TARGETS), ("SmolLM2-135M", SMOL, {})):
             models = {scheme: load(name, scheme) for scheme in _TIMED}
             samples = [{key: _speeds(x) for key, x in models.items()} for _ in range(rounds + 1)]

@@ -104,6 +104,14 @@ def _model_speed(records):
         yield r["name"], *cells, *(_megabytes(r[field]) for field in sizes.values())
 
 
+def _beside_llama_cpp(records):
+    yield "Tokens per second, with int8 activations", "fewbits", "llama.cpp", "Ratio", "Target"
+    yield "lrrrr"
+    for r in records:
+        speeds = (f"{r[key]:.1f} ±{r[f'{key}_spread']:.0%}" for key in ("fewbits", "llama.cpp"))
+        yield r["name"], *speeds, f"{r['ratio']:.2f}x", _verdict(r["ratio"], r["target"])
+
+
 def _model_quality(records):
     models = dict.fromkeys(r["model"] for r in records)
     yield "Weights", *(title for model in models for title in (f"{model}: perplexity", "KL"))
@@ -124,6 +132,7 @@ def _under_load(records):
 
 
 TABLES = {
+    "beside llama.cpp": _beside_llama_cpp,
     "kernels": partial(_kernels, "Work"),
     "held to AVX2": partial(_kernels, "Held to AVX2"),
     "sweep": _sweep,

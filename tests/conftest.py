@@ -118,6 +118,14 @@ dot_tier = _backends(*(name for name in machines.EVERY if "amd" not in name and 
 
 
 @pytest.fixture
+def without_gradients():
+    import torch
+
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def run(capsys):
     """A command's output, or its one line of error."""
 

@@ -12,6 +12,8 @@ import typer
 
 from fewbits import __version__
 from fewbits.cli import check
+from fewbits.cli.bench import bench
+from fewbits.cli.chat import chat
 from fewbits.cli.compare import compare
 from fewbits.cli.convert import dequantize, quantize
 from fewbits.cli.generate import generate
@@ -22,7 +24,7 @@ from fewbits.errors import NoKernelError
 
 # Typer's rich help shows every flag as if it took a value.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, compare, info, check.check, inspect, quantize, dequantize):
+for _command in (generate, chat, bench, compare, info, check.check, inspect, quantize, dequantize):
     app.command()(_command)
 
 

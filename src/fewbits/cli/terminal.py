@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -52,6 +53,13 @@ def show(*items: str | Table) -> None:
         else:
             console.width = console.width if console.is_terminal else 160
             console.print(item)
+
+
+def standard_input() -> TextIO:
+    """A terminal's input as it is, and that of a file or a pipe as UTF-8."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    return sys.stdin
 
 
 def warn(message: object) -> None:

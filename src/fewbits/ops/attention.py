@@ -36,7 +36,7 @@ from fewbits.plan.launches import Plan
 ATTENTION = Operation("attention", describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)
 
 
-def _merged(parts: Any, row_max: Any, row_sum: Any) -> Any:
+def merged_splits(parts: Any, row_max: Any, row_sum: Any) -> Any:
     """The average of the splits' results, each weighted by its share of the softmax's sum."""
     overall = row_max.max(-4, keepdims=True)
     weights = row_sum * ufuncs.exp(row_max - ufuncs.where(overall == -math.inf, 0, overall))
@@ -79,7 +79,7 @@ def _forward(
         out = allocate(call.result)
         merged = out.owner.reshape(*call.out.shape[:-4], 1, *call.out.shape[-3:])
         with dispatch.same_back_end():
-            evaluate(Traceable("attention", _merged, stand_in=FusedValue), parts, merged)
+            evaluate(Traceable("attention", merged_splits, stand_in=FusedValue), parts, merged)
     return publish(out), statistics.owner
 
 

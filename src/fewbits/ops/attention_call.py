@@ -6,7 +6,7 @@ It also says which calls can share a plan, so that decoding does not plan again 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -75,7 +75,7 @@ def _grouped_strides(spec: Spec, batch_axes: int, group: int) -> Shape:
     return (*outer, head * group, 0, head, row, column)
 
 
-def _grouped(spec: Spec, batch: Shape, heads: int, group: int, splits: int) -> Spec:
+def grouped_by_key(spec: Spec, batch: Shape, heads: int, group: int, splits: int) -> Spec:
     shape = (*batch, heads, splits, group, *spec.shape[-2:])
     return replace(spec, shape=shape, strides=_grouped_strides(spec, len(batch), group))
 
@@ -126,7 +126,7 @@ def describe(
     is_split = may_split and group * queries <= _FEW_ROWS and most > 1
     span = round_up(-(-keys // most), Attention.SPAN_STEP) if is_split else keys
     splits, work = -(-keys // span) if keys else 1, working_format(q.dtype)
-    grouped = partial(_grouped, batch=batch, heads=heads, splits=splits)
+    grouped = partial(grouped_by_key, batch=batch, heads=heads, splits=splits)
     by_query, by_key = partial(grouped, group=group), partial(grouped, group=1)
 
     def grouped_kv(operand: Operand) -> Operand:
@@ -194,11 +194,16 @@ def length_slots(q: Spec, k: Operand, v: Operand, mask: Spec | None, options: Op
     *batch, _, _, group, queries, _ = q.shape
     keys = k.codes.shape[-2]
     low, high = _band(options, queries, keys)
-    slots = {"keys": keys, "low": low, "high": high}
     arrays = {"k": k.codes, "v": v.codes, "mask": mask}
     for name, operand in (("k", k), ("v", v)):
         arrays |= {grid_slot(grid.role, name): grid.spec for grid in operand.grids}
+    return {"keys": keys, "low": low, "high": high} | stride_slots(arrays, len(batch), group)
+
+
+def stride_slots(arrays: Mapping[str, Spec | None], batch_axes: int, group: int) -> Slots:
+    """The slots that hold the strides of the keys, the values, their grids and the mask."""
+    slots: Slots = {}
     for name, spec in arrays.items():
-        strides = _grouped_strides(spec, len(batch), group if name == "mask" else 1) if spec else ()
+        strides = _grouped_strides(spec, batch_axes, group if name == "mask" else 1) if spec else ()
         slots |= {Attention.stride_slot(name, axis): n for axis, n in enumerate(strides)}
     return slots

@@ -10,6 +10,10 @@ from typing import Any
 from fewbits.arrays.devices import resolve_device
 from fewbits.formats.dtypes import is_integer
 from fewbits.ops.attention import ATTENTION
+from fewbits.ops.chains.attention import CHAINED_ATTENTION
+from fewbits.ops.chains.fusion import FUSED
+from fewbits.ops.chains.products import ROUTED
+from fewbits.ops.chains.rows import TAKE
 from fewbits.ops.convert.cast import CAST, ROUND_TO
 from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE
 from fewbits.ops.convert.relayout import RELAYOUT
@@ -36,6 +40,10 @@ OPERATIONS: list[Operation[Any]] = [
     ATTENTION,
     STEP,
     RELAYOUT,
+    FUSED,
+    CHAINED_ATTENTION,
+    ROUTED,
+    TAKE,
 ]
 KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 

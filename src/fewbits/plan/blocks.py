@@ -66,7 +66,7 @@ def rebound(block: Block, bindings: Mapping[str, Binding]) -> Block:
     return tuple(bind(word) if isinstance(word, Hole) else word for word in block)
 
 
-def _with_constants_joined(block: Block) -> list[Hole | bytes]:
+def with_constants_joined(block: Block) -> list[Hole | bytes]:
     words: list[Hole | bytes] = []
     for word in block:
         if not isinstance(word, Hole | bytes):
@@ -82,7 +82,7 @@ def packer(block: Block) -> Callable[[Slots], bytes]:
     """A function that fills the block's holes. It runs in every call, so all else is done here."""
     codes, template = "=", list[Any]()
     addresses, scalars, either = [], [], []
-    for word in _with_constants_joined(block):
+    for word in with_constants_joined(block):
         if isinstance(word, Address):
             addresses.append((len(template), word.slot, word.offset))
             code, values = "Q", list[Any]([0])

@@ -169,6 +169,65 @@ class Matmul:
 
 
 @dataclass(frozen=True)
+class Routed:
+    """Slots: a, choices, out, and experts, which has the weights' addresses.
+
+    Row (t, j) of `a` is multiplied by the expert `choices[t, j]`. `product` is that of one expert
+    with a contiguous batch of rows. The flag says that a choice was out of range.
+    """
+
+    a: Spec
+    choices: Spec
+    out: Spec
+    experts: int
+    product: Matmul
+    writes: ClassVar = ("out",)
+
+    @property
+    def home(self) -> Spec:
+        return self.out
+
+    @property
+    def work(self) -> int:
+        return self.out.size * self.a.shape[-1]
+
+
+class Table(NamedTuple):
+    """Where a matrix's rows are. A plain one has panels of one row.
+
+    Entry `j` of row `i` is `i // width * panel + i % width * lane + j * step` bytes in.
+    """
+
+    rows: int
+    height: int  # so many neighbouring rows share their entries, as in a grid of scales
+    width: int
+    panel: int
+    lane: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Take:
+    """Slots: table, indices and out, each row of which gets the table's row of that index.
+
+    The flag says that an index was out of range.
+    """
+
+    table: Table
+    indices: Spec
+    out: Spec
+    writes: ClassVar = ("out",)
+
+    @property
+    def home(self) -> Spec:
+        return self.out
+
+    @property
+    def work(self) -> int:
+        return self.out.size
+
+
+@dataclass(frozen=True)
 class Evaluate:
     """Slots: x0, x1, ... for the inputs and then the outputs, and s0, s1, ... for the scalars.
 

@@ -255,6 +255,11 @@ def same_back_end() -> AbstractContextManager[None]:
     return _switched(_Request(forced=forced and forced.partition(".")[0]))
 
 
+def is_steered() -> bool:
+    """Whether `use` or `explain` is in force."""
+    return _mode.get() != _Request()
+
+
 def is_asking() -> bool:
     return _mode.get().asking is not None
 

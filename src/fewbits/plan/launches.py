@@ -9,9 +9,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TypeAlias
 
-from fewbits.arrays.buffers import Spec, allocate, allocate_aligned, clear
+from fewbits.arrays.buffers import Buffer, Spec, allocate, allocate_aligned, clear
 from fewbits.caching import cached_property
 from fewbits.plan.blocks import Binding, Block, Slots, rebound, slots_in
 
@@ -76,6 +77,22 @@ class InPython(Command):
 
     def load(self) -> Start:
         return self.function
+
+    def __str__(self) -> str:
+        return f"in Python: {self.name}"
+
+
+@dataclass(frozen=True)
+class Constant(Command):
+    """Put a buffer that never changes in a slot. It is not made until it is needed."""
+
+    name: str
+    slot: str
+    make: Callable[[], Buffer]
+
+    def load(self) -> Start:
+        made = cache(self.make)
+        return lambda slots: slots.update({self.slot: made()})
 
     def __str__(self) -> str:
         return f"in Python: {self.name}"

@@ -16,22 +16,28 @@ import torch
 
 from fewbits import pickles as _pickles
 from fewbits.checkpoints import files as _files
+from fewbits.errors import require_version as _require_version
 from fewbits.formats.activations import checked_activations as _checked_activations
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
 from fewbits.torch.converting import Schemes as _Recipe
 from fewbits.torch.converting import quantize_
 from fewbits.torch.functional import scaled_dot_product_attention
+from fewbits.torch.fusion import classes as _classes
+from fewbits.torch.fusion import model as _fusion
+from fewbits.torch.fusion.model import FusionReport, fuse_
 from fewbits.torch.layers import _revived as _revived
 from fewbits.torch.report import LayerReport, Report
 from fewbits.torch.survey import Choice as _Choice
 from fewbits.torch.weight import PackedWeight
 
 __all__ = [
+    "FusionReport",
     "LayerReport",
     "PackedWeight",
     "Report",
     "from_pretrained",
+    "fuse_",
     "optim",
     "quantize_",
     "scaled_dot_product_attention",
@@ -49,6 +55,8 @@ def from_pretrained(
     tied_scheme: str | Scheme | None = None,
     model_class: type | None = None,
     activations: str | None = None,
+    kv_cache: str | Scheme | None = None,
+    fuse: bool = True,
 ) -> Any:
     """A transformers model on the CPU, whose weights stay packed. It is never held dense.
 
@@ -62,6 +70,7 @@ def from_pretrained(
         model_class: such as `AutoModelForCausalLM`. By default, the checkpoint's architecture.
         activations: "int8" lets the products round their input, as for `fewbits.pack`. With no
             `scheme`, it applies to those of the checkpoint's weights whose codes allow it.
+        kv_cache, fuse: whether to apply `fuse_`, and its option.
     """
     operation = "from_pretrained"
     if not isinstance(name, str | os.PathLike):
@@ -76,6 +85,8 @@ def from_pretrained(
         raise TypeError(f"{operation}: model_class is {model_class!r}, but must be a class.")
     if scheme is None and tied_scheme is not None:
         raise ValueError(f"{operation}: tied_scheme needs a scheme for the other weights.")
+    if _fusion.checked_kv_cache(operation, kv_cache) and not fuse:
+        raise ValueError(f"{operation}: only a fused model has a kv_cache. Leave out fuse=False.")
     rounding, recipe = _checked_activations(operation, activations), None
     if scheme is not None:
         recipe = _Recipe.of(operation, scheme, scale_rule, tied_scheme, rounding)
@@ -86,9 +97,12 @@ def from_pretrained(
 
     try:
         found = _files.locate(name, [_files.GENERATION_CONFIG])
-        return pretrained.load(name, found, recipe, choice, dtype, model_class, rounding)
+        model = pretrained.load(name, found, recipe, choice, dtype, model_class, rounding)
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None
+    if fuse:
+        fuse_(model, kv_cache=kv_cache)
+    return model
 
 
 def _revived_model(original: type, version: int) -> Any:
@@ -96,6 +110,13 @@ def _revived_model(original: type, version: int) -> Any:
     from fewbits.torch.model import revived
 
     return revived(original, version)
+
+
+def _revived_fused(make: Callable[..., Any], given: Any, kv_cache: Any, version: int) -> Any:
+    """Pickles of fused models call this. `make(*given)` is the empty model, not yet fused."""
+    _require_version("a pickled fused model", version, _classes.PICKLE_VERSION)
+    _fusion.make_fused(model := make(*given), kv_cache)
+    return model
 
 
 _pickles.publish(__name__, [*__all__, "_revived"])

@@ -17,9 +17,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.files import WEIGHTS_KEY
 from fewbits.errors import warn
-from fewbits.ops.attention import Causal, attention
 from fewbits.torch import saving
-from fewbits.torch.products import autocast
+from fewbits.torch.products import attend, autocast
 
 NAME = "fewbits"
 _StateAndMetadata: TypeAlias = tuple[dict[str, Tensor] | None, dict[str, str]]
@@ -46,8 +45,7 @@ def _attention(
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     is_causal = is_causal and attention_mask is None and query.shape[2] > 1
     q, k, v = map(autocast, (query, key, value))
-    causal: Causal = "top_left" if is_causal else False
-    result = attention(q, k, v, mask=attention_mask, causal=causal, scale=scaling)
+    result = attend(q, k, v, attention_mask, bool(is_causal), scaling)
     return result.transpose(1, 2).contiguous(), None
 
 

@@ -2,41 +2,103 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
+import jinja2
 import torch
 import transformers
 
 from fewbits.formats.schemes import in_words
 from fewbits.torch.report import TIED
 from fewbits.torch.survey import Choice, packed_uses, uses_of
-from fewbits.torch.weight import PackedWeight, scheme_of
+from fewbits.torch.weight import PackedWeight, activations_of, scheme_of
+
+_LONGEST_TOKEN = 128  # characters: a prompt of more than this for each token is not even read
 
 
-class Timing(NamedTuple):
-    prompt_tokens: int
-    arrivals: list[float]  # of each new token, in seconds from the start
+class Sampling(NamedTuple):
+    tokens: int
+    temperature: float = 0.0
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    stop: tuple[str, ...] = ()
+
+    def options(self) -> dict[str, Any]:
+        """As `generate` takes them. What is not given comes from the model's own settings."""
+        chosen: dict[str, Any] = {"do_sample": self.temperature > 1e-4}
+        if chosen["do_sample"]:
+            chosen |= {"temperature": self.temperature, "top_p": self.top_p}
+        chosen["repetition_penalty"] = self.repetition_penalty
+        return {key: value for key, value in chosen.items() if value is not None}
 
 
-class _Stream(transformers.TextStreamer):
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+class Answer(transformers.TextStreamer):
+    """Text as it is generated. It ends before a stop string, none of which is ever written.
+
+    Attributes:
+        ids: the prompt's tokens, and then the new ones.
+        times: when the prompt was given, and when each new token came.
+        is_over: whether generation is to end after the present token.
+    """
+
+    def __init__(self, tokenizer: Any, stop: tuple[str, ...], write: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.write, self.times = write, list[float]()
+        self._stop, self._write, self._written, self._is_cut = stop, write, 0, False
+        self.text, self.ids, self.times, self.is_over = "", list[int](), list[float](), False
+        self.cached = 0  # tokens of the prompt that were not read again
 
     def put(self, value: Any) -> None:
         self.times.append(time.perf_counter())
+        self.ids += value.flatten().tolist()
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.write(text)
+        self.text += "" if self._is_cut else text
+        if places := [i for stop in self._stop if (i := self.text.find(stop, self._written)) >= 0]:
+            self.text, self._is_cut, self.is_over = self.text[: min(places)], True, True
+        starts = (stop[:n] for stop in self._stop for n in range(1, len(stop)))
+        held = max((len(start) for start in starts if self.text.endswith(start)), default=0)
+        end = max(len(self.text) - (0 if stream_end or self._is_cut else held), self._written)
+        self._write(self.text[self._written : end])
+        self._written = end
+
+    def __call__(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        """As a stopping criterion."""
+        return torch.tensor([self.is_over])
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.times) - 1
+
+    @property
+    def speed(self) -> float | None:
+        """Tokens per second, from the second one on, which still waits for its step's record."""
+        times = self.times[2:]
+        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
 
 
 def quieten() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def seed(number: int | None) -> None:
+    """Seed torch's generator, with a fresh number if there is none."""
+    torch.manual_seed(torch.seed() if number is None else number)
+
+
+def set_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
+def dtype_named(name: str) -> Any:
+    return getattr(torch, name)
 
 
 def weight_bytes(model: Any) -> int:
@@ -59,35 +121,103 @@ def left_dense(model: Any, choice: Choice) -> dict[str, int]:
     }
 
 
-def generate(
-    model: Any,
-    tokenizer: Any,
-    prompt: str,
-    tokens: int,
-    temperature: float,
-    raw: bool,
-    write: Callable[[str], None],
-) -> Timing:
+def rounds_activations(model: Any) -> bool:
+    return any(activations_of(weight) for weight, _ in packed_uses(model))
+
+
+def require_text_to_text(operation: str, model: Any) -> None:
     if not model.can_generate() or model.main_input_name != "input_ids":
-        raise ValueError(f"generate: {type(model).__name__} does not go from text to text.")
-    if tokenizer.chat_template and not raw:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        raise ValueError(f"{operation}: {type(model).__name__} does not go from text to text.")
+
+
+def context_of(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+class Conversation:
+    """Prompts for one model, each of which reads again only what differs from the one before."""
+
+    def __init__(self, operation: str, model: Any, tokenizer: Any) -> None:
+        require_text_to_text(operation, model)
+        self._operation, self._model, self._tokenizer = operation, model, tokenizer
+        self._cache: Any = None
+        self._ids: list[int] = []  # those that the cache holds
+
+    def tokens(self, prompt: str | list[dict[str, str]]) -> list[int]:
+        """Those of a text, or of messages in the chat template. They must leave room to answer."""
+        limit, is_text = context_of(self._model), isinstance(prompt, str)
+        size = len(prompt) if isinstance(prompt, str) else sum(len(x["content"]) for x in prompt)
+        if limit and size > limit * _LONGEST_TOKEN:
+            raise ValueError(
+                f"{self._operation}: the prompt has {size} characters, but the model takes 1 to "
+                f"{limit} tokens."
+            )
+        try:
+            template = partial(self._tokenizer.apply_chat_template, add_generation_prompt=True)
+            encoded = self._tokenizer(prompt) if is_text else template(prompt, return_dict=True)
+        except jinja2.TemplateError as error:
+            raise ValueError(
+                f"{self._operation}: the model's chat template says: {error}"
+            ) from None
+        ids: list[int] = encoded["input_ids"]
+        if not ids or (limit and len(ids) >= limit):
+            raise ValueError(
+                f"{self._operation}: the prompt has {len(ids)} tokens, but the model takes 1 to "
+                f"{limit}."
+            )
+        return ids
+
+    def _rewound(self, ids: list[int]) -> Any:
+        """The cache, cut back to what it shares with these tokens. None if that cannot be done."""
+        cache, self._cache = self._cache, None  # an answer that is cut off may leave it uneven
+        shared = sum(takewhile(bool, map(operator.eq, self._ids, ids[:-1])))
+        excess = len(self._ids) - shared
+        if not shared or cache is None or self._model.config.is_encoder_decoder:
+            return None
+        windows = (
+            layer.sliding_window for layer in cache.layers if getattr(layer, "is_sliding", 0)
         )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    length = inputs["input_ids"].shape[1]
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if not length or (limit and length >= limit):
-        raise ValueError(
-            f"generate: the prompt has {length} tokens, but the model takes 1 to {limit}."
-        )
-    sampling: dict[str, Any] = {"do_sample": False}
-    if temperature > 1e-4:
-        sampling = {"do_sample": True, "temperature": temperature}
-    stream = _Stream(tokenizer, write)
+        if excess and not (cache.is_croppable and all(len(self._ids) < n for n in windows)):
+            return None
+        if excess:
+            cache.crop(-excess)
+        return cache
+
+    def answer(self, ids: list[int], sampling: Sampling, answer: Answer) -> None:
+        limit, prompt, cache = context_of(self._model), torch.tensor([ids]), self._rewound(ids)
+        answer.cached = 0 if cache is None else cache.get_seq_length()
+        with torch.inference_mode():
+            result = self._model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=min(sampling.tokens, limit - len(ids)) if limit else sampling.tokens,
+                num_beams=1,
+                streamer=answer,
+                stopping_criteria=transformers.StoppingCriteriaList([answer]),
+                return_dict_in_generate=True,
+                **({} if cache is None else {"cache": cache}),
+                **sampling.options(),
+            )
+        self._cache, self._ids = result.get("cache"), answer.ids[:-1]
+
+
+class _Clock(list[float]):
+    """A streamer that keeps the time of each call."""
+
+    def put(self, _: object) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def token_times(model: Any, prompt: int, new: int) -> list[float]:
+    """The times at which `generate` was given so many tokens, and then made each new one."""
+    clock, vocabulary = _Clock(), model.config.get_text_config().vocab_size
+    ids = torch.arange(prompt)[None] % (vocabulary - 1) + 1
     with torch.inference_mode():
-        most = min(tokens, limit - length) if limit else tokens
-        model.generate(**inputs, max_new_tokens=most, num_beams=1, streamer=stream, **sampling)
-    return Timing(length, [moment - stream.times[0] for moment in stream.times[1:]])
+        options = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "pad_token_id": 0}
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, streamer=clock, **options
+        )
+    return clock

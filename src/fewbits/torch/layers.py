@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from fewbits.arrays.libraries import imported
 from fewbits.errors import require_version
 from fewbits.torch import operators, state
-from fewbits.torch.products import autocast, look_up, project
+from fewbits.torch.fusion.active import active
+from fewbits.torch.fusion.classes import unfused
+from fewbits.torch.products import autocast, look_up, project, routed
 from fewbits.torch.weight import PackedWeight, activations_of, changed, overwrite, pieces, repack
 
 _PICKLE_VERSION = 1
@@ -52,7 +54,8 @@ class PackedLayer(nn.Module):
         if isinstance(self, PackedLayer) and not self._packed():
             for own in _DERIVED:
                 vars(self).pop(own, None)
-            self.__class__ = self._original  # type: ignore[assignment]
+            with unfused(self):
+                self.__class__ = self._original  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         everything = self.__getstate__()  # type: ignore[no-untyped-call]
@@ -155,12 +158,36 @@ class _Embedding(PackedLayer, nn.Embedding):
         return look_up(input, layer.weight._matrices[0][0], layer._dtype)
 
 
+class _Experts(PackedLayer):
+    """transformers' common form of experts. Its own loop branches on values, so has no record."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        layer: Any = self
+        if active.recorder is None or kwargs or layer.has_post_expert_norm:
+            return super().forward(*args, **kwargs)
+        x, choices, weights = args
+
+        def through(name: str, rows: Tensor) -> Tensor:
+            stack = getattr(layer, name)
+            result = routed(rows, stack.mT if layer.is_transposed else stack, choices)
+            if layer.has_bias:
+                return result + nn.functional.embedding(choices, getattr(layer, f"{name}_bias"))
+            return result
+
+        up = through("gate_up_proj" if layer.has_gate else "up_proj", x[:, None]).flatten(0, 1)
+        hidden = layer._apply_gate(up) if layer.has_gate else layer.act_fn(up)
+        down = through("down_proj", hidden.unflatten(0, choices.shape))
+        return (down * weights[..., None]).sum(1).to(x.dtype)
+
+
 @cache
 def _packed_class(original: Any) -> type[PackedLayer]:
     """`original` with our mixin. A subclass keeps its `forward`, whose `super()` reaches ours."""
     bases: tuple[type, ...] = (PackedLayer, original)
     if is_conv1d(object.__new__(original)):
         bases = (_Conv1D, original)
+    if hasattr(original, "_apply_gate") and hasattr(original.forward, "__wrapped__"):
+        bases = (_Experts, original)
     for theirs, ours in ((nn.Linear, _Linear), (nn.Embedding, _Embedding)):
         if issubclass(original, theirs):
             bases = (ours,) if original is theirs else (original, ours)
@@ -176,7 +203,8 @@ def _revived(original: Any, version: int) -> PackedLayer:
 def install(module: Any, name: str, weight: PackedWeight) -> None:
     """Put a weight that is already packed in place of a parameter."""
     if not isinstance(module, PackedLayer):
-        module.__class__ = _packed_class(module.__class__)
+        with unfused(module):
+            module.__class__ = _packed_class(module.__class__)
     module._hold(name, weight)
 
 

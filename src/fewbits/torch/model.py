@@ -29,6 +29,7 @@ from fewbits.errors import require_version, warn
 from fewbits.formats.dtypes import FLOATS
 from fewbits.torch import _revived_model, saving
 from fewbits.torch.extensions import NAME, Config, Quantizer, describe
+from fewbits.torch.fusion.classes import unfused
 from fewbits.torch.layers import packed_weights
 from fewbits.torch.survey import Use, install_all, packed_uses, uses_of
 from fewbits.torch.weight import (
@@ -118,7 +119,8 @@ class PackedModel(_Mixin):
             _expand(weight, uses)
         _use_torchs_attention(self)
         for part in [module for module in self.modules() if isinstance(module, PackedModel)]:
-            part.__class__ = part._original
+            with unfused(part):
+                part.__class__ = part._original
             part.__dict__.pop("hf_quantizer", None)
         describe(self.config, {})
         return self
@@ -289,7 +291,8 @@ def adopt(model: nn.Module) -> None:
         model.set_attn_implementation(NAME)
     for part in parts:
         if not isinstance(part, PackedModel):
-            part.__class__ = _packed_class(part.__class__)
+            with unfused(part):
+                part.__class__ = _packed_class(part.__class__)
         if "_fewbits_conversions" in vars(part):  # see `extensions._of_an_old_pickle`
             part._weight_conversions = vars(part).pop("_fewbits_conversions")
         vars(part).update(hf_quantizer=Quantizer(Config()), is_quantized=False)

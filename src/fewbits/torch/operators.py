@@ -51,7 +51,7 @@ def overwrite(matrices: list[Matrix], new: list[Matrix]) -> None:
         handle.renumber()
 
 
-def _matrix(number: Tensor) -> Matrix:
+def matrix_of(number: Tensor) -> Matrix:
     handle = _by_number.get(int(number))
     if handle is None:
         raise RuntimeError(
@@ -65,8 +65,8 @@ def _matrix(number: Tensor) -> Matrix:
 @torch.library.custom_op("fewbits::linear", mutates_args=())
 def linear(x: Tensor, layer: Tensor, bias: Tensor | None, outputs: int, backward: bool) -> Tensor:
     if backward:
-        return combine(x.detach(), _matrix(layer))
-    return project(x.detach(), _matrix(layer), bias if bias is None else bias.detach())
+        return combine(x.detach(), matrix_of(layer))
+    return project(x.detach(), matrix_of(layer), bias if bias is None else bias.detach())
 
 
 def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -84,9 +84,21 @@ def _linear_gradient(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...
 
 @torch.library.custom_op("fewbits::embedding", mutates_args=())
 def embedding(indices: Tensor, layer: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    return look_up(indices, _matrix(layer)[0], dtype).clone()
+    return look_up(indices, matrix_of(layer)[0], dtype).clone()
 
 
 linear.register_fake(lambda x, _, __, outputs, ___: x.new_empty((*x.shape[:-1], outputs)))
 linear.register_autograd(_linear_gradient, setup_context=_keep)
 embedding.register_fake(lambda x, _, width, dtype: x.new_empty((*x.shape, width), dtype=dtype))
+
+
+def parts_of(function: Any, args: Any) -> tuple[Tensor, Tensor, Any] | None:
+    """Of a forward call of one of these operators: the number, the input, and the bias or type."""
+    ours: Any = torch.ops.fewbits
+    if function in (ours.linear, ours.linear.default) and not args[4]:
+        return args[1], args[0], args[2]
+    return (
+        (args[1], args[0], args[3])
+        if function in (ours.embedding, ours.embedding.default)
+        else None
+    )

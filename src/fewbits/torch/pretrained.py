@@ -166,10 +166,11 @@ def load(
     dtype: torch.dtype | None,
     model_class: Any,
     activations: str | None = None,
+    may_be_dense: bool = False,
 ) -> Any:
     kind, config = settings.architecture(name, found.folder, model_class)
     checkpoint = Checkpoint(found)
-    if schemes is None and checkpoint.convention is None:
+    if schemes is None and checkpoint.convention is None and not may_be_dense:
         example = "q8_0" if activations else "fp8"
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "{example}".')
     weights = weights_of(checkpoint)

@@ -1,4 +1,4 @@
-"""Products and look-ups of torch tensors with quantized matrices."""
+"""The products, look-ups and attention that a packed model runs on torch tensors."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fewbits.arrays.quantized import Quantized
+from fewbits.ops.attention import attention
 from fewbits.ops.convert.interop import to_torch
 from fewbits.ops.convert.quantize import dequantize
 from fewbits.ops.matmul.pack import Packed
 from fewbits.ops.matmul.products import linear, matmul
+from fewbits.torch.fusion.active import recorded
 
 Piece: TypeAlias = Quantized | Packed
 # A matrix is one piece, or several stacked by rows where a file stored them separately.
@@ -25,6 +27,7 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+@recorded
 def project(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     """`x @ matrix.T + bias`."""
     if len(matrix) == 1:
@@ -45,9 +48,32 @@ def combine(x: Tensor, matrix: Matrix) -> Tensor:
     return torch.stack([matmul(*pair, out_dtype=wide) for pair in pairs]).sum(0).to(x.dtype)
 
 
+@recorded
 def look_up(indices: Tensor, table: Piece, dtype: torch.dtype) -> Tensor:
     rows, (count, width) = indices.reshape(-1).cpu().numpy(), table.shape
     if rows.dtype.kind != "i" or (rows.size and not 0 <= rows.min() <= rows.max() < count):
         raise IndexError(f"embedding: the indices must be integers from 0 to {count - 1}.")
     values: Tensor = to_torch(dequantize(table[rows], dtype))
     return values.reshape(*indices.shape, width)
+
+
+@recorded
+def routed(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
+    """`x[t, j] @ stack[choices[t, j]].T`, where `x` may have one row for all of a token's choices.
+
+    A fused step has a kernel for it. This loop serves the stacks that the kernel does not take.
+    """
+    rows, result = x.expand(*choices.shape, -1), x.new_empty((*choices.shape, stack.shape[1]))
+    for expert in sorted(set(choices.flatten().tolist())):
+        result[choices == expert] = torch.nn.functional.linear(
+            rows[choices == expert], stack[expert]
+        )
+    return result
+
+
+@recorded
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    result: Tensor = attention(q, k, v, mask=mask, causal=is_causal and "top_left", scale=scale)
+    return result

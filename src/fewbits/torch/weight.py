@@ -129,6 +129,11 @@ def pieces(weight: PackedWeight) -> list[Piece]:
     return [piece for matrix in weight._matrices for piece in matrix]
 
 
+def matrices_of(weight: PackedWeight) -> list[Matrix] | None:
+    """A matrix for each expert, or just one. None if the tensor is their transpose."""
+    return None if weight._is_flipped else weight._matrices
+
+
 def scheme_of(weight: PackedWeight) -> Scheme:
     """The scheme of a weight's first piece."""
     scheme = pieces(weight)[0].scheme

@@ -87,6 +87,14 @@ def store(address: Value, vector: Value, stride: Value, count: Value) -> None:
             (address + i * stride).store((staging + i * type[1].size).load(type[1]))
 
 
+def copy(out: Value, source: Value, type: Type, stride: ValueLike, count: Value) -> None:
+    """Bring `count` elements that are `stride` bytes apart side by side."""
+    f, lanes = out.f, 64 // type.size
+    with f.loop(0, count, lanes) as i:
+        some = load(source + i * stride, type[lanes], stride, count - i)
+        store(out + i * type.size, some, f.value(type.size, I64), count - i)
+
+
 def first_lanes(count: Value, lanes: int) -> Value:
     """A mask of the first `count` lanes."""
     return count.f.vector(I32, range(lanes)) < minimum(count, lanes).to(I32)

@@ -19,7 +19,7 @@ _TILE = 1 << 16  # elements
 _SCALED_COLUMNS = 4096  # a row stays in the L1 cache between being measured and encoded
 
 
-class _Header(Record):
+class TilingHeader(Record):
     """Followed, for each batch axis from the last, by its length and every operand's stride."""
 
     rows = Field()
@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
         return math.prod(batch) * -(-rows // self.tile[0]) * -(-columns // self.tile[1])
 
     def words(self) -> list[Any]:
-        """A `_Header`, and what follows it."""
+        """A `TilingHeader`, and what follows it."""
         *batch, rows, columns = self.shape
         axes = [axis for axis in reversed(range(len(batch))) if batch[axis] != 1]
         by_axis = (word for a in axes for word in (batch[a], *(s[a] for s in self.strides)))
@@ -60,7 +60,7 @@ class TaskTile(NamedTuple):
 
 def locate(tiling: Value, task: Value, bases: Sequence[Value]) -> TaskTile:
     """The tile of one task, given the address of a packed `Tiling` and its operands' bases."""
-    f, header, rest = task.f, _Header(tiling), Variable(task.to(U64))
+    f, header, rest = task.f, TilingHeader(tiling), Variable(task.to(U64))
 
     def next_digit(radix: Value) -> Value:
         digit = rest.value % radix.to(U64)

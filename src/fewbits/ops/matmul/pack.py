@@ -228,7 +228,7 @@ def unpacked(packed: Packed) -> Array:
     return with_arrays(outline, wrap(_codes(packed), codes.library), grids)
 
 
-_plain_operand = lru_cache(maxsize=4096)(Operand)
+plain_operand = lru_cache(maxsize=4096)(Operand)
 
 
 def as_operand(operation: str, x: Array) -> OperandData:
@@ -238,7 +238,7 @@ def as_operand(operation: str, x: Array) -> OperandData:
     if isinstance(x, Quantized):
         return operand_of(operation, x)
     buffer = plain_buffer(operation, x) if isinstance(x, Blocked) else as_buffer(operation, x)
-    return OperandData(_plain_operand(buffer.spec), buffer)
+    return OperandData(plain_operand(buffer.spec), buffer)
 
 
 def pack(weight: Array, *, activations: str | None = None) -> Packed:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 
 from fewbits.arrays.buffers import Spec
 from fewbits.arrays.operands import Operand, grid_slot
@@ -152,6 +154,20 @@ def _prepare(call: Attention, target: Target) -> Commands:
     return [_launch(call, target, tiles.forward(target, variant), (group, queries))]
 
 
+def _for_any_length(call: Attention, target: Target) -> Commands:
+    """It also compiles what another number of queries would need."""
+    others = (
+        replace(call, q=replace(call.q, shape=(*call.q.shape[:-2], n, call.q.shape[-1])))
+        for n in (1, 64)
+    )
+    (own,), needed = _prepare(call, target), list[Routine]()
+    for other in chain.from_iterable(_prepare(other, target) for other in others):
+        assert isinstance(other, CpuLaunch)
+        needed += [other.routine, *(word for word in other.arguments if isinstance(word, Routine))]
+    assert isinstance(own, CpuLaunch)
+    return [replace(own, compile_too=tuple(needed))]
+
+
 def _summarize(call: Attention, target: Target) -> str:
     if _is_decoding(call):
         splits = call.q.shape[-4]
@@ -160,3 +176,4 @@ def _summarize(call: Attention, target: Target) -> str:
 
 
 KERNELS = tiers.kernels(_prepare, _summarize, lambda call, _: call.objections())
+STEADY_KERNELS = tiers.kernels(_for_any_length, _summarize, lambda call, _: call.objections())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from fewbits.formats.dtypes import Integer
 from fewbits.plan.blocks import Address
 from fewbits.plan.calls import Evaluate
 from fewbits.plan.graph import Graph
-from fewbits.plan.launches import Commands, InPython, Launch, Plan
+from fewbits.plan.launches import Commands, Constant, Launch, Plan
 from fewbits.plan.walk import map_walk
 
 PREFETCH_AHEAD = 2048  # bytes, measured on Ice Lake
@@ -104,6 +104,5 @@ def prepare(call: Evaluate, target: Target) -> Commands:
     if not is_tabulated(call.graph):
         return [_launch(call, target)]
     task = look_up(target, *(spec.dtype.itemsize for spec in call.inputs + call.outputs))
-    table = cache(partial(_table, call.graph, target))  # spares each call the hashing of a graph
-    fetch = InPython("the table, made once", lambda slots: slots.update(table=table()))
+    fetch = Constant("the table, made once", "table", partial(_table, call.graph, target))
     return [fetch, _launch(call, target, task, Address("table"))]

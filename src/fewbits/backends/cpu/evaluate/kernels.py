@@ -28,10 +28,14 @@ def _direct(call: Evaluate, target: Target) -> Commands:
         is_sparse = spec.span[1] - spec.span[0] > spec.size * spec.dtype.itemsize
         if is_sparse and call.work >= max(16 * spec.size, LARGE):
             return _with_copies(call, target, [i])
+    if call.work and (axes := short_rows.axes_of(call)):
+        return short_rows.prepare(call, target, axes)
+    return _as_it_lies(call, target)
+
+
+def _as_it_lies(call: Evaluate, target: Target) -> Commands:
     if not any(result.size for result in call.results):
         return []
-    if axes := short_rows.axes_of(call):
-        return short_rows.prepare(call, target, axes)
     return (reductions.prepare if call.reduces else elementwise.prepare)(call, target)
 
 
@@ -82,3 +86,5 @@ def _summarize(call: Evaluate, target: Target) -> str:
 
 
 KERNELS = tiers.kernels(_prepare, _summarize, lambda call, _: call.graph.objections())
+# These rearrange no input, whatever its size. So no length can call for another routine.
+STEADY_KERNELS = tiers.kernels(_as_it_lies, _summarize, lambda call, _: call.graph.objections())

@@ -70,6 +70,7 @@ class _Pool:
             monotonic_clock=getattr(time, "CLOCK_MONOTONIC", 0),
             time=_symbol(libc, "time"),
         )
+        self.system_address = ctypes.cast(ctypes.c_char_p(self.system), _P).value or 0
         self.launch = _Launch(self._launch.address)
 
     def grow(self, threads: int) -> None:
@@ -112,7 +113,8 @@ class Job:
     """Tasks for the pool, each a call of the code at `address`, which the caller keeps loaded.
 
     `nanoseconds` is a rough cost of all the tasks on one core. The GIL is released while they run.
-    The result is the OR of theirs, which are 0 or 1.
+    The result is the OR of theirs, which are 0 or 1. A job that is a whole chain of launches says
+    how many `stages` it has, since its threads wait for each other after each.
     """
 
     def __init__(
@@ -123,6 +125,7 @@ class Job:
         nanoseconds: float,
         scratch_size: int = 0,
         may_pause: bool = True,
+        stages: int = 1,
     ) -> None:
         scratch_size += -scratch_size % mmap.PAGESIZE
         self._threads = max(1, min(threads_for(nanoseconds), tasks))
@@ -139,7 +142,7 @@ class Job:
         )
         self._job = header + parameters
         self._scratch_size = scratch_size * self._threads
-        self._is_short = nanoseconds < _SHORT_LAUNCH * self._threads
+        self._is_short = nanoseconds < _SHORT_LAUNCH * self._threads * stages
         # The estimate may be far too low, so a long job counts as if it had few tasks.
         per_task = nanoseconds / max(min(tasks, 4 * self._threads), 1)
         self._has_long_tasks = may_pause and per_task > _LONG_TASK
@@ -182,6 +185,11 @@ class Job:
         return interruptibly(
             lambda: self.run(arguments, job), cancel=lambda: setattr(cancelled, "value", 1)
         )
+
+
+def system_address() -> int:
+    """The address of this process's `scheduler.System`."""
+    return _pool().system_address
 
 
 def _in_main_thread() -> bool:

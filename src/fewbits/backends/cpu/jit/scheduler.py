@@ -25,7 +25,7 @@ LOCK, RUN = 8, 16
 
 # The line before the mailboxes has a busy flag, and then the nanoseconds of the last stall.
 STALL = 8
-_SHORTEST_STALL = 500_000  # nanoseconds: longer than waking a thread, shorter than a time slice
+SHORTEST_STALL = 500_000  # nanoseconds: longer than waking a thread, shorter than a time slice
 
 # Polls before a worker sleeps: about 0.3 ms on Zen 3, enough to bridge the Python between calls.
 _POLLS = 1 << 14
@@ -89,16 +89,16 @@ def exit_if_cancelled(parameters: Value) -> None:
         parameters.f.exit()
 
 
-def _now(f: Function, system: System, wanted: Value) -> Value:
+def now(f: Function, system: System, wanted: Value) -> Value:
     """The time in nanoseconds, or 0 if it is not wanted or the system has no such clock."""
-    now, timespec = f.variable(0), f.stack(I64[2])
+    time, timespec = f.variable(0), f.stack(I64[2])
     with f.when(wanted & system.clock_gettime.to(I64).ne(0)):
         system.clock_gettime.call(system.monotonic_clock.to(I32), timespec, returns=I32)
-        now.value = timespec.load(I64) * 10**9 + (timespec + 8).load(I64)
-    return now.value
+        time.value = timespec.load(I64) * 10**9 + (timespec + 8).load(I64)
+    return time.value
 
 
-def _pause(f: Function, target: Target) -> None:
+def pause(f: Function, target: Target) -> None:
     if target.is_x86:
         f.external("llvm.x86.sse2.pause", None)
     elif target.is_arm:
@@ -151,7 +151,7 @@ def drain(f: Function, target: Target) -> None:
     system = System(run.system)
     is_caller = system.thread_id.call().eq(run.caller)
     is_timed = is_caller & (run.threads > 1)
-    began = _now(f, system, is_timed)
+    began = now(f, system, is_timed)
     with f.when(~is_caller & (run.caller_cpu >= 0)):
         cpu = system.sched_getcpu.call(returns=I32).to(I64)
         with f.when(cpu.eq(run.caller_cpu), rare=True):
@@ -173,7 +173,7 @@ def drain(f: Function, target: Target) -> None:
             unclaimed = (address + _NEXT_TASK).atomic("xchg", _PAUSED)
             flags.value |= select(unclaimed < share * threads, unclaimed << 1, 0)
     with f.when(is_timed):
-        (address + _WORKED).store(_now(f, system, is_timed) - began)
+        (address + _WORKED).store(now(f, system, is_timed) - began)
     (address + _FLAGS).atomic("or", flags.value)
 
 
@@ -202,7 +202,7 @@ def launch(f: Function, target: Target) -> None:
         (run + _Run.offset_of("deadline")).store(system.time.call(0) + 1)
     busy, alone = system.mailboxes, f.variable(1)
     with f.when(threads > 1), f.when(busy.exchange_if(0, 1)):  # a second caller works alone
-        began = _now(f, system, threads > 1)
+        began = now(f, system, threads > 1)
         alone.value = f.value(0, I64)
         with f.when(system.sched_getcpu.to(I64).ne(0)):
             caller_cpu.store(system.sched_getcpu.call(returns=I32).to(I64))
@@ -212,8 +212,8 @@ def launch(f: Function, target: Target) -> None:
             _share(f, target, system, run, threads)
         # Waiting for less than its own share of the work is only a matter of uneven tasks.
         worked = (run + _WORKED).load(I64)
-        waited = _now(f, system, threads > 1) - began - worked
-        with f.when((waited > _SHORTEST_STALL) & (waited > worked), rare=True):
+        waited = now(f, system, threads > 1) - began - worked
+        with f.when((waited > SHORTEST_STALL) & (waited > worked), rare=True):
             (system.mailboxes + STALL).store(waited)
         busy.atomic("xchg", 0)
     with f.when(alone.value.ne(0)):
@@ -234,7 +234,7 @@ def _share(f: Function, target: Target, system: System, run: Value, threads: Val
         mailbox.exchange_if(POSTED, IDLE)
         polls = f.variable(0)
         with f.repeat(lambda: mailbox.atomic_load().eq(WORKING)):
-            _pause(f, target)
+            pause(f, target)
             polls.value += 1
             with f.when(polls.value > _POLLS // 8):  # it may be waiting for this very core
                 system.sched_yield.call(returns=I32)
@@ -246,7 +246,7 @@ def serve(f: Function, target: Target) -> None:
     address, mailbox = f.parameters(PTR, PTR)
     system, polls = System(address), f.variable(0)
     with f.repeat(lambda: polls.value >= 0):
-        _pause(f, target)
+        pause(f, target)
         polls.value = minimum(polls.value + 1, _POLLS)
         with f.when(mailbox.atomic_load().eq(POSTED)), f.when(mailbox.exchange_if(POSTED, WORKING)):
             system.drain.call((mailbox + RUN).load(PTR))

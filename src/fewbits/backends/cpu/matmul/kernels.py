@@ -27,13 +27,13 @@ from fewbits.formats.elements import whole_numbers
 from fewbits.plan.blocks import Block
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Kernel
-from fewbits.plan.launches import Commands, InPython
+from fewbits.plan.launches import Commands, Constant
 from fewbits.plan.orientation import orient, rounds_input
 
 _ZERO = as_buffer("matmul", np.zeros((), np.uint8))
 
 
-def _arguments(call: Matmul, a: str, b: str) -> Block:
+def arguments_of(call: Matmul, a: str, b: str) -> Block:
     """`a` and `b` name the slots of the call's operands."""
     return driver.MatmulArguments.template(
         a=a,
@@ -65,16 +65,16 @@ def _prepare(dot: Instruction, call: Matmul, target: Target) -> Commands:
                 _variant(dot, call, target),
                 call,
                 target,
-                _arguments(call, *("ba" if swap else "ab")),
+                arguments_of(call, *("ba" if swap else "ab")),
             )
         ]
     # With K = 0, multiply one zero byte by itself instead.
     a, b = (Operand(_ZERO.spec.broadcast_to((*x.codes.shape[:-1], 1))) for x in (call.a, call.b))
     call = replace(call, a=a, b=b)
     return [
-        InPython("a zero, for an empty sum", lambda slots: slots.update(zero=_ZERO)),
+        Constant("a zero, for an empty sum", "zero", lambda: _ZERO),
         launch_of(
-            _variant(FLOAT32_FMA, call, target), call, target, _arguments(call, "zero", "zero")
+            _variant(FLOAT32_FMA, call, target), call, target, arguments_of(call, "zero", "zero")
         ),
     ]
 

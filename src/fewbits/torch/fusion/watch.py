@@ -1,0 +1,178 @@
+"""Whether a model is still what it was when its steps were recorded.
+
+A record holds whatever the model's code read from Python: flags, numbers, which adapter is on,
+which tensors there are. So every replay first compares a copy of all that with the model.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewbits.torch.fusion.classes import STEPS
+from fewbits.torch.weight import PackedWeight
+
+_DEEPEST = 4  # containers and objects within one another, counted from a module
+_LONGEST = 4096  # items: a larger container is a vocabulary or the like, and is not looked into
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_UNREAD = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *_HOOKS}
+_OUTPUT_CAPTURE = "transformers.utils.output_capturing"  # whose hooks do only what a call asks
+
+
+class _Same:
+    """Equal only to one object, whose own `==` would compare elements."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.thing
+
+
+def _guarded(x: Any) -> Any:
+    return _Same(x) if isinstance(x, Tensor | np.ndarray) else x
+
+
+def _copied(container: Any, change: Any) -> Any:
+    if isinstance(container, dict):
+        return {key: change(x) for key, x in container.items()}
+    return list(map(change, container)) if isinstance(container, list) else set(container)
+
+
+def _own(model: nn.Module) -> dict[str, Any]:
+    """The model's attributes. Holding the model or its steps would keep it from being freed."""
+    return {key: x for key, x in vars(model).items() if key != STEPS}
+
+
+def _globals_read_by(kind: type) -> Iterator[tuple[dict[str, Any], str]]:
+    for base in kind.__mro__:
+        if not base.__module__.startswith(("torch.", "fewbits.")) and "forward" in vars(base):
+            methods = (inspect.unwrap(x) for x in vars(base).values() if inspect.isfunction(x))
+            for method in filter(inspect.isfunction, methods):
+                names = method.__globals__.keys() & method.__code__.co_names
+                yield from zip(repeat(method.__globals__), names)
+
+
+def _holds_settings(x: object) -> bool:
+    """Whether an object's attributes could change, as a configuration's can. Ours never do."""
+    is_code = callable(x) or inspect.ismodule(x)
+    return hasattr(x, "__dict__") and not is_code and not type(x).__module__.startswith("fewbits")
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS)
+
+
+class Watch:
+    """A copy of a model's state.
+
+    Attributes:
+        tensors: those that the model holds, by their ids.
+        hooked: the name of a layer that has a hook, if any has.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self._containers: list[Any] = []
+        self._layers: list[nn.Module] = []
+        self._seen = {id(model), *(id(vars(model)[name]) for name in _HOOKS)}
+        self._visit_attributes(model)
+        self._kinds = list(map(type, self._layers))
+        self._classes = list({*self._kinds, getattr(model, "_unfused", type(model))})
+        read = [pair for kind in self._classes for pair in _globals_read_by(kind)]
+        self._homes, self._names = [home for home, _ in read], [name for _, name in read]
+        for home, name in read:
+            if isinstance(home[name], Tensor | dict | list | tuple | set):
+                self._visit(home[name], 1)
+        self._code = list(map(_guarded, self._current_code()))
+        self._root = _copied(_own(model), _guarded)
+        self._empty = [x for x in self._containers if not x]
+        self._containers = [x for x in self._containers if x]
+        self._copies = [_copied(x, _guarded) for x in self._containers]
+        dense = [x for x in self.tensors.values() if x.layout is torch.strided and x.is_cpu]
+        self._dense, self._aliases = dense, [x.detach() for x in dense]
+        self._dtypes = [x.dtype for x in dense]
+        self.hooked = next(
+            (name for name, x in model.named_modules() if name and _is_hooked(x)), None
+        )
+
+    def _visit_attributes(self, module: nn.Module) -> None:
+        for name, x in vars(module).items():
+            if name not in _UNREAD and name != STEPS:
+                self._visit(x, 1)
+
+    def _visit(self, x: Any, depth: int) -> None:
+        if id(x) in self._seen or isinstance(x, str | int | float | type | None):
+            return
+        if isinstance(x, nn.Module):
+            self._seen.add(id(x))
+            self._layers.append(x)
+            self._containers.append(vars(x))
+            self._visit_attributes(x)
+        elif isinstance(x, Tensor) and not isinstance(x, PackedWeight):
+            self.tensors[id(x)] = x
+        elif isinstance(x, dict | list | tuple | set):
+            if depth <= _DEEPEST and len(x) <= _LONGEST:
+                self._seen.add(id(x))
+                self._containers += [] if isinstance(x, tuple) else [x]
+                for each in x.values() if isinstance(x, dict) else x:
+                    self._visit(each, depth + 1)
+        elif isinstance(x, PackedWeight):
+            self._visit(x._matrices, depth)
+        elif _holds_settings(x):
+            self._visit(vars(x), depth)
+
+    def _current_code(self) -> list[Any]:
+        forwards = map(getattr, self._classes, repeat("forward"))
+        return [*forwards, *map(dict.get, self._homes, self._names)]
+
+    def is_current(self, model: nn.Module) -> bool:
+        with suppress(RuntimeError, ValueError):  # of comparing a new array with what it replaced
+            return (
+                self._root == _own(model)
+                and self._copies == self._containers
+                and not any(self._empty)
+                and self._kinds == list(map(type, self._layers))
+                and self._code == self._current_code()
+                and all(map(Tensor.is_set_to, self._dense, self._aliases))
+                and self._dtypes == [x.dtype for x in self._dense]
+            )
+        return False
+
+    def restore(self, model: nn.Module) -> None:
+        """Undo what the model's code has done to its state, and to the globals that it names."""
+
+        def bare(x: Any) -> Any:
+            return x.thing if isinstance(x, _Same) else x
+
+        root = self._root | {key: x for key, x in vars(model).items() if key == STEPS}
+        for container, copy in [
+            *zip(self._containers, self._copies, strict=True),
+            (vars(model), root),
+        ]:
+            old = _copied(copy, bare)
+            if isinstance(container, list):
+                container[:] = old
+                continue
+            container.update(old)  # first, so that another thread never finds it empty
+            for key in set(container).difference(old):
+                container.pop(key) if isinstance(container, dict) else container.remove(key)
+        for container in self._empty:
+            container.clear()
+        values = self._code[len(self._classes) :]
+        for home, name, value in zip(self._homes, self._names, values, strict=True):
+            home[name] = bare(value)
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    hooks = (hook for name in _HOOKS for hook in getattr(layer, name).values())
+    return any(getattr(hook, "__module__", None) != _OUTPUT_CAPTURE for hook in hooks)
