@@ -273,3 +273,18 @@ def test_neighbours_share_a_kernel():
         return h, rotated(functional.layer_norm(h, (8,)) @ w, w)
 
     assert "in 1 chain: 3 elementwise, 2 linear" in str(checked(block, [(2, 3, 8)]))
+
+
+@pytest.mark.quick("q4_k", "nvfp4")
+@pytest.mark.parametrize("scheme", ["q8_0", "q4_k", "nvfp4", "int8", "q6_k"])
+def test_products_that_share_an_input_keep_their_bits(scheme):
+    class Three(nn.ModuleList):
+        def forward(self, x):
+            return [layer(x[..., : layer.in_features]) for layer in self]
+
+    model = Three(nn.Linear(k, n) for k, n in ((1077, 70), (1077, 200), (600, 70)))
+    fbt.quantize_(model, scheme, activations="int8")
+    model, fused, report = pair(model)
+    for rows in (1, 7, 43, 100):
+        assert_close(fused(x := torch.randn(2, rows, 1077)), model(x), 0)
+    assert report.replays == 4

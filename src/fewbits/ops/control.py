@@ -12,7 +12,7 @@ from fewbits.formats.dtypes import is_integer
 from fewbits.ops.attention import ATTENTION
 from fewbits.ops.chains.attention import CHAINED_ATTENTION
 from fewbits.ops.chains.fusion import FUSED
-from fewbits.ops.chains.products import ROUTED
+from fewbits.ops.chains.products import CHAINED_LINEAR, ROUTED
 from fewbits.ops.chains.rows import TAKE
 from fewbits.ops.convert.cast import CAST, ROUND_TO
 from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE
@@ -42,6 +42,7 @@ OPERATIONS: list[Operation[Any]] = [
     RELAYOUT,
     FUSED,
     CHAINED_ATTENTION,
+    CHAINED_LINEAR,
     ROUTED,
     TAKE,
 ]

@@ -99,6 +99,24 @@ class Constant(Command):
 
 
 @dataclass(frozen=True)
+class Derive(Command):
+    """Put a new buffer in a slot, which a launch fills from the one in `source` and no other.
+
+    So where several plans run together on one source, it need be done only once.
+    """
+
+    room: Allocate
+    source: str
+    launch: Launch
+
+    def load(self) -> Start:
+        return Plan([self.room, self.launch]).run
+
+    def __str__(self) -> str:
+        return f"{self.room}; {self.launch}"
+
+
+@dataclass(frozen=True)
 class Loop(Command):
     """Run the body once for each value, which it finds in a slot."""
 

@@ -9,16 +9,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from fewbits.arrays.buffers import Spec
-from fewbits.backends.cpu.chain import ARENA, FIRST_NUMBER, ZERO, Linked, Loaded, Word
+from fewbits.arrays.buffers import Buffer, Spec
+from fewbits.backends.cpu.chain import ARENA, FIRST_NUMBER, ZERO, Bindings, Linked, Loaded, Word
 from fewbits.backends.cpu.launch import CpuLaunch
 from fewbits.errors import NoKernelError
+from fewbits.formats.dtypes import DType
 from fewbits.formats.packing import round_up
 from fewbits.ops.chains.flow import Given, Node, Step, Value, spec_of
-from fewbits.plan.launches import Allocate, Command, Constant
-from fewbits.plan.sizes import Polynomial, Sizes, grows, symbols_in
+from fewbits.plan.blocks import Slots
+from fewbits.plan.launches import Allocate, Commands, Constant, Derive
+from fewbits.plan.sizes import Polynomial, Size, Sizes, grows, symbols_in
 from fewbits.plan.threads import thread_count
 
 _MOST_LINKED = 16  # sets of sizes that a chain remembers
@@ -62,6 +64,23 @@ class _Arena:
         self._free[self._sizes[offset]].append(offset)
 
 
+class _Array(NamedTuple):
+    """A value, with all that linking can know beforehand. A *form* is a type, shape and strides."""
+
+    form: int
+    home: Node
+    home_form: int
+    offset: Size  # in bytes
+    is_steady: bool  # whether its home's size is the same in every run of one link
+
+
+class _Ready(NamedTuple):
+    step: Step
+    arrays: dict[str, _Array]
+    fixed: Slots
+    key: tuple[int, ...]  # which steps with the same plan share
+
+
 class Chain:
     """Steps, of whose results those that are `kept` outlive a run.
 
@@ -71,7 +90,6 @@ class Chain:
     """
 
     def __init__(self, steps: Sequence[Step], kept: Collection[Node]) -> None:
-        self.stages = _in_stages(steps)
         values = [x for step in steps for x in _values(step).values()]
         written = dict.fromkeys(x.node.home for step in steps for x in step.writes.values())
         own = {node for node in written if node not in kept and not isinstance(node, Given)}
@@ -80,18 +98,35 @@ class Chain:
         numbers = [x.view.offset * x.dtype.itemsize for x in values]
         numbers += (x for step in steps for x in step.fixed.values())
         self._numbers = list(dict.fromkeys(x for x in numbers if isinstance(x, Polynomial)))
-        self._places = {x: i for i, x in enumerate([*self.arrays, *self._numbers], FIRST_NUMBER)}
-        views = {view for x in values for view in (x.view, x.node.home.view)}
-        steady = (view for view in views if not grows(view.shape + view.strides))
-        self._symbols = list(symbols_in(n for view in steady for n in view.shape + view.strides))
-        self._last_stage = {
-            x.node: number
-            for number, stage in enumerate(self.stages)
-            for step in stage
-            for x in _values(step).values()
-            if x.node in own
-        }
+        self.places = {x: i for i, x in enumerate([*self.arrays, *self._numbers], FIRST_NUMBER)}
+        self.forms: dict[tuple[DType, tuple[Size, ...], tuple[Size, ...]], int] = {}
+        self._kinds: dict[object, int] = {}
+        self.stages = [list(map(self._ready, stage)) for stage in _in_stages(steps)]
+        steady = (shape + strides for _, shape, strides in self.forms if not grows(shape + strides))
+        self._symbols = list(symbols_in(n for sizes in steady for n in sizes))
+        stages = enumerate(self.stages)
+        last = {x.home: i for i, stage in stages for each in stage for x in each.arrays.values()}
+        self.finished: list[list[Node]] = [[] for _ in self.stages]  # what each stage reads last
+        for node in filter(own.__contains__, last):
+            self.finished[last[node]].append(node)
         self._linked: dict[tuple[int, ...], tuple[Linked, dict[Polynomial, int]]] = {}
+
+    def _ready(self, step: Step) -> _Ready:
+        def form(x: Value) -> int:
+            return self.forms.setdefault((x.dtype, x.shape, x.view.strides), len(self.forms))
+
+        def array(x: Value) -> _Array:
+            home, offset = x.node.home, x.view.offset * x.dtype.itemsize
+            return _Array(form(x), home, form(home.value), offset, not grows(home.view.shape))
+
+        arrays = {slot: array(x) for slot, x in _values(step).items()}
+        varying = {
+            s: Word(0, self.places[x]) for s, x in step.fixed.items() if type(x) is Polynomial
+        }
+        kind = self._kinds.setdefault((step.plan, step.options), len(self._kinds))
+        return _Ready(
+            step, arrays, step.fixed | varying, (kind, *(x.form for x in arrays.values()))
+        )
 
     def run(self, sizes: Sizes, addresses: list[int], progress: Progress) -> bool:
         """Whether it succeeded. It does not if an index is out of range."""
@@ -105,70 +140,92 @@ class Chain:
         return not linked.run([*addresses, *sizes.of(self._numbers)])
 
 
+class _Planned(NamedTuple):
+    """A step's commands for some specs, which alike layers share."""
+
+    launches: list[Loaded]
+    rooms: dict[str, int]  # the bytes of each temporary, by slot
+    constants: dict[str, Buffer]
+    derives: (
+        tuple[str, str] | None
+    )  # the source and the result of a first launch that is a `Derive`
+
+
+def _planned(name: str, commands: Commands) -> _Planned:
+    launches, rooms, constants, derives = [], {}, {}, None
+    if commands and isinstance(first := commands[0], Derive):
+        commands, derives = (
+            [first.room, first.launch, *commands[1:]],
+            (first.source, first.room.slot),
+        )
+    for command in commands:
+        if isinstance(command, CpuLaunch):
+            launches.append(Loaded(command))
+        elif isinstance(command, Constant):
+            constants[command.slot] = command.make()
+        elif isinstance(command, Allocate) and not command.zeroed:
+            rooms[command.slot] = command.spec.span[1]
+        else:
+            raise NoKernelError(f"{name} needs a command that a chain lacks: {command}")
+    return _Planned(launches, rooms, constants, derives)
+
+
 class _Linker:
     def __init__(self, chain: Chain, sizes: Sizes) -> None:
         self._chain, self._sizes, self._arena = chain, sizes, _Arena()
+        self._specs = [self._spec(*form) for form in chain.forms]
         self._offsets: dict[Node, int] = {}
-        self._specs: dict[object, Spec] = {}
-        self._plans: dict[object, list[Command | Loaded]] = {}
+        self._plans: dict[tuple[int, ...], _Planned] = {}
         self._limits: dict[Polynomial, int] = {}  # the most that each offset of a run may be
 
-    def _spec(self, x: Value) -> Spec:
-        if (key := (x.dtype, *x.view[:2])) not in self._specs:
-            strides = tuple(n * x.dtype.itemsize for n in self._sizes.of(x.view.strides))
-            self._specs[key] = spec_of(x.dtype, self._sizes.of(x.shape), strides)
-        return self._specs[key]
+    def _spec(self, dtype: DType, shape: tuple[Size, ...], strides: tuple[Size, ...]) -> Spec:
+        in_bytes = tuple(n * dtype.itemsize for n in self._sizes.of(strides))
+        return spec_of(dtype, self._sizes.of(shape), in_bytes)
 
-    def _address(self, x: Value) -> Word:
-        """Where a value starts. This is where extents are checked."""
-        home, offset, places = x.node.home, x.view.offset * x.dtype.itemsize, self._chain._places
-        size = self._spec(home.value).span[1]
-        if not grows(home.view.shape):  # or else only attention reads it, by its own count of keys
-            limit = size - self._spec(x).span[1]
-            assert 0 <= self._sizes[offset] <= limit
-            if isinstance(offset, Polynomial):
-                self._limits[offset] = min(limit, self._limits.get(offset, limit))
-        constant, second = (offset, ZERO) if isinstance(offset, int) else (0, places[offset])
-        if home in places:
-            return Word(constant, places[home], second)
-        if home not in self._offsets:
-            self._offsets[home] = self._arena.take(size)
-        return Word(self._offsets[home] + constant, ARENA, second)
+    def _address(self, x: _Array) -> Word:
+        """Where an array starts. This is where extents are checked."""
+        places, size = self._chain.places, self._specs[x.home_form].span[1]
+        if x.is_steady:  # or else only attention reads it, by its own count of keys
+            limit = size - self._specs[x.form].span[1]
+            assert 0 <= self._sizes[x.offset] <= limit
+            if isinstance(x.offset, Polynomial):
+                self._limits[x.offset] = min(limit, self._limits.get(x.offset, limit))
+        constant, second = (x.offset, ZERO) if isinstance(x.offset, int) else (0, places[x.offset])
+        if x.home in places:
+            return Word(constant, places[x.home], second)
+        if x.home not in self._offsets:
+            self._offsets[x.home] = self._arena.take(size)
+        return Word(self._offsets[x.home] + constant, ARENA, second)
 
-    def _commands(self, step: Step) -> list[Command | Loaded]:
-        signature = (*step.options, *map(self._spec, _values(step).values()))
-        if (key := (step.plan, signature)) not in self._plans:
-            commands = step.plan(*signature)
-            self._plans[key] = [Loaded(x) if isinstance(x, CpuLaunch) else x for x in commands]
-        return self._plans[key]
-
-    def _launches(self, step: Step, temporaries: list[int]) -> list[tuple[Loaded, Any]]:
-        places, launches = self._chain._places, []
-        slots = {
-            s: Word(0, places[x]) if type(x) is Polynomial else x for s, x in step.fixed.items()
-        }
-        slots |= {slot: self._address(x) for slot, x in _values(step).items()}
-        for command in self._commands(step):
-            if isinstance(command, Loaded):
-                launches.append((command, slots))
-            elif isinstance(command, Constant):
-                slots = slots | {command.slot: command.make()}
-            elif isinstance(command, Allocate) and not command.zeroed:
-                temporaries.append(self._arena.take(command.spec.span[1]))
-                slots = slots | {command.slot: Word(temporaries[-1], ARENA)}
-            else:
-                raise NoKernelError(f"{step.name} needs a command that a chain lacks: {command}")
-        return launches
+    def _stage(self, steps: list[_Ready]) -> list[list[tuple[Loaded, Bindings]]]:
+        """The steps' first launches, then their second ones, and so on."""
+        each: list[list[Any]] = []
+        derived: dict[object, Any] = {}
+        temporaries = []
+        for step, arrays, fixed, key in steps:
+            if key not in self._plans:
+                specs = (self._specs[x.form] for x in arrays.values())
+                self._plans[key] = _planned(step.name, step.plan(*step.options, *specs))
+            launches, rooms, constants, derives = self._plans[key]
+            slots = fixed | constants | {slot: self._address(x) for slot, x in arrays.items()}
+            each.append([(launch, slots) for launch in launches])
+            work = derives and (slots[derives[0]], launches[0].launch.parameters)
+            if derives and work in derived:
+                slots[derives[1]], each[-1][0] = derived[work], None
+            for slot in rooms.keys() - slots.keys():
+                temporaries.append(self._arena.take(rooms[slot]))
+                slots[slot] = Word(temporaries[-1], ARENA)
+            if derives:
+                derived[work] = slots[derives[1]]
+        for offset in temporaries:
+            self._arena.release(offset)
+        return [list(filter(None, turn)) for turn in zip_longest(*each)]
 
     def link(self, progress: Progress) -> tuple[Linked, dict[Polynomial, int]]:
-        stages, ending = [], defaultdict(list)
-        for node, number in self._chain._last_stage.items():
-            ending[number].append(node)
+        stages = []
         for number, stage in enumerate(self._chain.stages):
-            temporaries: list[int] = []
-            each = [self._launches(step, temporaries) for step in stage]
-            stages += [list(filter(None, turn)) for turn in zip_longest(*each)]
-            for offset in (*temporaries, *(self._offsets[node] for node in ending[number])):
-                self._arena.release(offset)
+            stages += self._stage(stage)
+            for node in self._chain.finished[number]:
+                self._arena.release(self._offsets[node])
             progress((number + 1) / len(self._chain.stages))
         return Linked(stages, self._arena.size), self._limits

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fewbits.arrays.buffers import Spec, contiguous
 from fewbits.arrays.operands import Operand
 from fewbits.backends.cpu.jit.compiler import host
+from fewbits.backends.cpu.matmul import kernels
 from fewbits.backends.cpu.matmul import routed as cpu
 from fewbits.formats.dtypes import DType
 from fewbits.formats.promotion import INT64
@@ -18,6 +19,7 @@ from fewbits.plan.dispatch import Operation
 from fewbits.plan.graph import Graph
 from fewbits.plan.launches import Commands
 
+CHAINED_LINEAR = Operation("linear", LINEAR.describe, kernels.SHARING_KERNELS, host)
 _MOST_ROUTED_ROWS = 96  # that an expert takes at once
 
 
@@ -34,7 +36,7 @@ def _plan(weight: Operand | None, activation: Graph | None, *specs: Spec) -> Com
         out.dtype,
         out,
     )
-    return LINEAR.plan(*signature)[1].commands
+    return CHAINED_LINEAR.plan(*signature)[1].commands
 
 
 def linear(flow: Flow, x: Value, weight: Packed | Value, bias: Value | None) -> Value | None:

@@ -239,6 +239,8 @@ class Recorder(TorchFunctionMode):
         if _is_followed(first) and name in ("shape", "size", "numel", "__len__"):
             return self._size(name, self.traced(first), *args[1:], **kwargs)
         if _STEADY.fullmatch(name):
+            if id(first) in self._state:
+                self.traced(first)  # which has it watched
             return function(*args, **kwargs)
         if (compiled := operators.parts_of(function, args)) is not None:
             return self._follow_operator(*compiled)

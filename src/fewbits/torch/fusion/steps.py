@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fewbits.arrays.libraries import imported
+from fewbits.backends.cpu.jit.compiler import host
 from fewbits.formats.schemes import Scheme
 from fewbits.plan import dispatch
 from fewbits.torch.fusion import watch
@@ -207,14 +208,10 @@ class Steps:
             assert self._watch
             recorder = Recorder(self._watch.tensors)
             (args, kwargs), stand_in = call.stand_ins(recorder, cache)
-            try:
-                with recorder, recorder.following():
-                    returned = forward(*args, **kwargs)
-            finally:
-                if not self._watch.is_current(model):
-                    self._watch.restore(model)
-                    raise Unfit("it changes the model's attributes as it runs")
-        noted = recorder.finish(returned, stand_in and stand_in.cache)
+            with self._watch.unchanged(model), recorder, recorder.following():
+                returned = forward(*args, **kwargs)
+            noted = recorder.finish(returned, stand_in and stand_in.cache)
+            self._watch.follow(noted.state.values())
         if stand_in:
             stand_in.finish()
         record = Record(noted)
@@ -226,6 +223,8 @@ def _require_inference(model: nn.Module, call: _Arguments) -> None:
     tensors = [x for x in call.varying if isinstance(x, Tensor)]
     if torch.is_grad_enabled() and any(x.requires_grad for x in chain(tensors, model.parameters())):
         raise Unfit("it needs gradients; call it under torch.no_grad() if it does not")
+    if host().cannot_jit:
+        raise Unfit(host().cannot_jit)
     if torch.is_autocast_enabled("cpu"):
         raise Unfit("autocast is on")
     if torch.overrides.has_torch_function(tensors) or _jit.is_tracing() or dispatch.is_steered():

@@ -31,7 +31,7 @@ def mapped(tree: Any, change: Callable[[Any], Any], is_leaf: tuple[type, ...] = 
         return _SEQUENCES[kind](map(copy, tree))
     if kind is dict:
         return {key: copy(value) for key, value in tree.items()}
-    if isinstance(tree, is_leaf) or isinstance(tree, _PLAIN):
+    if isinstance(tree, (_PLAIN, is_leaf)):
         return change(tree)
     if kind is slice:
         return slice(*map(copy, (tree.start, tree.stop, tree.step)))

@@ -7,8 +7,9 @@ which tensors there are. So every replay first compares a copy of all that with 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import suppress
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
 
@@ -16,13 +17,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewbits.torch.fusion.active import Unfit
 from fewbits.torch.fusion.classes import STEPS
+from fewbits.torch.fusion.snapshot import Snapshot
 from fewbits.torch.weight import PackedWeight
 
 _DEEPEST = 4  # containers and objects within one another, counted from a module
 _LONGEST = 4096  # items: a larger container is a vocabulary or the like, and is not looked into
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *_HOOKS}
+_type_of = operator.attrgetter("dtype", "device")
 _OUTPUT_CAPTURE = "transformers.utils.output_capturing"  # whose hooks do only what a call asks
 
 
@@ -88,19 +92,19 @@ class Watch:
         self._visit_attributes(model)
         self._kinds = list(map(type, self._layers))
         self._classes = list({*self._kinds, getattr(model, "_unfused", type(model))})
-        read = [pair for kind in self._classes for pair in _globals_read_by(kind)]
-        self._homes, self._names = [home for home, _ in read], [name for _, name in read]
+        pairs = (pair for kind in self._classes for pair in _globals_read_by(kind))
+        read = list({(id(home), name): (home, name) for home, name in pairs}.values())
         for home, name in read:
             if isinstance(home[name], Tensor | dict | list | tuple | set):
                 self._visit(home[name], 1)
+        self._homes, self._keys = [home for home, _ in read], [key for _, key in read]
         self._code = list(map(_guarded, self._current_code()))
         self._root = _copied(_own(model), _guarded)
-        self._empty = [x for x in self._containers if not x]
-        self._containers = [x for x in self._containers if x]
-        self._copies = [_copied(x, _guarded) for x in self._containers]
-        dense = [x for x in self.tensors.values() if x.layout is torch.strided and x.is_cpu]
-        self._dense, self._aliases = dense, [x.detach() for x in dense]
-        self._dtypes = [x.dtype for x in dense]
+        self._snapshot = Snapshot([x for x in self._containers if isinstance(x, dict)])
+        self._others = [x for x in self._containers if not isinstance(x, dict)]
+        self._copies = [_copied(x, _guarded) for x in self._others]
+        self._used: dict[int, Tensor] = {}
+        self._aliases: list[Tensor] = []
         self.hooked = next(
             (name for name, x in model.named_modules() if name and _is_hooked(x)), None
         )
@@ -133,44 +137,52 @@ class Watch:
 
     def _current_code(self) -> list[Any]:
         forwards = map(getattr, self._classes, repeat("forward"))
-        return [*forwards, *map(dict.get, self._homes, self._names)]
+        return [*map(dict.get, self._homes, self._keys), *forwards]
+
+    def follow(self, tensors: Iterable[Tensor]) -> None:
+        """From now on, notice if one of these gets other memory, or another shape or type."""
+        for x in tensors:
+            if id(x) not in self._used:
+                self._used[id(x)] = x
+                self._aliases.append(x.detach())
 
     def is_current(self, model: nn.Module) -> bool:
+        used = self._used.values()
         with suppress(RuntimeError, ValueError):  # of comparing a new array with what it replaced
             return (
-                self._root == _own(model)
-                and self._copies == self._containers
-                and not any(self._empty)
-                and self._kinds == list(map(type, self._layers))
+                self._snapshot.is_current()
+                and self._root == _own(model)
                 and self._code == self._current_code()
-                and all(map(Tensor.is_set_to, self._dense, self._aliases))
-                and self._dtypes == [x.dtype for x in self._dense]
+                and self._copies == self._others
+                and self._kinds == list(map(type, self._layers))
+                and list(map(_type_of, used)) == list(map(_type_of, self._aliases))
+                and all(map(Tensor.is_set_to, used, self._aliases))
             )
         return False
 
-    def restore(self, model: nn.Module) -> None:
-        """Undo what the model's code has done to its state, and to the globals that it names."""
+    @contextmanager
+    def unchanged(self, model: nn.Module) -> Iterator[None]:
+        """If the block changes the model, or a global that its code names, undo that and refuse."""
+        saved = [(x, x.copy()) for x in (vars(model), *self._containers)]
+        entries = list(zip(self._homes, self._keys, self._current_code(), strict=False))
+        try:
+            yield
+        finally:
+            if not self.is_current(model):
+                for container, before in saved:
+                    _restore(container, before)
+                for home, key, value in entries:
+                    home[key] = value
+                raise Unfit("it changes the model's attributes as it runs")
 
-        def bare(x: Any) -> Any:
-            return x.thing if isinstance(x, _Same) else x
 
-        root = self._root | {key: x for key, x in vars(model).items() if key == STEPS}
-        for container, copy in [
-            *zip(self._containers, self._copies, strict=True),
-            (vars(model), root),
-        ]:
-            old = _copied(copy, bare)
-            if isinstance(container, list):
-                container[:] = old
-                continue
-            container.update(old)  # first, so that another thread never finds it empty
-            for key in set(container).difference(old):
-                container.pop(key) if isinstance(container, dict) else container.remove(key)
-        for container in self._empty:
-            container.clear()
-        values = self._code[len(self._classes) :]
-        for home, name, value in zip(self._homes, self._names, values, strict=True):
-            home[name] = bare(value)
+def _restore(container: Any, before: Any) -> None:
+    if isinstance(container, list):
+        container[:] = before
+        return
+    container.update(before)  # first, so that another thread never finds it empty
+    for key in set(container).difference(before):
+        container.pop(key) if isinstance(container, dict) else container.remove(key)
 
 
 def _is_hooked(layer: nn.Module) -> bool:

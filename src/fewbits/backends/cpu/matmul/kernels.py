@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from fewbits.arrays.devices import Device
 from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.jit.compiler import Target
-from fewbits.backends.cpu.matmul import driver
+from fewbits.backends.cpu.matmul import ahead, driver
 from fewbits.backends.cpu.matmul.instructions import (
     FLOAT32_FMA,
     FLOAT64_FMA,
@@ -79,6 +80,14 @@ def _prepare(dot: Instruction, call: Matmul, target: Target) -> Commands:
     ]
 
 
+def _prepare_to_share(dot: Instruction, call: Matmul, target: Target) -> Commands:
+    oriented, swap = orient(call)
+    if swap or not (call.work and rounds_input(call)):
+        return _prepare(dot, call, target)
+    arguments = arguments_of(oriented, "a", "b")
+    return ahead.prepare(_variant(dot, oriented, target), oriented, target, arguments)
+
+
 def _summarize(dot: Instruction, call: Matmul, target: Target) -> str:
     if not call.work:
         return "there is nothing to multiply"
@@ -92,15 +101,20 @@ def _summarize(dot: Instruction, call: Matmul, target: Target) -> str:
     return "; ".join([*words, tiles, kernel.description])
 
 
-def kernels_of(dot: Instruction) -> list[Kernel[Matmul]]:
+def kernels_of(
+    dot: Instruction, prepare: Callable[[Instruction, Matmul, Target], Commands] = _prepare
+) -> list[Kernel[Matmul]]:
     def with_relevance(kernel: Kernel[Matmul]) -> Kernel[Matmul]:
         def is_foreign(call: Matmul, device: Device) -> bool:
             return kernel.is_foreign(call, device) or dot.is_foreign(call)
 
         return replace(kernel, is_foreign=is_foreign)
 
-    own = tiers.kernels(partial(_prepare, dot), partial(_summarize, dot), dot.refuses, dot.tiers)
+    own = tiers.kernels(partial(prepare, dot), partial(_summarize, dot), dot.refuses, dot.tiers)
     return list(map(with_relevance, own))
 
 
-KERNELS = [kernel for dot in (*INTEGER_DOTS, *INSTRUCTIONS) for kernel in kernels_of(dot)]
+_DOTS = (*INTEGER_DOTS, *INSTRUCTIONS)
+KERNELS = [kernel for dot in _DOTS for kernel in kernels_of(dot)]
+# For products that run together, and often have one input.
+SHARING_KERNELS = [kernel for dot in _DOTS for kernel in kernels_of(dot, _prepare_to_share)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fewbits.arrays.operands import Grid, Operand
@@ -15,7 +16,7 @@ from fewbits.backends.cpu.matmul.epilogue import epilogue
 from fewbits.backends.cpu.matmul.instructions import Instruction
 from fewbits.backends.cpu.matmul.loops import Pitches
 from fewbits.backends.cpu.matmul.stages import ROW_STEP
-from fewbits.backends.cpu.matmul.strategy import Strategy, choose
+from fewbits.backends.cpu.matmul.strategy import Stage, choose
 from fewbits.backends.cpu.memory import strides_of
 from fewbits.backends.cpu.scales import GridAxes, GridAxis, Grids
 from fewbits.backends.cpu.tiling import Tiling
@@ -27,8 +28,12 @@ from fewbits.plan.calls import Matmul
 _SLACK = 512  # bytes after each region of scratch, for vectors that run past its end
 
 
-def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) -> CpuLaunch:
+def launch_of(
+    dot: Instruction, call: Matmul, target: Target, arguments: Block, ready: int = 0
+) -> CpuLaunch:
+    """With `ready`, the rows of `a` have been through their first stage, and have that pitch."""
     strategy, mr, nr, candidates = choose(dot, call, target)
+    first, a_stages = strategy.a_stages[0], strategy.a_stages[bool(ready) :]
     (*batch, m, n), k, a, b = call.out.shape, call.a.codes.shape[-1], call.a, call.b
     per_weight = 0.03 * strategy.kernel.decoder.bits / 8 + 5 * m / target.vector_bits
     nanoseconds = math.prod(batch) * (n * k * per_weight + 0.1 * m * (n + k) + 150)
@@ -40,20 +45,32 @@ def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) 
     # Rows that need no reordering are staged a tile at a time, unless that is too little work.
     slab = mr if strategy.a.runs_along_k and (k > 64 or n > 256) else round_up(48, mr)
     totals = round_up(nc * call.accumulator.itemsize, 64) + 64
-    stages, pitches, scratch = _lay_out(strategy, slab, nc, kc, start=mc * totals)
+    stages, pitches, scratch = _lay_out(
+        ((slab, a_stages), (nc, strategy.b_stages)), kc, mc * totals
+    )
+    source = _operand(a, len(a_stages))
+    size: float = a.codes.dtype.itemsize if strategy.a.runs_along_k else 0
+    if ready:
+        pitches["a"], size = ready, first.size
+        source = driver.OperandParameters.template(
+            strides=strides_of((ready, 1)),
+            bits=int(8 * size),
+            grids=Grids.of([]),
+            stages=len(a_stages),
+        )
     activation = call.activation and call.activation.without_constants()
     constants = call.activation.constants if call.activation else []
     bias_dtype = call.bias.dtype if call.bias else None
     finish = epilogue(target, call.accumulator, bias_dtype, activation, call.out.dtype)
     parameters = driver.MatmulParameters.template(
-        a=_operand(a, len(strategy.a_stages)),
+        a=source,
         b=_operand(b, len(strategy.b_stages)),
         bias=strides_of(call.bias.strides if call.bias else (0, 0)),
         out=strides_of(call.out.strides),
         pitches=Pitches.pack(
             segment=segment,
-            source_size=kc * a.codes.dtype.itemsize if strategy.a.runs_along_k else 0,
-            source=a.codes.strides[-2],
+            source_size=int(kc * size),
+            source=ready or a.codes.strides[-2],
             totals=totals,
             mr=mr,
             **pitches,
@@ -75,12 +92,12 @@ def launch_of(dot: Instruction, call: Matmul, target: Target, arguments: Block) 
 
 
 def _lay_out(
-    strategy: Strategy, slab: int, nc: int, kc: int, start: int
+    operands: Iterable[tuple[int, list[Stage]]], kc: int, start: int
 ) -> tuple[Block, dict[str, int], int]:
     """Give each stage room in scratch. Return their records, their named pitches and the end."""
     records: Block = ()
     pitches, end = {}, start + _SLACK
-    for rows, stages in ((slab, strategy.a_stages), (nc, strategy.b_stages)):
+    for rows, stages in operands:
         for routine, size, k_per_line, pitch_name, padding, once in stages:
             lines, length = (-(-kc // k_per_line), rows) if k_per_line else (rows, kc)
             pitch = round_up(math.ceil(length * size), 64) + padding
