@@ -1,5 +1,6 @@
 """The speed, memory and quality of whole transformers models, beside the same models in bf16."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -34,7 +35,8 @@ _TINY = transformers.LlamaConfig(
     vocab_size=600,
     tie_word_embeddings=True,
 )
-_TIMED = ("bf16", "fp8", "nvfp4", "mxfp4")
+_ROUNDING = ", with int8 activations"
+_TIMED = ("bf16", "fp8", "nvfp4", "mxfp4", f"q8_0{_ROUNDING}", f"q4_0{_ROUNDING}")
 _TARGETS = {("generating", "fp8"): 2.5, ("generating", "nvfp4"): 3.5, ("prompt", "fp8"): 1}
 _PROMPT, _NEW = 512, 32
 
@@ -42,6 +44,8 @@ _PROMPT, _NEW = 512, 32
 def load(name, scheme, **options):
     if scheme == "bf16":
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    if scheme.endswith(_ROUNDING):
+        return load(name, scheme.removesuffix(_ROUNDING), activations="int8", **options)
     return fbt.from_pretrained(name, scheme, dtype=torch.bfloat16, **options)
 
 
@@ -106,6 +110,31 @@ def measure_speed(rounds):
                 yield row | speeds | _memory(tiny, name, scheme)
 
 
+_FIRST_STEPS = """
+import sys
+from benchmarks import models
+model = models.load(*sys.argv[1:])
+calls = [models.token_times(model, length, 2) for length in (16, 16, 17)]
+(prompt, token), (known, later), (new, _) = ((b - a, c - b) for a, b, c in calls)
+print(prompt - known, token - later, new - known)
+"""
+
+
+def measure_first_steps(rounds):
+    """How much longer the first step of each kind takes than the next, in a new process."""
+
+    def delays(cache):
+        command = [sys.executable, "-c", _FIRST_STEPS, SMOL, f"q8_0{_ROUNDING}"]
+        output = subprocess.check_output(command, env=os.environ | {"FEWBITS_CACHE_DIR": cache})
+        return list(map(float, output.split()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        cold, warm = ([delays(f"{folder}/{i}") for i in range(rounds)] for _ in range(2))
+    for i, name in enumerate(("a prompt", "the next token", "a prompt of a new length")):
+        medians = (statistics.median(sample[i] for sample in samples) for samples in (cold, warm))
+        yield {"name": name, **dict(zip(("cold_seconds", "warm_seconds"), medians, strict=True))}
+
+
 @torch.inference_mode()
 def _logits(model, windows):
     for ids in windows:
@@ -131,10 +160,8 @@ def measure_quality():
         ).input_ids[0]
         windows = ids.unfold(0, 513, (len(ids) - 513) // 15)
         baseline = list(_logits(load(name, "bf16"), windows))
-        models = {s: partial(load, name, s) for s in ("bf16", *SCHEMES)}
-        for scheme in ("q8_0", "q4_0", "q4_k"):
-            rounding = partial(load, name, scheme, activations="int8")
-            models[f"{scheme}, with int8 activations"] = rounding
+        rounding = (f"{scheme}{_ROUNDING}" for scheme in ("q8_0", "q4_0", "q4_k"))
+        models = {s: partial(load, name, s) for s in ("bf16", *SCHEMES, *rounding)}
         for scheme in ("fp8", "nvfp4"):
             models[f"{scheme}, with a dense head"] = partial(load, name, scheme, exclude="lm_head")
             models[f"{scheme}, in the head too"] = partial(load, name, scheme, tied_scheme=scheme)

@@ -16,24 +16,23 @@ def text(records):
 
 
 def draw_chart(records, path):
-    """Save a bar chart of each model's generating speed, with a bar for each scheme."""
+    """Save a bar chart of each model's speed as a multiple of llama.cpp's."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    models = {}
-    for record in records:
-        if record["section"] == "model speed":
-            models.setdefault(record["model"], {})[record["scheme"]] = record["generating"]
+    rows = [r for r in records if r["section"] == "beside llama.cpp"]
     figure = Figure(figsize=(8, 2.1), layout="constrained")
-    panels = figure.subplots(1, len(models), squeeze=False)[0]
-    for axes, (title, speeds) in zip(panels, models.items(), strict=True):
-        labels = [f"{'transformers' if s == 'bf16' else 'fewbits'}, {s}" for s in speeds]
-        colors = ["#999999" if scheme == "bf16" else "#1f77b4" for scheme in speeds]
-        axes.bar_label(axes.barh(labels, speeds.values(), color=colors), fmt="%.1f", padding=3)
-        right = 1.15 * max(speeds.values())
-        axes.set(title=title, xlabel="tokens per second", xticks=[], xlim=(0, right))
-        axes.invert_yaxis()
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, work in zip(panels, ("generating", "prompt of 512"), strict=True):
+        shown = [r for r in rows if r["name"].endswith(work)]
+        labels = [r["name"].removesuffix(f", {work}") for r in shown]
+        ratios = [r["ratio"] for r in shown]
+        axes.bar_label(axes.barh(labels, ratios, color="#1f77b4"), fmt="%.2fx", padding=3)
+        axes.axvline(1, color="#555555", linestyle="--", linewidth=1)
+        axes.set(title=work, xlim=(0, 1.2 * max(ratios, default=1)))
+        axes.set_xticks([1], ["llama.cpp"])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
     # With fixed ids and no date, the same records give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fewbits"}):
         figure.savefig(path, metadata={"Date": None})

@@ -10,9 +10,12 @@ import fewbits as fb
 from benchmarks import (
     attention,
     avx2,
+    beside_llama_cpp,
     contention,
     conversion,
+    encoders,
     kernels,
+    llama_cpp,
     models,
     rules,
     startup,
@@ -21,14 +24,16 @@ from benchmarks import (
 from fewbits.cli.machine import processor_name
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "torch", "jax", "numkong", "torchao")
+_PACKAGES += ("transformers", "onnxruntime")
 
 
 def _machine():
+    built = {"llama.cpp of llama-cpp-python": llama_cpp.VERSION}
     return {
         "processor": processor_name(),
         "threads": fb.get_num_threads(),
         "isa_cap": os.environ.get("FEWBITS_ISA", "").lower() or None,
-        "versions": {package: version(package) for package in _PACKAGES},
+        "versions": {package: version(package) for package in _PACKAGES} | built,
     }
 
 
@@ -37,6 +42,9 @@ def measure(pattern, rounds):
     torch.set_num_threads(fb.get_num_threads())
     machine = _machine()
     sections = {
+        "beside llama.cpp": lambda: beside_llama_cpp.measure(rounds),
+        "encoder": lambda: encoders.measure(rounds),
+        "first steps": lambda: models.measure_first_steps(rounds),
         "kernels": lambda: kernels.measure(rounds),
         "held to AVX2": lambda: avx2.measure(rounds),
         "sweep": sweep.measure,

@@ -112,6 +112,20 @@ def _beside_llama_cpp(records):
         yield r["name"], *speeds, f"{r['ratio']:.2f}x", _verdict(r["ratio"], r["target"])
 
 
+def _first_steps(records):
+    yield "First fused step of SmolLM2-135M", "Empty cache", "Warm cache"
+    yield "lrr"
+    for r in records:
+        yield r["name"], *(f"{r[field]:.2f} s" for field in ("cold_seconds", "warm_seconds"))
+
+
+def _encoder(records):
+    yield "all-MiniLM-L6-v2 in int8", "fewbits", "Peer", "Ratio", "Target", "Error", "Peer's error"
+    yield "lrlrrrr"
+    for r in records:
+        yield r["name"], *comparison(r, *r["peers"]), f"{r['error']:.3f}", f"{r['peer_error']:.3f}"
+
+
 def _model_quality(records):
     models = dict.fromkeys(r["model"] for r in records)
     yield "Weights", *(title for model in models for title in (f"{model}: perplexity", "KL"))
@@ -133,6 +147,8 @@ def _under_load(records):
 
 TABLES = {
     "beside llama.cpp": _beside_llama_cpp,
+    "encoder": _encoder,
+    "first steps": _first_steps,
     "kernels": partial(_kernels, "Work"),
     "held to AVX2": partial(_kernels, "Held to AVX2"),
     "sweep": _sweep,

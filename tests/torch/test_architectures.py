@@ -4,13 +4,16 @@ A loader must give the model that was saved, or refuse it by name. Models are co
 weight, which covers the towers that text does not reach, and by their outputs.
 """
 
+import contextlib
 import copy
+import itertools
 import re
 
 import pytest
 import torch
 import toys
 import transformers
+from fusing import generated, pair
 from harness import ROOT
 
 import fewbits as fb
@@ -101,6 +104,28 @@ def test_every_loader_gives_the_model_or_refuses(architecture, scheme, tmp_path,
     assert not report["missing_keys"]
     assert_same_model(fbt.from_pretrained(tmp_path / "converted"), expanded)
     assert_read_or_refused(kind, tmp_path / "converted", expanded, scheme)
+
+
+def _steps(model):
+    """Its outputs on text and, if it generates, its logits for batches of several sizes."""
+    yield from (toys.outputs(model) for _ in range(2))
+    batch = torch.cat([toys.IDS + i for i in range(3)])
+    for ids in (batch[:1, 1:6], batch[:2], batch[:, :7]):
+        if model.can_generate() and model.main_input_name == "input_ids":
+            options = {"attention_mask": (ids != 5).long(), "do_sample": False, "num_beams": 1}
+            yield generated(model, ids, new=4, **options)[1].nan_to_num(0, 0, 0)
+
+
+@pytest.mark.quick("T5Gemma2ForConditionalGeneration", "Qwen2VLForConditionalGeneration")
+@pytest.mark.parametrize("architecture", sorted(set(toys.ARCHITECTURES) - set(toys.UNTESTED)))
+def test_fusing_changes_no_result(architecture):
+    fbt.quantize_(model := toys.toy(architecture), "q8_0")
+    model, fused, _ = pair(model)
+    wanted = list(itertools.islice(_steps(model), 2))
+    with contextlib.suppress(Exception):  # some toys cannot generate from text alone
+        wanted = list(_steps(model))
+    for exact, result in zip(wanted, _steps(fused), strict=False):
+        assert (result - exact).norm() <= 1e-3 * exact.norm()
 
 
 def test_the_guide_gives_the_count():

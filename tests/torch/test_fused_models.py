@@ -225,8 +225,9 @@ def test_rotary_scaling_follows_the_position(kind):
     for _ in range(2):
         assert_close(generated(fused, tokens(1, 4), new=8), generated(model, tokens(1, 4), new=8))
     assert_close(dict(fused.named_buffers()), dict(model.named_buffers()))
-    assert report.replays or "changes the model's attributes" in str(report)
+    assert all("changes the model's attributes" in x or "too often" in x for x in report.declined)
     assert kind == "dynamic" or report.replays == 15
+    assert all(type(x) in (tuple, type) for x in dict.values(transformers.activations.ACT2FN))
 
 
 def test_outputs_are_the_callers_own():
@@ -305,3 +306,11 @@ def test_torch_compile_needs_no_compiler(scheme, monkeypatch):
         assert_close(compiled(ids, use_cache=False).logits, model(ids).logits)
     ((record,),) = ran[-1].records.values()
     assert (record.replays, record.kernels["linear"], record.kernels["attention"]) == (2, 8, 1)
+
+
+def test_a_batch_as_long_as_the_cache_is_not_taken_for_it():
+    model, fused, report = pair(small("llama"))
+    for rows in (2, 3):
+        ids = tokens(rows, 1)
+        assert_close(generated(fused, ids, new=4), generated(model, ids, new=4))
+    assert not report.in_torch

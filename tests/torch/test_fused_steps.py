@@ -46,6 +46,23 @@ def in_place(x, w):
     return functional.relu(y @ w, inplace=True)
 
 
+def through_views(x, w):
+    y = x @ w
+    row, column, kept = y[0], y[..., 1], y.clone()
+    row[:, ::2] = x[1, :, :4]
+    column += y[..., 2]
+    y *= 2
+    y.unsqueeze_(0)
+    return kept, y
+
+
+def seen_through_views(x, _):
+    first = (y := x + 1)[:, 0]
+    y.mul_(3)
+    y[:, :1, 2:].neg_()
+    return first + 1, y
+
+
 LOWERED = {
     "arithmetic": lambda x, w: (1 - x / 3 + w[0]).pow(2) * 2 / (x.abs() + 1).sqrt() - x**3,
     "activations": lambda x, _: functional.gelu(x, approximate="tanh") + functional.silu(x).tanh(),
@@ -95,6 +112,8 @@ IN_PART = {
     "no kernel": lambda x, w: (x @ w).cumsum(1).sort(-1).values.mul(2).double().exp().float() + 1,
     "options": lambda x, _: torch.add(x, x, alpha=2) + torch.div(x, 0.3, rounding_mode="floor"),
     "in place": in_place,
+    "through views": through_views,
+    "seen through views": seen_through_views,
     "a length as a number": lambda x, _: x / x.shape[1] + math.sqrt(x.shape[0]) + 0.5 * x.size(1),
     "a loop over a length": lambda x, _: sum(x[:, i] * i for i in range(x.shape[1])),
     "a branch on a length": lambda x, _: x + 1 if x.shape[1] % 2 or x.shape[0] > 2 else x - 1,
@@ -115,19 +134,20 @@ def test_the_rest_runs_in_torch_or_is_guarded(name):
     assert (report.replays, report.declined) == (10, {})
 
 
-def through_a_view(x, _):
-    y = x + 1
+def through_a_copy(x, _):
+    y = (x + 1).clone().mT.clone()  # which is one array to torch, but a view of another to a record
     y[0].zero_()
     return y
 
 
 REFUSED = {
     "branches on a value": lambda x, w: x if (x @ w).sum() > 0 else -x,
-    "reads another view": through_a_view,
+    "reads another view": through_a_copy,
     "changes an argument": lambda x, _: x.add_(1),
     "takes a tensor out of torch": lambda x, _: torch.from_numpy(x.numpy() * 2),
     "takes a tensor out": lambda x, _: fb.rms_norm(x),
     "neither an argument": lambda x, _: x * torch.from_numpy(fb.ones(8, "float32")),
+    "when it is recorded": lambda x, _: torch.vmap(torch.exp)(x),
     "cannot be followed": lambda x, _: torch.exp(x, out=torch.empty_like(x)),
 }
 

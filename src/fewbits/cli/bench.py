@@ -37,6 +37,7 @@ def bench(
             f"bench: it would need {needed} tokens, but the model takes {limit}. Lower "
             "--prompt-tokens, --context or --new-tokens."
         )
+    loaded.announce()
     speeds: dict[str, list[float]] = {"prompt": [], "generating": []}
     with terminal.progress() as progress:
         for _ in progress.track(range(rounds + 1), description="timing"):

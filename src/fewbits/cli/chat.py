@@ -88,6 +88,7 @@ def chat(
             f"chat: {model} has no chat template. `fewbits generate` continues a text."
         )
     conversation = generation.Conversation("chat", loaded.model, loaded.tokenizer)
+    loaded.announce()
     opening, turns, is_live = running.opening(system), _Messages(), sys.stdin.isatty()
     for line in map(str.strip, _typed() if is_live else terminal.standard_input()):
         if line == "/exit":

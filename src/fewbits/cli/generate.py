@@ -61,6 +61,7 @@ def generate(
     conversation = generation.Conversation("generate", loaded.model, loaded.tokenizer)
     messages = [*running.opening(system), {"role": "user", "content": text}]
     ids = conversation.tokens(messages if is_chat else text)
+    loaded.announce()
     answer = generation.Answer(loaded.tokenizer, sampling.stop, running.writer(as_json))
     conversation.answer(ids, sampling, answer)
     running.conclude(loaded, len(ids), answer, as_json)

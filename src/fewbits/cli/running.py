@@ -137,12 +137,9 @@ class Loaded:
             terminal.warn(
                 f"{name} is run as it is stored, so --exclude does nothing without --scheme."
             )
-        if scheme is None and not self._is_as_stored:
+        self._is_chosen = scheme is None and not self._is_as_stored
+        if self._is_chosen:
             recipe = Schemes.of(operation, asked, None, None, _DEFAULT_ACTIVATIONS)
-            note(
-                f"Using {asked} weights and int8 activations, the fastest that lose next to "
-                "nothing. --scheme chooses others."
-            )
         converts = None if self._is_as_stored or dense else recipe
         dtype = generation.dtype_named(dense) if dense else None
         options = converts, self._choice, dtype, None, recipe.activations, bool(dense)
@@ -151,6 +148,13 @@ class Loaded:
             self.model.dequantize()
         generation.require_text_to_text(operation, self.model)
         self.fusion, self._kv_cache = fuse_(self.model, kv_cache=kv_cache), kv_cache
+
+    def announce(self) -> None:
+        if self._is_chosen:
+            note(
+                f"Using {_DEFAULT_SCHEME} weights and {_DEFAULT_ACTIVATIONS} activations, the "
+                "fastest that lose next to nothing. --scheme chooses others."
+            )
 
     def facts(self) -> dict[str, Any]:
         from fewbits.torch import generation

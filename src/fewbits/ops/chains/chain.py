@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from fewbits.arrays.buffers import Buffer, Spec
@@ -69,9 +69,8 @@ class _Array(NamedTuple):
 
     form: int
     home: Node
-    home_form: int
+    home_form: int | None  # None if it grows, and so has another size in each run
     offset: Size  # in bytes
-    is_steady: bool  # whether its home's size is the same in every run of one link
 
 
 class _Ready(NamedTuple):
@@ -102,8 +101,7 @@ class Chain:
         self.forms: dict[tuple[DType, tuple[Size, ...], tuple[Size, ...]], int] = {}
         self._kinds: dict[object, int] = {}
         self.stages = [list(map(self._ready, stage)) for stage in _in_stages(steps)]
-        steady = (shape + strides for _, shape, strides in self.forms if not grows(shape + strides))
-        self._symbols = list(symbols_in(n for sizes in steady for n in sizes))
+        self._symbols = list(symbols_in(n for _, *sizes in self.forms for n in chain(*sizes)))
         stages = enumerate(self.stages)
         last = {x.home: i for i, stage in stages for each in stage for x in each.arrays.values()}
         self.finished: list[list[Node]] = [[] for _ in self.stages]  # what each stage reads last
@@ -117,7 +115,8 @@ class Chain:
 
         def array(x: Value) -> _Array:
             home, offset = x.node.home, x.view.offset * x.dtype.itemsize
-            return _Array(form(x), home, form(home.value), offset, not grows(home.view.shape))
+            is_steady = not (isinstance(home, Given) and grows(home.view.shape))
+            return _Array(form(x), home, form(home.value) if is_steady else None, offset)
 
         arrays = {slot: array(x) for slot, x in _values(step).items()}
         varying = {
@@ -171,9 +170,9 @@ def _planned(name: str, commands: Commands) -> _Planned:
 
 
 class _Linker:
-    def __init__(self, chain: Chain, sizes: Sizes) -> None:
-        self._chain, self._sizes, self._arena = chain, sizes, _Arena()
-        self._specs = [self._spec(*form) for form in chain.forms]
+    def __init__(self, linked: Chain, sizes: Sizes) -> None:
+        self._chain, self._sizes, self._arena = linked, sizes, _Arena()
+        self._specs = [self._spec(*form) for form in linked.forms]
         self._offsets: dict[Node, int] = {}
         self._plans: dict[tuple[int, ...], _Planned] = {}
         self._limits: dict[Polynomial, int] = {}  # the most that each offset of a run may be
@@ -184,8 +183,9 @@ class _Linker:
 
     def _address(self, x: _Array) -> Word:
         """Where an array starts. This is where extents are checked."""
-        places, size = self._chain.places, self._specs[x.home_form].span[1]
-        if x.is_steady:  # or else only attention reads it, by its own count of keys
+        places, size = self._chain.places, 0
+        if x.home_form is not None:  # or else it is attention's, which is told the count of keys
+            size = self._specs[x.home_form].span[1]
             limit = size - self._specs[x.form].span[1]
             assert 0 <= self._sizes[x.offset] <= limit
             if isinstance(x.offset, Polynomial):

@@ -27,8 +27,9 @@ from fewbits.plan.strided import Strided
 from fewbits.torch.fusion.active import Unfit
 from fewbits.torch.fusion.cache import ROOMY, Form, Roomy, capacity_for, move_in
 from fewbits.torch.fusion.lengths import length
-from fewbits.torch.fusion.recorder import Recorder, require_plain
+from fewbits.torch.fusion.recorder import Recorder
 from fewbits.torch.fusion.replay import Arrival, Frame, Miss, TorchCall
+from fewbits.torch.fusion.traced import require_plain
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _Place = tuple[int, int]  # a layer's: which of the cache's halves, and its number there

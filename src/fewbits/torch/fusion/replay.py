@@ -173,7 +173,7 @@ class Record:
         for guard in guards:
             self._phases[phase_of([guard.size])].guards.append(guard)
         for node, phase in last_use.items():
-            if phase < count:
+            if phase < count and node not in noted.state:
                 self._phases[phase].finished.append(node)
         self.kernels = Counter(step.name for step in steps)
         self.in_torch = Counter(x.name for x in noted.works if isinstance(x, TorchCall))

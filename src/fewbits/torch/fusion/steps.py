@@ -20,8 +20,9 @@ from fewbits.formats.schemes import Scheme
 from fewbits.plan import dispatch
 from fewbits.torch.fusion import watch
 from fewbits.torch.fusion.active import Unfit, active
-from fewbits.torch.fusion.recorder import Recorder, require_plain
+from fewbits.torch.fusion.recorder import Recorder
 from fewbits.torch.fusion.replay import Miss, Record
+from fewbits.torch.fusion.traced import require_plain
 from fewbits.torch.fusion.trees import CONSTANTS, mapped
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class _Arguments:
             if self._varies(x):
                 return recorder.integer_argument(x)
             if isinstance(x, Tensor) and id(x) not in made:
-                made[id(x)] = recorder.tensor_argument(x, growing)
+                made[id(x)] = recorder.tensor_argument(x, x.ndim > 1 and x.shape[-1] in growing)
             elif cache and x is self.cache and id(x) not in made:
                 from fewbits.torch.fusion.cache_steps import StandIn
 
@@ -175,9 +176,8 @@ class Steps:
             record = self._recorded(model, forward, call, cache)
             result = record.replay(call.varying, cache, _ProgressLine())
         except (Unfit, Exception) as error:
-            refusals[call.outline] = (
-                str(error) if isinstance(error, Unfit | Miss) else f"it raised {error!r}"
-            )
+            failure = f"it raises {type(error).__name__} when it is recorded"
+            refusals[call.outline] = str(error) if isinstance(error, Unfit | Miss) else failure
             raise Unfit(refusals[call.outline]) from None
         with self._lock:
             if self._watch is seen:
@@ -210,6 +210,8 @@ class Steps:
             (args, kwargs), stand_in = call.stand_ins(recorder, cache)
             with self._watch.unchanged(model), recorder, recorder.following():
                 returned = forward(*args, **kwargs)
+                if active.recorder is None:
+                    raise Unfit("it catches every exception, even one that ends a recording")
             noted = recorder.finish(returned, stand_in and stand_in.cache)
             self._watch.follow(noted.state.values())
         if stand_in:

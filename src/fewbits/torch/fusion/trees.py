@@ -26,13 +26,13 @@ def _is_record(x: object) -> bool:
 
 def mapped(tree: Any, change: Callable[[Any], Any], is_leaf: tuple[type, ...] = ()) -> Any:
     """A copy of the containers, with `change(x)` for everything else that is in them."""
+    if isinstance(tree, (_PLAIN, is_leaf)):
+        return change(tree)
     kind, copy = type(tree), partial(mapped, change=change, is_leaf=is_leaf)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](map(copy, tree))
     if kind is dict:
         return {key: copy(value) for key, value in tree.items()}
-    if isinstance(tree, (_PLAIN, is_leaf)):
-        return change(tree)
     if kind is slice:
         return slice(*map(copy, (tree.start, tree.stop, tree.step)))
     if isinstance(tree, tuple):

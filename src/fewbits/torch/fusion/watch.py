@@ -7,8 +7,7 @@ which tensors there are. So every replay first compares a copy of all that with 
 from __future__ import annotations
 
 import inspect
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
@@ -26,7 +25,6 @@ _DEEPEST = 4  # containers and objects within one another, counted from a module
 _LONGEST = 4096  # items: a larger container is a vocabulary or the like, and is not looked into
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *_HOOKS}
-_type_of = operator.attrgetter("dtype", "device")
 _OUTPUT_CAPTURE = "transformers.utils.output_capturing"  # whose hooks do only what a call asks
 
 
@@ -46,9 +44,10 @@ def _guarded(x: Any) -> Any:
     return _Same(x) if isinstance(x, Tensor | np.ndarray) else x
 
 
-def _copied(container: Any, change: Any) -> Any:
+def _copied(container: Any, change: Callable[[Any], Any] = lambda x: x) -> Any:
+    """What it stores, past any `__getitem__` of its own, which may make new things."""
     if isinstance(container, dict):
-        return {key: change(x) for key, x in container.items()}
+        return {key: change(x) for key, x in dict.items(container)}
     return list(map(change, container)) if isinstance(container, list) else set(container)
 
 
@@ -60,7 +59,8 @@ def _own(model: nn.Module) -> dict[str, Any]:
 def _globals_read_by(kind: type) -> Iterator[tuple[dict[str, Any], str]]:
     for base in kind.__mro__:
         if not base.__module__.startswith(("torch.", "fewbits.")) and "forward" in vars(base):
-            methods = (inspect.unwrap(x) for x in vars(base).values() if inspect.isfunction(x))
+            own = (x for name, x in vars(base).items() if name != "__init__")
+            methods = map(inspect.unwrap, filter(inspect.isfunction, own))
             for method in filter(inspect.isfunction, methods):
                 names = method.__globals__.keys() & method.__code__.co_names
                 yield from zip(repeat(method.__globals__), names)
@@ -105,6 +105,7 @@ class Watch:
         self._copies = [_copied(x, _guarded) for x in self._others]
         self._used: dict[int, Tensor] = {}
         self._aliases: list[Tensor] = []
+        self._dtypes: list[torch.dtype] = []
         self.hooked = next(
             (name for name, x in model.named_modules() if name and _is_hooked(x)), None
         )
@@ -128,7 +129,7 @@ class Watch:
             if depth <= _DEEPEST and len(x) <= _LONGEST:
                 self._seen.add(id(x))
                 self._containers += [] if isinstance(x, tuple) else [x]
-                for each in x.values() if isinstance(x, dict) else x:
+                for each in dict.values(x) if isinstance(x, dict) else x:
                     self._visit(each, depth + 1)
         elif isinstance(x, PackedWeight):
             self._visit(x._matrices, depth)
@@ -145,6 +146,7 @@ class Watch:
             if id(x) not in self._used:
                 self._used[id(x)] = x
                 self._aliases.append(x.detach())
+                self._dtypes.append(x.dtype)
 
     def is_current(self, model: nn.Module) -> bool:
         used = self._used.values()
@@ -155,7 +157,7 @@ class Watch:
                 and self._code == self._current_code()
                 and self._copies == self._others
                 and self._kinds == list(map(type, self._layers))
-                and list(map(_type_of, used)) == list(map(_type_of, self._aliases))
+                and self._dtypes == [x.dtype for x in used]
                 and all(map(Tensor.is_set_to, used, self._aliases))
             )
         return False
@@ -163,7 +165,7 @@ class Watch:
     @contextmanager
     def unchanged(self, model: nn.Module) -> Iterator[None]:
         """If the block changes the model, or a global that its code names, undo that and refuse."""
-        saved = [(x, x.copy()) for x in (vars(model), *self._containers)]
+        saved = [(x, _copied(x)) for x in (vars(model), *self._containers)]
         entries = list(zip(self._homes, self._keys, self._current_code(), strict=False))
         try:
             yield
@@ -179,10 +181,14 @@ class Watch:
 def _restore(container: Any, before: Any) -> None:
     if isinstance(container, list):
         container[:] = before
-        return
-    container.update(before)  # first, so that another thread never finds it empty
-    for key in set(container).difference(before):
-        container.pop(key) if isinstance(container, dict) else container.remove(key)
+    elif isinstance(container, set):
+        container ^= container ^ before
+    else:
+        for key in container.keys() - before.keys():
+            del container[key]
+        for key, value in before.items():
+            if dict.get(container, key, before) is not value:
+                container[key] = value
 
 
 def _is_hooked(layer: nn.Module) -> bool:

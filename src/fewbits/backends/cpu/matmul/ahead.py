@@ -27,7 +27,7 @@ from fewbits.plan.blocks import Address, Block, rebound
 from fewbits.plan.calls import Matmul
 from fewbits.plan.launches import Allocate, Commands, Derive
 
-_TILES = 4  # of rows, in a task
+_FEWEST_ROWS = 8  # that repay a launch of their own; measured on Zen 5
 
 
 class _Parameters(Record):
@@ -39,20 +39,21 @@ class _Parameters(Record):
 
 @routine
 def round_ahead(f: Function, target: Target) -> None:
+    """One tile's rows."""
     arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
     p, block = _Parameters(parameters), OperandBlock(f.stack(I64[OperandBlock.layout.size // 8]))
-    pitches, first = p.pitches, task * _TILES * p.pitches.mr
-    rows, data = minimum(_TILES * pitches.mr, p.rows - first), arguments.load(PTR)
+    pitches, first = p.pitches, task * p.pitches.mr
+    rows, data = minimum(pitches.mr, p.rows - first), arguments.load(PTR)
     block.update(data=data + first * pitches.source, stride=pitches.source, rows=rows, kc=p.k)
     out = (arguments + 8).load(PTR) + first * pitches.a
     p.stage.call(block.address, pitches.address, out, pitches.a)
 
 
 def prepare(dot: Instruction, call: Matmul, target: Target, arguments: Block) -> Commands:
-    """For an oriented call whose input is in the slot "a". A few rows do not repay a launch."""
+    """For an oriented call whose input is in the slot "a"."""
     (strategy, mr, *_), a = choose(dot, call, target), call.a.codes
     stage, *others = strategy.a_stages
-    if len(a.shape) > 2 or len(others) > 1 or not strategy.kernel.decodes_ahead:
+    if len(a.shape) > 2 or len(others) > 1 or a.shape[0] < _FEWEST_ROWS:
         own = launch_of(dot, call, target, arguments)
         return [replace(own, compile_too=(*own.compile_too, round_ahead(target)))]
     rows, k = a.shape
@@ -60,7 +61,7 @@ def prepare(dot: Instruction, call: Matmul, target: Target, arguments: Block) ->
     unused = dict.fromkeys(("segment", "source_size", "totals", "a_scales", "b_scales"), 0)
     pitches = Pitches.pack(source=a.strides[0], a=pitch, mr=mr, **unused)
     parameters = _Parameters.template(stage=stage.routine, pitches=pitches, rows=rows, k=k)
-    slots, tasks = (Address("a"), Address("rounded")), -(-rows // (_TILES * mr))
+    slots, tasks = (Address("a"), Address("rounded")), -(-rows // mr)
     rounding = launch(round_ahead(target), tasks, slots, parameters, 0.3 * a.size)
     room = Allocate("rounded", contiguous(UINT8, (round_up(rows, mr), pitch)))
     product = launch_of(dot, call, target, rebound(arguments, {"a": "rounded"}), ready=pitch)
