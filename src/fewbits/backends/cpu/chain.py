@@ -129,7 +129,7 @@ class Linked:
     """Stages of launches, each with what its slots hold, and `arena` bytes for their own use."""
 
     def __init__(self, stages: Sequence[Sequence[tuple[Loaded, Bindings]]], arena: int) -> None:
-        self._kept = stages  # the code and the buffers that the words point to
+        self._kept: dict[int, object] = {}  # the code and the buffers that the words point to
         self._words: list[int] = [0, 0]
         self._patches = [(0, ARENA, ZERO), (1, _SYSTEM, ZERO)]
         links, tasks, patience = [], 0, 0.0
@@ -145,6 +145,7 @@ class Linked:
         links.append(_Link.layout.pack(0, 0, 0, tasks, 1 << 62, 0, 0))
         self._template = np.array(self._words, np.int64)
         self._holes, self._first, self._second = np.array(self._patches).T.copy()
+        self._words, self._patches = [], []
         self._arena = contiguous(UINT8, (_COUNTERS + arena,))
         launches = [loaded.launch for stage in stages for loaded, _ in stage]
         cost = sum(launch.nanoseconds for launch in launches)
@@ -156,6 +157,7 @@ class Linked:
     def _add_arguments(self, loaded: Loaded, bindings: Bindings) -> None:
         words, start = self._words, len(self._words)
         words += loaded.words
+        self._kept[id(loaded)] = loaded
         for position, hole in loaded.holes:
             value, offset = bindings[hole.slot], hole.offset if isinstance(hole, Address) else 0
             if isinstance(value, Word):
@@ -164,7 +166,7 @@ class Linked:
                 )
                 self._patches.append((start + position, value.first, value.second))
             elif isinstance(value, Buffer):
-                words[start + position] = value.address + offset
+                words[start + position], self._kept[id(value)] = value.address + offset, value
             else:
                 assert isinstance(hole, Scalar)
                 (words[start + position],) = struct.unpack(

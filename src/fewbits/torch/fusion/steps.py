@@ -18,6 +18,7 @@ from fewbits.arrays.libraries import imported
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.formats.schemes import Scheme
 from fewbits.plan import dispatch
+from fewbits.torch.converting import trim_memory
 from fewbits.torch.fusion import watch
 from fewbits.torch.fusion.active import Unfit, active
 from fewbits.torch.fusion.recorder import Recorder
@@ -179,6 +180,7 @@ class Steps:
             failure = f"it raises {type(error).__name__} when it is recorded"
             refusals[call.outline] = str(error) if isinstance(error, Unfit | Miss) else failure
             raise Unfit(refusals[call.outline]) from None
+        trim_memory()  # of the tensors that it was recorded on
         with self._lock:
             if self._watch is seen:
                 paths = [record, *self.records.get(kind, ())][:_MOST_PATHS]
