@@ -42,13 +42,13 @@ def test_the_reference_lists_exactly_the_public_attributes(tmp_path):
     fb.save(path := tmp_path / "q.safetensors", {"q": q})
     made = fb.pack(q), fb.load(path), fb.explain(fb.dequantize, q)
     report = fbt.quantize_(torch.nn.Linear(2, 2), "fp8")
-    made += report, report.layers[0], fb.Codebook([0, 1])
+    made += report, report.layers[0], fb.Codebook([0, 1]), fbt.fuse_(torch.nn.ReLU())
     for x in (q, q.scheme, q.scheme.element, blocked, blocked.layout, *made):
         row = re.search(rf"^\| `{type(x).__name__}` \|(.*)", text, re.MULTILINE)[1]
         assert set(re.findall(r"\w+", row)) == {name for name in dir(x) if name[0] != "_"}
 
 
-@pytest.mark.parametrize("page", ["training", "layouts", "models", "arrays", "api"])
+@pytest.mark.parametrize("page", ["training", "layouts", "models", "fusion", "arrays", "api"])
 def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(

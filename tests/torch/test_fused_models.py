@@ -314,3 +314,23 @@ def test_a_batch_as_long_as_the_cache_is_not_taken_for_it():
         ids = tokens(rows, 1)
         assert_close(generated(fused, ids, new=4), generated(model, ids, new=4))
     assert not report.in_torch
+
+
+@pytest.mark.slow
+def test_adapters_are_switched():
+    import peft
+
+    def each_way(model):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(model, lora)
+        adapted.add_adapter("other", copy.deepcopy(lora))
+        results = [generated(adapted.eval(), tokens(1, 4))]
+        adapted.set_adapter("other")
+        with adapted.disable_adapter():
+            results.append(generated(adapted, tokens(1, 4)))
+        return [*results, generated(adapted, tokens(1, 4))]
+
+    model, fused, report = pair(small("llama"))
+    assert_close(each_way(fused), each_way(model))
+    assert (report.replays, report.declined) == (10, {})
