@@ -66,16 +66,18 @@ def _quantized(programs, dense, scheme):
     return path
 
 
-def _theirs(programs, path, work):
-    """The faster of its two kinds of attention."""
+def _theirs(programs, path, work, attention):
+    """The faster of its kinds of `attention`, of which only that one is left in the list."""
     sizes = {_GENERATING: (0, _NEW, 0), _LATER: (0, _NEW, _CONTEXT), _READING: (_PROMPT, 0, 0)}[
         work
     ]
     options = dict(zip(("-p", "-n", "-d"), sizes, strict=True))
-    options |= {"-m": path, "-t": fb.get_num_threads(), "-r": 1, "-fa": "off,on", "-o": "json"}
+    options |= {"-m": path, "-t": fb.get_num_threads(), "-r": 1, "-o": "json"}
+    options["-fa"] = ",".join(attention)
     command = [programs / "llama-bench", *(str(x) for pair in options.items() for x in pair)]
     runs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return max(run["avg_ts"] for run in runs)
+    speed, *attention[:] = max(zip((run["avg_ts"] for run in runs), attention, strict=True))
+    return speed
 
 
 def _ours(model, work):
@@ -115,7 +117,7 @@ def _rows(rounds, pattern, folder):
         for work, name in names.items():
             contenders = {
                 "fewbits": partial(_ours, model, work),
-                "llama.cpp": partial(_theirs, programs, path, work),
+                "llama.cpp": partial(_theirs, programs, path, work, ["off", "on"]),
             }
             target = 1.4 if _IS_HELD and work == _READING else targets[work]
             yield _row(f"{name}, held to AVX2" if _IS_HELD else name, target, contenders, rounds)

@@ -13,6 +13,7 @@ from fusing import small
 
 import fewbits as fb
 import fewbits.torch as fbt
+from fewbits.cli import running
 from fewbits.torch import generation
 
 _TEMPLATE = """{% for m in messages %}
@@ -68,7 +69,11 @@ def test_a_prompt_on_standard_input(model, run, piped):
     for arguments in ([], ["-"]):
         piped(b"\xef\xbb\xbfw9\r\nw8\r\n")
         assert run("generate", model, *arguments, "--max-tokens", 4) == wanted
-    for data, message in ((b" \n", "is empty"), (b"\xff", "utf-8"), (b"w9 " * 9999, "characters")):
+    for data, message in (
+        (b" \n", "is empty"),
+        (b"\xff", "not in UTF-8"),
+        (b"w9 " * 9999, "characters"),
+    ):
         piped(data)
         assert message in run("generate", model, status=1)
 
@@ -154,3 +159,20 @@ def test_bench(model, run):
     assert [len(x) for x in facts["rounds"].values()] == [2, 2]
     assert min(facts["prompt_tokens_per_second"], facts["generating_tokens_per_second"]) > 0
     assert "generating 5, after 9" in run("bench", model, *options)
+
+
+def test_a_chat_with_a_recurrent_model(tmp_path, run, piped):
+    config = transformers.MambaConfig(vocab_size=96, hidden_size=32, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).save_pretrained(saved(tmp_path))
+    piped(b"w9\nw8\n/clear\nw9\n")
+    output = run("chat", tmp_path, "--max-tokens", 3, "--scheme", "fp32", "--json")
+    first, _, again = map(json.loads, output.splitlines())
+    assert again["text"] == first["text"]
+
+
+def test_only_a_terminal_is_spared_control_characters(capsys, monkeypatch):
+    write, text = running.writer(as_json=False), "\ta\u200cb\xa0\x1b[0m\n"
+    write(text)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    write(text)
+    assert capsys.readouterr().out == text + text.replace("\x1b", "?")

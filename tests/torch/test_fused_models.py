@@ -272,7 +272,7 @@ def test_it_is_still_an_ordinary_model(tmp_path):
     assert_close(fused.dequantize()(tokens(1, 4)).logits, model(tokens(1, 4)).logits)
     fbt.quantize_(fused, "q4_0"), fbt.quantize_(model, "q4_0")
     assert_close(fused(tokens(1, 4)).logits, model(tokens(1, 4)).logits)
-    assert fbt.fuse_(fused, kv_cache="fp8").replays == 1
+    assert fbt.fuse_(fused).replays == 1
     with pytest.raises(ValueError, match="only a fused model"):
         fbt.from_pretrained(tmp_path, kv_cache="fp8", fuse=False)
 
@@ -334,3 +334,21 @@ def test_adapters_are_switched():
     model, fused, report = pair(small("llama"))
     assert_close(each_way(fused), each_way(model))
     assert (report.replays, report.declined) == (10, {})
+
+
+def test_gradients_reach_a_prefix_in_the_cache():
+    model, fused, _ = pair(small("llama").requires_grad_(False))
+    prefix, gradients = torch.randn(1, 2, 3, 16, requires_grad=True), []
+    with torch.enable_grad():
+        for each in (model, fused):
+            cache = transformers.DynamicCache([(prefix, prefix)] * 2)
+            gradients += torch.autograd.grad(each(tokens(1, 4), cache=cache).logits.sum(), prefix)
+    assert_close(*gradients)
+
+
+def test_with_no_address_space_it_runs_unfused(monkeypatch):
+    model, fused, report = pair(small("llama"))
+    monkeypatch.setattr(rooms, "_MOST_TOKENS", 1 << 52)
+    monkeypatch.setattr(rooms, "_MOST_BYTES", 1 << 60)
+    assert_close(generated(fused, tokens(1, 4)), generated(model, tokens(1, 4)))
+    assert "no address space" in str(report)

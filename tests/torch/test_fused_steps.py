@@ -1,7 +1,9 @@
 """Recording and replaying plain modules: each rule, and all that could make a record stale."""
 
+import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 from fusing import assert_close, pair
@@ -117,6 +119,7 @@ IN_PART = {
     "a length as a number": lambda x, _: x / x.shape[1] + math.sqrt(x.shape[0]) + 0.5 * x.size(1),
     "a loop over a length": lambda x, _: sum(x[:, i] * i for i in range(x.shape[1])),
     "a branch on a length": lambda x, _: x + 1 if x.shape[1] % 2 or x.shape[0] > 2 else x - 1,
+    "a length is an int": lambda x, _: x + isinstance(x.shape[1], int),
     "a length as a key": lambda x, _: x * {5: 1, 7: 2}.get(x.shape[1], 3),
     "a branch on an argument": lambda x, _: x + 1 if x.flatten()[0] > 0 else x - 1,
     "shapes from values": lambda x, _: x[x > 0] * 2,
@@ -147,7 +150,8 @@ REFUSED = {
     "takes a tensor out of torch": lambda x, _: torch.from_numpy(x.numpy() * 2),
     "takes a tensor out": lambda x, _: fb.rms_norm(x),
     "neither an argument": lambda x, _: x * torch.from_numpy(fb.ones(8, "float32")),
-    "when it is recorded": lambda x, _: torch.vmap(torch.exp)(x),
+    "is random": lambda x, _: torch.dropout(x, 0.5, True) * 0,
+    "when its lengths are symbols": lambda x, _: torch.vmap(torch.exp)(x),
     "cannot be followed": lambda x, _: torch.exp(x, out=torch.empty_like(x)),
 }
 
@@ -171,21 +175,35 @@ def test_random_numbers_are_drawn_once():
     assert report.replays == 1
 
 
+@dataclasses.dataclass(slots=True)
+class Settings:
+    gain: float = 1.0
+
+    def __call__(self, x):
+        return x * self.gain
+
+
 class Adapted(nn.Module):
+    level = 1.0
+
     def __init__(self):
         super().__init__()
+        self.settings, self.table = Settings(), np.ones(2)
         self.base, self.extra = nn.Linear(32, 8), nn.ModuleDict({x: nn.Linear(32, 8) for x in "ab"})
         self.active, self.scales, self.is_on = ["a"], {"a": 1.0, "b": 0.5}, True
         self.shift = nn.Buffer(torch.zeros(8))
 
     def forward(self, x):
         extras = (self.extra[name](x) * self.scales[name] for name in self.active if self.is_on)
-        return sum(extras, self.base(x) * GAIN + self.shift)
+        base = self.settings(self.base(x)) * GAIN * self.level * float(self.table[0])
+        return sum(extras, base + self.shift)
 
 
 CHANGES = {
     "a flag": lambda m: setattr(m, "is_on", False),
     "a list": lambda m: m.active.append("b"),
+    "a slot": lambda m: setattr(m.settings, "gain", 2.0),
+    "an array": lambda m: m.table.fill(3),
     "a dict": lambda m: m.scales.update(a=3.0),
     "values": lambda m: m.extra["a"].weight.mul_(2),
     "data": lambda m: setattr(m.extra["a"].bias, "data", torch.ones(8)),
@@ -205,7 +223,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", [*CHANGES, "a global", "a class", "a global hook"])
+@pytest.mark.parametrize(
+    "name", [*CHANGES, "a global", "a class", "its attribute", "a global hook"]
+)
 def test_a_change_is_never_missed(name, monkeypatch, request):
     fbt.quantize_(model := Adapted(), "q8_0", exclude="extra")
     model, fused, report = pair(model)
@@ -213,6 +233,8 @@ def test_a_change_is_never_missed(name, monkeypatch, request):
     assert report.replays == 1
     if name == "a global":
         monkeypatch.setitem(globals(), "GAIN", 3.0)
+    elif name == "its attribute":
+        monkeypatch.setattr(Adapted, "level", 2.0)
     elif name == "a class":
         monkeypatch.setattr(nn.Linear, "forward", lambda _, x: x[..., :8])
     elif name == "a global hook":
@@ -308,3 +330,25 @@ def test_products_that_share_an_input_keep_their_bits(scheme):
     for rows in (1, 7, 43, 100):
         assert_close(fused(x := torch.randn(2, rows, 1077)), model(x), 0)
     assert report.replays == 4
+
+
+def test_a_list_that_a_step_fills_is_filled():
+    _, fused, report = pair(Calling(lambda x, found, _: found.append(x * 2) or x))
+    fused(torch.ones(2), found := [])
+    assert (found[0].tolist(), report.replays) == ([2, 2], 0)
+
+
+def test_torchs_own_encoder_keeps_its_zeros():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, fused, _ = pair(nn.TransformerEncoder(layer, 1).eval())
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) > torch.tensor([[4], [2]])
+    assert_close(*(each(x, src_key_padding_mask=padding) for each in (fused, model)))
+
+
+def test_bad_calls_use_up_no_records():
+    _, fused, report = pair(nn.Embedding(4, 4))
+    for _ in range(40):
+        with pytest.raises(IndexError):
+            fused(torch.tensor([1, 9]))
+    fused(torch.tensor([1, 3]))
+    assert report.replays == 1

@@ -12,6 +12,8 @@ from fewbits.cli import running, terminal
 from fewbits.cli.machine import describe_machine
 from fewbits.cli.options import Activations, AsJson
 
+_MOST = 1 << 18  # tokens
+
 
 def bench(
     model: running.ModelArgument,
@@ -20,9 +22,18 @@ def bench(
     activations: Activations = None,
     kv_cache: running.KvCache = None,
     threads: running.Threads = None,
-    prompt_tokens: Annotated[int, typer.Option(min=2, help="The length of the prompt.")] = 512,
-    new_tokens: Annotated[int, typer.Option(min=1, help="How many tokens are timed.")] = 64,
-    context: Annotated[int, typer.Option(min=2, help="Tokens that come before those.")] = 2,
+    prompt_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=2, max=_MOST, help="The length of the prompt: 512, if the model takes it."
+        ),
+    ] = None,
+    new_tokens: Annotated[
+        int, typer.Option(min=1, max=_MOST, help="How many tokens are timed.")
+    ] = 64,
+    context: Annotated[
+        int, typer.Option(min=2, max=_MOST, help="Tokens that come before those.")
+    ] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="How often each is timed.")] = 3,
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +42,9 @@ def bench(
     loaded = running.Loaded("bench", model, weights, reads_text=False)
     from fewbits.torch.generation import context_of, token_times
 
-    needed, limit = max(prompt_tokens, context + new_tokens) + 1, context_of(loaded.model)
+    limit = context_of(loaded.model)
+    prompt_tokens = prompt_tokens or min(512, (limit or _MOST) - 1)
+    needed = max(prompt_tokens, context + new_tokens) + 1
     if limit and needed > limit:
         raise ValueError(
             f"bench: it would need {needed} tokens, but the model takes {limit}. Lower "

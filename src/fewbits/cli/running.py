@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import re
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 _DENSE = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _DENSE |= {name: name for name in _DENSE.values()}
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
 _DEFAULT_SCHEME, _DEFAULT_ACTIVATIONS = "q8_0", "int8"
 
 ModelArgument: TypeAlias = Annotated[
@@ -30,8 +33,8 @@ ModelArgument: TypeAlias = Annotated[
 SchemeOption: TypeAlias = Annotated[
     str | None,
     typer.Option(
-        help=f"{SCHEME_HELP} bf16 leaves the weights dense. By default the model's own, or else "
-        "q8_0 with int8 activations."
+        help=f"{SCHEME_HELP} bf16 runs the model with dense weights. "
+        "By default the model's own, or else q8_0 with int8 activations."
     ),
 ]
 Exclude: TypeAlias = Annotated[
@@ -162,7 +165,7 @@ class Loaded:
         return {
             "schemes": generation.schemes(self.model),
             "activations": "int8" if generation.rounds_activations(self.model) else None,
-            "kv_cache": self._kv_cache,
+            "kv_cache": self._kv_cache if self.fusion.replays else None,
             "weight_bytes": generation.weight_bytes(self.model),
             "resident_bytes": memory("VmRSS") or None,
             "unfused_steps": self.fusion.declined,
@@ -196,7 +199,7 @@ def writer(as_json: bool) -> Callable[[str], None]:
 
     def write(text: str) -> None:
         if not as_json:
-            print("\n".join(map(terminal.printable, text.split("\n"))), end="", flush=True)
+            print(_CONTROLS.sub("?", text) if sys.stdout.isatty() else text, end="", flush=True)
 
     return write
 

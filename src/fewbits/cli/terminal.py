@@ -58,7 +58,7 @@ def show(*items: str | Table) -> None:
 def standard_input() -> TextIO:
     """A terminal's input as it is, and that of a file or a pipe as UTF-8."""
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     return sys.stdin
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 import transformers
 
 from fewbits.formats.schemes import in_words
+from fewbits.torch.fusion.cache import ROOMY
 from fewbits.torch.report import TIED
 from fewbits.torch.survey import Choice, packed_uses, uses_of
 from fewbits.torch.weight import PackedWeight, activations_of, scheme_of
@@ -78,7 +80,7 @@ class Answer(transformers.TextStreamer):
 
     @property
     def speed(self) -> float | None:
-        """Tokens per second, from the second one on, which still waits for its step's record."""
+        """Tokens per second. The first two tokens are left out, since they wait to be recorded."""
         times = self.times[2:]
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
 
@@ -146,12 +148,16 @@ class Conversation:
     def tokens(self, prompt: str | list[dict[str, str]]) -> list[int]:
         """Those of a text, or of messages in the chat template. They must leave room to answer."""
         limit, is_text = context_of(self._model), isinstance(prompt, str)
-        size = len(prompt) if isinstance(prompt, str) else sum(len(x["content"]) for x in prompt)
-        if limit and size > limit * _LONGEST_TOKEN:
+        text = prompt if isinstance(prompt, str) else "".join(x["content"] for x in prompt)
+        takes = f"the model takes 1 to {limit - 1} tokens" if limit else "needs at least one"
+        if limit and len(text) > limit * _LONGEST_TOKEN:
             raise ValueError(
-                f"{self._operation}: the prompt has {size} characters, but the model takes 1 to "
-                f"{limit} tokens."
+                f"{self._operation}: the prompt has {len(text)} characters, but {takes}."
             )
+        if re.search(
+            "[\ud800-\udfff]", text
+        ):  # which is how Python keeps bytes that it cannot read
+            raise ValueError(f"{self._operation}: the text is not in UTF-8. Save or type it so.")
         try:
             template = partial(self._tokenizer.apply_chat_template, add_generation_prompt=True)
             encoded = self._tokenizer(prompt) if is_text else template(prompt, return_dict=True)
@@ -161,10 +167,7 @@ class Conversation:
             ) from None
         ids: list[int] = encoded["input_ids"]
         if not ids or (limit and len(ids) >= limit):
-            raise ValueError(
-                f"{self._operation}: the prompt has {len(ids)} tokens, but the model takes 1 to "
-                f"{limit}."
-            )
+            raise ValueError(f"{self._operation}: the prompt has {len(ids)} tokens, but {takes}.")
         return ids
 
     def _rewound(self, ids: list[int]) -> Any:
@@ -172,13 +175,13 @@ class Conversation:
         cache, self._cache = self._cache, None  # an answer that is cut off may leave it uneven
         shared = sum(takewhile(bool, map(operator.eq, self._ids, ids[:-1])))
         excess = len(self._ids) - shared
-        if not shared or cache is None or self._model.config.is_encoder_decoder:
+        if not shared or type(cache) is not transformers.DynamicCache:
             return None
-        windows = (
-            layer.sliding_window for layer in cache.layers if getattr(layer, "is_sliding", 0)
-        )
-        if excess and not (cache.is_croppable and all(len(self._ids) < n for n in windows)):
-            return None
+        for layer in cache.layers:  # a recurrent state, or a window that has moved, cannot go back
+            if getattr(layer, "plain_class", type(layer)) not in ROOMY:
+                return None
+            if excess and layer.is_sliding and len(self._ids) >= layer.sliding_window:
+                return None
         if excess:
             cache.crop(-excess)
         return cache

@@ -29,7 +29,7 @@ from fewbits.torch.fusion.cache import ROOMY, Form, Roomy, capacity_for, move_in
 from fewbits.torch.fusion.lengths import length
 from fewbits.torch.fusion.recorder import Recorder
 from fewbits.torch.fusion.replay import Arrival, Frame, Miss, TorchCall
-from fewbits.torch.fusion.traced import require_plain
+from fewbits.torch.fusion.traced import require_no_gradients, require_plain
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _Place = tuple[int, int]  # a layer's: which of the cache's halves, and its number there
@@ -58,6 +58,7 @@ def _settle(layer: Any, scheme: Scheme | None) -> None:
     if layer.get_seq_length():
         for x in (layer.keys, layer.values):
             require_plain(x)
+            require_no_gradients([x])
         forms = [_form_of(x, scheme) for x in (layer.keys, layer.values)]
         (batch, _, tokens, _), window = layer.keys.shape, _window(layer)
         if layer.values.shape[:3:2] != (batch, tokens) or not (batch and tokens):

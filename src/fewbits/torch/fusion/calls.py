@@ -29,7 +29,7 @@ _RANDOM = re.compile(
 )
 
 
-def require_repeatable(function: Any, name: str, kwargs: dict[str, Any]) -> None:
+def require_repeatable(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
     is_learning = kwargs.get("training") and kwargs.get("p", kwargs.get("dropout_p", 1))
     if (
         _RANDOM.fullmatch(name)
@@ -38,7 +38,10 @@ def require_repeatable(function: Any, name: str, kwargs: dict[str, Any]) -> None
     ):
         raise Unfit(f"it calls {name}, which is random or learns; is the model in eval()?")
     has_effects = kwargs.get("out") is not None or kwargs.get("max_norm") or name == "__set__"
-    keeps_statistics = kwargs.get("use_input_stats") and kwargs.get("running_mean") is not None
+    keeps_statistics = (
+        bool(kwargs.get("use_input_stats")) and kwargs.get("running_mean") is not None
+    )
+    keeps_statistics |= name.endswith(("batch_norm", "instance_norm")) and True in args[5:6]
     is_custom = str(getattr(function, "__module__", "")).startswith("torch._ops")
     if has_effects or keeps_statistics or is_custom or name.startswith(("as_strided", "_foreach")):
         raise Unfit(f"it calls {name}, whose effects cannot be followed")
@@ -152,6 +155,19 @@ class Call:
             arrival(x, work.phase, varies, _growing(x, work.reads, sizes)) for x in results
         ]
         return [each.node.value for each in work.results]
+
+    def result(self) -> Any:
+        """What torch gives, unless it draws random numbers, which a replay would draw again."""
+        start = torch.get_rng_state()
+        for _ in range(2):  # another thread may have drawn them
+            before, result = (
+                torch.get_rng_state(),
+                self.function(*self.real_args, **self.real_kwargs),
+            )
+            if torch.equal(before, torch.get_rng_state()):
+                return result
+        torch.set_rng_state(start)
+        raise Unfit(f"it calls {self._name}, which is random; is the model in eval()?")
 
     def change_in_place(self, target: Traced, rule: Rule | None) -> None:
         """Nothing in a record is changed, so the target gets a new value instead."""

@@ -15,12 +15,17 @@ class Length(torch.SymInt):
     """An integer that may be another in a replay. torch takes it wherever it takes a size.
 
     Integer arithmetic gives another length, and a comparison adds a guard. Any other use fixes its
-    value, so that the record serves that value alone. It is no `int`, which Python would read
-    without telling us.
+    value, so that the record serves that value alone. It does not derive from `int`, which
+    Python would read without telling us.
     """
 
     def __init__(self, size: Polynomial, assume: Assumptions) -> None:
         self.size, self._assume = size, assume
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(length, int)` takes the same branch as in a plain call."""
+        return int
 
     def __index__(self) -> int:
         return self._assume.fixed(self.size)

@@ -9,10 +9,12 @@ from torch import nn
 
 from fewbits.arrays.libraries import imported
 from fewbits.formats import schemes
-from fewbits.formats.schemes import Scheme
+from fewbits.formats.schemes import SCHEMES, Scheme
 from fewbits.torch.fusion.classes import STEPS, fused_class, is_fused
 from fewbits.torch.fusion.replay import Record
 from fewbits.torch.fusion.steps import Steps
+
+_ADVICE = "Use 'q8_0', 'fp8' or 'q4_0', or 'none' for the model's own dtype."
 
 
 def _counted(counts: Counter[str]) -> str:
@@ -67,8 +69,10 @@ class FusionReport:
 
 
 def checked_kv_cache(operation: str, kv_cache: Any) -> Scheme | None:
-    if kv_cache is None:
+    if kv_cache is None or str(kv_cache).lower() == "none":
         return None
+    if isinstance(kv_cache, str) and kv_cache.lower() not in SCHEMES and "(" not in kv_cache:
+        raise ValueError(f"{operation}: unknown scheme {kv_cache!r} for kv_cache. {_ADVICE}")
     scheme = schemes.resolve_scheme(operation, kv_cache)
     if (
         not scheme.block
@@ -78,7 +82,7 @@ def checked_kv_cache(operation: str, kv_cache: Any) -> Scheme | None:
     ):
         raise ValueError(
             f"{operation}: kv_cache is {schemes.in_words(scheme)}, but each head's row of a token "
-            "must be scaled by itself, with no super-block. Use 'q8_0', 'fp8' or 'q4_0'."
+            f"must be scaled by itself, with no super-block. {_ADVICE}"
         )
     return scheme
 
@@ -103,7 +107,8 @@ def fuse_(model: nn.Module, *, kv_cache: str | Scheme | None = None) -> FusionRe
     Args:
         model: any module, packed or dense. The transformers models within it are fused too, since
             `generate` calls some of them directly.
-        kv_cache: a scheme to keep keys and values in, such as "q8_0" or "fp8".
+        kv_cache: a scheme to keep keys and values in, such as "q8_0" or "fp8", or "none". A
+            model that is already fused keeps its own by default.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU())
     >>> report = fuse_(model)
@@ -116,6 +121,8 @@ def fuse_(model: nn.Module, *, kv_cache: str | Scheme | None = None) -> FusionRe
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse_: got {type(model).__name__}, but needs a torch module.")
     scheme = checked_kv_cache("fuse_", kv_cache)
+    if kv_cache is None and STEPS in vars(model):
+        scheme = vars(model)[STEPS].kv_cache
     whole = getattr(imported("transformers.modeling_utils"), "PreTrainedModel", ())
     parts = {name: x for name, x in model.named_modules() if not name or isinstance(x, whole)}
     named = {name or type(model).__name__: make_fused(x, scheme) for name, x in parts.items()}

@@ -180,7 +180,7 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         if (compiled := operators.parts_of(function, args)) is not None:
             return self._follow_operator(*compiled)
-        require_repeatable(function, name, kwargs)
+        require_repeatable(function, name, args, kwargs)
         call = Call(self, function, name, args, kwargs)
         rule = RULES.get(function.__self__ if function.__name__ == "__get__" else function)
         if rule and rule.is_heavy and (value := call.lowered(rule)):
@@ -188,7 +188,8 @@ class Recorder(TorchFunctionMode):
             return self.know(x, Traced(value.shape, value, Memory.own(value, is_real=False)))
         if _IN_PLACE.fullmatch(name) or kwargs.get("inplace"):
             return self._follow_in_place(call, rule, first)
-        result = function(*call.real_args, **call.real_kwargs)
+        is_known = rule and not rule.is_heavy
+        result = function(*call.real_args, **call.real_kwargs) if is_known else call.result()
         if not (found := [x for x in tensors_in(result) if is_followed(x)]):
             call.expect(result)
             return result

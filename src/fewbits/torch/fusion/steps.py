@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ from fewbits.torch.fusion import watch
 from fewbits.torch.fusion.active import Unfit, active
 from fewbits.torch.fusion.recorder import Recorder
 from fewbits.torch.fusion.replay import Miss, Record
-from fewbits.torch.fusion.traced import require_plain
+from fewbits.torch.fusion.traced import require_no_gradients, require_plain
 from fewbits.torch.fusion.trees import CONSTANTS, mapped
 
 if TYPE_CHECKING:
@@ -150,8 +151,11 @@ class Steps:
             return self._replayed(model, forward, args, kwargs, refusals)
         except Unfit as reason:
             self.declined[str(reason)] += 1
+        self._ration += _CALLS_PER_RECORD * len(refusals)  # a bad call is not to use up records
         result = forward(*args, **kwargs)
-        self._refused = dict([*self._refused.items(), *refusals.items()][-_MOST_KINDS:])
+        self._ration -= _CALLS_PER_RECORD * len(refusals)
+        if refusals:
+            self._refused = dict([*self._refused.items(), *refusals.items()][-_MOST_KINDS:])
         return result
 
     def _replayed(
@@ -161,6 +165,7 @@ class Steps:
         call = _Arguments(args, kwargs, self._integers_vary)
         _require_inference(model, call)
         seen = self._look_at(model)
+        require_no_gradients(seen.tensors.values())
         self._ration = min(self._ration + 1, _FIRST_RECORDS * _CALLS_PER_RECORD)
         refusal = self._refused.get(call.outline)
         if refusal and not any(outline == call.outline for outline, _ in self.records):
@@ -177,7 +182,7 @@ class Steps:
             record = self._recorded(model, forward, call, cache)
             result = record.replay(call.varying, cache, _ProgressLine())
         except (Unfit, Exception) as error:
-            failure = f"it raises {type(error).__name__} when it is recorded"
+            failure = f"it raises {type(error).__name__} when its lengths are symbols"
             refusals[call.outline] = str(error) if isinstance(error, Unfit | Miss) else failure
             raise Unfit(refusals[call.outline]) from None
         trim_memory()  # of the tensors that it was recorded on
@@ -192,8 +197,8 @@ class Steps:
         with self._lock:
             if not (self._watch and self._watch.is_current(model)):
                 self.records, self._refused, self._watch = {}, {}, watch.Watch(model)
-            if self._watch.hooked or watch.has_global_hooks():
-                raise Unfit(f"{self._watch.hooked or 'every layer'} has a hook")
+            if obstacle := self._watch.obstacle or watch.global_hook():
+                raise Unfit(obstacle)
             return self._watch
 
     def _opened(self, call: _Arguments) -> OpenCache | None:
@@ -201,7 +206,10 @@ class Steps:
             return None
         from fewbits.torch.fusion.cache_steps import OpenCache
 
-        return OpenCache(call.cache, self.kv_cache)
+        try:
+            return OpenCache(call.cache, self.kv_cache)
+        except OSError as error:
+            raise Unfit(f"the system has no address space for its cache ({error})") from None
 
     def _recorded(
         self, model: nn.Module, forward: Any, call: _Arguments, cache: OpenCache | None
@@ -210,10 +218,14 @@ class Steps:
             assert self._watch
             recorder = Recorder(self._watch.tensors)
             (args, kwargs), stand_in = call.stand_ins(recorder, cache)
+            given = partial(mapped, (args, kwargs), id, (type(call.cache),))
+            before = given()
             with self._watch.unchanged(model), recorder, recorder.following():
                 returned = forward(*args, **kwargs)
                 if active.recorder is None:
                     raise Unfit("it catches every exception, even one that ends a recording")
+            if given() != before:
+                raise Unfit("it changes a list or a dict among its arguments")
             noted = recorder.finish(returned, stand_in and stand_in.cache)
             self._watch.follow(noted.state.values())
         if stand_in:
@@ -225,11 +237,10 @@ class Steps:
 
 def _require_inference(model: nn.Module, call: _Arguments) -> None:
     tensors = [x for x in call.varying if isinstance(x, Tensor)]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in chain(tensors, model.parameters())):
-        raise Unfit("it needs gradients; call it under torch.no_grad() if it does not")
+    require_no_gradients(chain(tensors, model.parameters()))
     if host().cannot_jit:
         raise Unfit(host().cannot_jit)
     if torch.is_autocast_enabled("cpu"):
         raise Unfit("autocast is on")
     if torch.overrides.has_torch_function(tensors) or _jit.is_tracing() or dispatch.is_steered():
-        raise Unfit("something else is following it, or has chosen its kernels")
+        raise Unfit("it is under a torch mode, torch.jit.trace, or fewbits' use or explain")

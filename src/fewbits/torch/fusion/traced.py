@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -88,3 +88,8 @@ def require_plain(x: Tensor) -> None:
     is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized or x.is_neg())
     if type(x) not in (Tensor, torch.nn.Parameter) or not is_dense:
         raise Unfit("a tensor is sparse, nested, or of a class of its own")
+
+
+def require_no_gradients(tensors: Iterable[Tensor]) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        raise Unfit("it needs gradients; call it under torch.no_grad() if it does not")
