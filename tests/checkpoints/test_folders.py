@@ -50,7 +50,9 @@ def test_save_pretrained_leaves_no_old_weights(tmp_path, sizes):
     for name in ("both", "fresh"):
         (new := packed(2)).save_pretrained(tmp_path / name, max_shard_size=sizes[1])
     assert names(tmp_path / "both") == names(tmp_path / "fresh") | {"notes.txt", "tokenizer.json"}
-    assert torch.equal(toys.outputs(fbt.from_pretrained(tmp_path / "both")), toys.outputs(new))
+    assert torch.equal(
+        toys.outputs(fbt.from_pretrained(tmp_path / "both", fuse=False)), toys.outputs(new)
+    )
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+from ggml_blocks import written
 from harness import run_python
 
 import fewbits as fb
@@ -24,6 +25,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
         if "a" not in parts:
             return self.reply(404, b"", {})
+        hub.tokens.add(self.headers["Authorization"])
         kind = next((x for x in ("resolve", "tree", "revision") if x in parts), None)
         commit, *place = parts[parts.index(kind) + 1 :] if kind else ["main"]
         if commit == "main":
@@ -69,7 +71,9 @@ def on_hub(tmp_path, monkeypatch):
     """Runs a script whose hub is the stand-in, and whose cache starts empty."""
     server = HTTPServer(("127.0.0.1", 0), Hub)
     server.commits = {x: commit(tmp_path / x, i, monkeypatch) for i, x in enumerate((OLD, NEW), 1)}
-    server.main = OLD
+    part = commit(tmp_path / "part", 20, monkeypatch)
+    server.commits[NEW] |= {f"part/{name}": content for name, content in part.items()}
+    server.main, server.tokens = OLD, set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -78,7 +82,12 @@ def on_hub(tmp_path, monkeypatch):
         "NO_PROXY": "127.0.0.1",
     }
     start = "import sys; sys.stderr = sys.stdout; from fewbits.cli import main; "
-    yield lambda script, **env: run_python(start + script, settings | env)
+
+    def run(script, **env):
+        return run_python(start + script, settings | env)
+
+    run.server = server
+    yield run
     server.shutdown()
     server.server_close()
 
@@ -105,3 +114,36 @@ def test_offline_what_another_library_has_cached_will_do(on_hub, tmp_path):
 def test_a_gated_repository_says_why(on_hub):
     (line,) = (x for x in on_hub("main(['inspect', 'a/gated'])").split("\n") if "fewbits:" in x)
     assert "Accept its licence first" in line
+
+
+def test_the_options_that_hub_users_pass(on_hub, tmp_path):
+    script = f"""import fewbits as fb, os
+options = dict(revision={NEW!r}, cache_dir={str(tmp_path / "mine")!r}, token="secret")
+for offline in (False, True):
+    print(fb.load("a/b", local_files_only=offline, **options).config["number"])
+print(fb.load("a/b", subfolder="part", **options).config["number"])
+try:
+    fb.load("a/b", local_files_only=True)
+except OSError:
+    print("not in the usual cache")
+"""
+    assert on_hub(script, HF_HUB_DISABLE_PROGRESS_BARS="1").splitlines() == [
+        "2",
+        "2",
+        "20",
+        "not in the usual cache",
+    ]
+    assert on_hub.server.tokens == {"Bearer secret"}
+
+
+def test_a_tag_downloads_only_its_file(on_hub, tmp_path):
+    def content(number):
+        return written(tmp_path / "x.gguf", {"w": np.float32([number])}).read_bytes()
+
+    files = {"m-Q4_K_M.gguf": content(4), "m-Q8_0.gguf": content(8), "README.md": b"m"}
+    on_hub.server.commits = dict.fromkeys((OLD, NEW), files)
+    script = "import fewbits as fb; print(fb.load('a/b:q4_k_m')['w'], fb.load('a/b', gguf_file='m-Q4_K_M.gguf')['w'])"
+    for settings in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert on_hub(script, **settings).endswith("[4.] [4.]")
+    assert {x.name for x in tmp_path.glob("cache/hub/*/snapshots/*/*")} == {"m-Q4_K_M.gguf"}
+    assert on_hub("main(['inspect', 'a/b'])").endswith("one of these names: m-Q4_K_M, m-Q8_0.")

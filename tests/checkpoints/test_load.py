@@ -164,7 +164,7 @@ def test_hub_names_fetch_only_what_is_needed(sharded, monkeypatch):
 @pytest.mark.parametrize(
     ("case", "tensors", "config", "words"),
     [
-        ("float32", {}, {"quant_method": "gptq"}, ["'m.weight'", "unknown convention", "gptq"]),
+        ("float32", {}, {"quant_method": "hqq"}, ["'m.weight'", "unknown convention", "hqq"]),
         ("float32", {}, {"weight_block_size": [64, 64]}, ["'m.weight_scale_inv'", "[3, 4]"]),
         ("float32", {}, {"weight_block_size": None}, ["'m.weight_scale_inv'", "does not fit"]),
         ("float32", {}, {"weight_block_size": [0, 1]}, ["weight_block_size", "positive"]),
@@ -175,7 +175,7 @@ def test_hub_names_fetch_only_what_is_needed(sharded, monkeypatch):
         ("channel", {}, {"transform_config": {"u": {}}}, ["'m.weight'", "transform_config"]),
         ("channel", {}, {"config_groups": {}}, ["'m.weight'", "no group"]),
         ("channel", {"m.weight_zero_point": np.ones(1)}, {}, ["zero_point", "symmetric"]),
-        ("mxfp4", {}, fixtures.ct_config(4, "group", type="int"), ["4-bit 'int'"]),
+        ("mxfp4", {}, fixtures.ct_config(1, "group", type="int"), ["1-bit 'int'"]),
         ("nvfp4", {"m.weight_global_scale": np.ones(2)}, {}, ["global_scale", "one float"]),
     ],
 )
@@ -238,7 +238,7 @@ def test_damaged_files(tmp_path):
         (b"", "truncated"),
         (struct.pack("<Q", 10**8 + 1) + b"{}", "limit is 100,000,000"),
         (struct.pack("<Q", 15) + b'{"a":{},"a":{}}', "twice"),
-        (b"GGUF" * 9, "not a safetensors"),
+        (b"GGML" * 9, "not a safetensors"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
     ]:
         file.write_bytes(content)

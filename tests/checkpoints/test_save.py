@@ -137,7 +137,7 @@ def test_files_of_format_version_1():
 
 def test_a_newer_format_is_refused(tmp_path):
     fb.save(file := tmp_path / "x.safetensors", {})
-    file.write_bytes(file.read_bytes().replace(b'version\\":1', b'version\\":5'))
+    file.write_bytes(file.read_bytes().replace(b'version\\":1', b'version\\":6'))
     with pytest.raises(ValueError, match="Upgrade fewbits"):
         fb.load(file)
 

@@ -6,30 +6,13 @@ import signal
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
-from fusing import small
+from chatting import continued, saved
 
 import fewbits as fb
-import fewbits.torch as fbt
 from fewbits.cli import running
 from fewbits.torch import generation
-
-_TEMPLATE = """{% for m in messages %}
-w{{ {'system': 4, 'user': 5, 'assistant': 6}[m.role] }} {{ m.content }}
-{% endfor %} w6"""
-
-
-def saved(folder, name="llama", **changes):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, chat_template=_TEMPLATE
-    )
-    tokenizer.save_pretrained(folder)
-    small(name, None, eos_token_id=None, **changes).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +23,6 @@ def model(tmp_path_factory):
 @pytest.fixture
 def piped(monkeypatch):
     return lambda data: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-
-
-def continued(folder, text, new):
-    """What the plain loop of transformers makes of the words, with the default weights."""
-    ids = torch.tensor([[int(word[1:]) for word in text.split()]])
-    model = fbt.from_pretrained(folder, "q8_0", activations="int8", fuse=False)
-    made = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new)
-    return " ".join(f"w{i}" for i in made[0, ids.shape[1] :])
 
 
 def test_the_default_is_said_and_is_fused(model, run):

@@ -76,3 +76,18 @@ def as_quantized(name, rows):
     grids = {role: grid.reshape(len(rows), -1) for role, grid in grids.items()}
     data = packed_codes(codes.reshape(len(rows), -1), fb.Scheme.named(name).element.bits)
     return fb.Quantized(data, grids.pop("scale"), name, **grids)
+
+
+def written(path, tensors, metadata=(), **options):
+    """A file by the gguf package. A tensor is an array, or a type's name and rows of its bytes."""
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for key, value in dict(metadata).items():
+        writer.add_array(key, value)
+    for name, x in tensors.items():
+        is_plain = isinstance(x, np.ndarray)
+        writer.add_tensor(name, x if is_plain else x[1], raw_dtype=None if is_plain else kind(x[0]))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 
+import fixtures
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ import toys
 import transformers
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from harness import DATA, run_python
+from integer_cases import CASES, K, N
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -39,7 +41,7 @@ def assert_close(a, b):
 
 def test_a_tied_table_is_refused_by_name_or_saved_dense(tmp_path):
     with pytest.warns(UserWarning, match="will refuse the model. With portable=True"):
-        (model := llama("fp8")).save_pretrained(tmp_path)
+        (model := llama("fp8")).save_pretrained(tmp_path, portable=False)
     for options in ({}, {"ignore_mismatched_sizes": True}):
         with pytest.raises(ValueError, match=r"only fewbits can read.*model\.embed_tokens\.weight"):
             Auto.from_pretrained(tmp_path, **options)
@@ -49,6 +51,57 @@ def test_a_tied_table_is_refused_by_name_or_saved_dense(tmp_path):
     assert_close(Auto.from_pretrained(tmp_path), model)
     again = fbt.from_pretrained(tmp_path, "fp8")
     assert torch.equal(again.lm_head.weight.dequantize(), model.lm_head.weight.dequantize())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4", "uint4", "q4_0", "q5_0", "q8_0"])
+def test_transformers_reads_a_tied_model_and_we_get_back_the_same(tmp_path, scheme, dtype):
+    fbt.quantize_(model := llama().to(dtype), scheme)
+    model.save_pretrained(tmp_path)
+    again = fbt.from_pretrained(tmp_path, fuse=False)
+    assert again.lm_head.weight is again.model.embed_tokens.weight
+    assert torch.equal(toys.outputs(again), toys.outputs(model))
+    theirs, wanted = (
+        Auto.from_pretrained(tmp_path, dtype=torch.float32),
+        toys.outputs(model.float()),
+    )
+    torch.testing.assert_close(
+        toys.outputs(theirs), wanted, rtol=0, atol=5e-3 if dtype.itemsize == 2 else 1e-3
+    )
+    again.load_state_dict(
+        load_file(tmp_path / "model.safetensors"), strict=False
+    )  # as Trainer does
+    assert torch.equal(toys.outputs(again.float()), wanted)
+
+
+def test_groups_that_do_not_divide_a_row_are_written_shorter(tmp_path, run):
+    toys.toy("LlamaForCausalLM", intermediate_size=192).save_pretrained(dense := tmp_path / "dense")
+    run("quantize", dense, out := tmp_path / "out", "--scheme", "uint4")
+    (group,) = fb.load(out).config["quantization_config"]["config_groups"].values()
+    assert (group["weights"]["group_size"], group["format"]) == (64, "pack-quantized")
+    wanted = toys.outputs(fbt.from_pretrained(dense, "uint4", exclude="lm_head", fuse=False))
+    assert torch.equal(toys.outputs(fbt.from_pretrained(out, fuse=False)), wanted)
+    torch.testing.assert_close(toys.outputs(Auto.from_pretrained(out)), wanted, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", ["gptq 4, in activation order", "awq", "bnb twice", "bnb int8"])
+def test_other_tools_weights_run_fused_and_are_saved_whole(case, tmp_path):
+    (tensors, settings, values), name = CASES[case], "model.layers.0.mlp.down_proj"
+    model = toys.toy(
+        "LlamaForCausalLM", hidden_size=N, intermediate_size=K, tie_word_embeddings=False
+    )
+    model.get_submodule(name).weight.data = torch.from_numpy(values)
+    state = {key: x.numpy() for key, x in model.state_dict().items() if name not in key}
+    fixtures.write(tmp_path, state | {name + key[1:]: x for key, x in tensors.items()})
+    (tmp_path / "config.json").write_text(
+        json.dumps(model.config.to_dict() | {"quantization_config": settings})
+    )
+    assert_close(ours := fbt.from_pretrained(tmp_path), model)
+    assert fbt.fuse_(ours).replays
+    assert "project" not in fbt.fuse_(ours).in_torch
+    ours.save_pretrained(tmp_path / "again")
+    (other := fbt.from_pretrained(tmp_path / "again")).load_state_dict(ours.state_dict())
+    assert np.array_equal(other.get_submodule(name).weight.dequantize(), values)
 
 
 def test_expanding_a_refused_model_makes_it_readable(tmp_path, run):

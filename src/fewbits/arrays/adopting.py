@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewbits.arrays import buffers, transfers
 from fewbits.arrays.buffers import Array, Buffer, Number, Spec, as_buffer, as_numpy
@@ -76,6 +77,22 @@ def checked_global(operation: str, name: str, value: Array | None, like: Spec) -
     if buffer.spec.device != "cpu":
         return buffers.resident(operation, name, buffer, like)
     return as_double(_converted(operation, name, buffer, FLOAT32).numpy())
+
+
+def checked_order(order: Array | None, shape: Shape) -> NDArray[np.int32] | None:
+    """A copy of a permutation of the columns, or None if it moves none."""
+    if order is None:
+        return None
+    given, columns = transfers.fetch("Quantized", order), np.arange(shape[-1] if shape else 0)
+    if (
+        given.dtype.kind not in "iu"
+        or given.ndim != 1
+        or not np.array_equal(np.sort(given), columns)
+    ):
+        raise ValueError(
+            f"Quantized: order must be integers that name each of the {len(columns)} columns once."
+        )
+    return None if np.array_equal(given, columns) else given.astype(np.int32)
 
 
 def adopt_grid(operation: str, role: Role, array: Array, scheme: Scheme, like: Spec) -> Array:

@@ -8,9 +8,16 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewbits.arrays import buffers, gpu_libraries, slicing, transfers
-from fewbits.arrays.adopting import adopt_codes, adopt_grid, checked_global, in_one_byte
+from fewbits.arrays.adopting import (
+    adopt_codes,
+    adopt_grid,
+    checked_global,
+    checked_order,
+    in_one_byte,
+)
 from fewbits.arrays.buffers import Array, Number, Resident, Spec, as_buffer, as_numpy, device_of
 from fewbits.arrays.libraries import Library, library_of
 from fewbits.arrays.operands import Operand, OperandData, Scales
@@ -30,9 +37,11 @@ from fewbits.formats.schemes import (
 )
 
 # Version 2 added all that version 1 could not hold: integers, codebooks and further grids.
-_STATE_VERSION = 2
+# Version 3 added an order of columns, and `global_last`.
+_STATE_VERSION = 3
 
 Grids: TypeAlias = Mapping[Role, Array]  # an array for each of a scheme's `stored_grids`
+Order: TypeAlias = NDArray[np.int32]
 
 
 class Quantized:
@@ -64,6 +73,9 @@ class Quantized:
         zero_point, offset, super_scale, super_offset: those further grids that the scheme has,
             given as `scale` is. An integer takes a byte. But where scale and offset both have 4
             bits, as in q2_k, they are copied into one.
+        order: for blocks whose columns are not neighbours, as with GPTQ's activation order. Column
+            `j` of `data` is then column `order[j]` of the array. Such an array serves `dequantize`,
+            `pack` and `save`, and as a product's second operand. Only its rows can be indexed.
 
     >>> codes = np.array([[0x21, 0xF7]], np.uint8)  # 0.5, 1, 6, -6 in e2m1
     >>> q = Quantized(codes, [[4.0]], "mxfp4")
@@ -78,6 +90,7 @@ class Quantized:
     _scheme: Scheme
     _shape: Shape
     _globals: tuple[Number | None, Number | None]
+    _order: Order | None = None
 
     def __init__(
         self,
@@ -92,6 +105,7 @@ class Quantized:
         offset: Array | None = None,
         super_scale: Array | None = None,
         super_offset: Array | None = None,
+        order: Array | None = None,
     ) -> None:
         record = resolve_scheme("Quantized", scheme)
         given = dict(
@@ -103,6 +117,7 @@ class Quantized:
                 raise TypeError(f"Quantized: {record} {problem}.")
         grids = {role: given[role] for role in grids_of(record)}
         self._adopt(data, grids, record, shape, global_scale, global_divisor)
+        self._order = checked_order(order, self._shape)
 
     def _adopt(
         self, data: Array, grids: Grids, scheme: Scheme, shape: Shape | None, *globals: Array | None
@@ -152,6 +167,11 @@ class Quantized:
         return self._grids.get("super_offset")
 
     @property
+    def order(self) -> Order | None:
+        """The array's column for each column of `data`, or None if they are the same."""
+        return self._order
+
+    @property
     def scheme(self) -> Scheme:
         return self._scheme
 
@@ -198,6 +218,8 @@ class Quantized:
         key = tuple(
             x if library_of(x) == "numpy" else transfers.fetch("Quantized", x) for x in items
         )
+        if self._order is not None:
+            slicing.require_whole_rows(key, self._shape)
         spec = as_buffer("Quantized", self._data).spec
         view = buffers.as_integers if spec.on_gpu else partial(as_numpy, "Quantized")
         grids = {role: view(grid) for role, grid in self._grids.items()}
@@ -220,8 +242,11 @@ class Quantized:
     def __getstate__(self) -> dict[str, Any]:
         grids = {role: transfers.fetch("pickle", grid) for role, grid in self._grids.items()}
         scheme, is_old = arguments_of(self._scheme), self._scheme.element in FLOATS.values()
+        is_new = self._order is not None or self._scheme.global_last
+        is_old = is_old and not is_new
         return {
-            "version": 1 if is_old else _STATE_VERSION,
+            "version": 1 if is_old else _STATE_VERSION if is_new else 2,
+            **({"order": self._order} if is_new else {}),
             **place_state(library_of(self._data), device_of(self._data)),
             "shape": self._shape,
             "data": transfers.fetch("pickle", self._data).view(np.uint8),
@@ -240,6 +265,7 @@ class Quantized:
         if device_of(data) != "cpu":
             grids = {role: restored(grid, state) for role, grid in grids.items()}
         self._adopt(data, grids, scheme, state["shape"], *state["globals"])
+        self._order = checked_order(state.get("order"), self._shape)
 
 
 def grids_in(q: Quantized) -> Grids:
@@ -249,7 +275,7 @@ def grids_in(q: Quantized) -> Grids:
 
 def parts_of(q: Quantized) -> list[Array]:
     """Every array and number that `q` holds."""
-    parts = (q.data, *q._grids.values(), q.global_scale, q.global_divisor)
+    parts = (q.data, *q._grids.values(), q.global_scale, q.global_divisor, q.order)
     return [part for part in parts if part is not None]
 
 
@@ -265,6 +291,15 @@ def from_stored(
     q = object.__new__(Quantized)
     q._adopt(data, grids, scheme, shape, global_scale, global_divisor)
     return q
+
+
+def with_order(q: Quantized, order: Order | None) -> Quantized:
+    """The same codes and grids, under another order of columns, which has been checked."""
+    if order is q._order:
+        return q
+    other = object.__new__(Quantized)
+    vars(other).update(vars(q), _order=order)
+    return other
 
 
 def place_state(library: Library, device: str) -> dict[str, str]:
@@ -289,7 +324,7 @@ def moved(q: Quantized, library: Library, device: str) -> Quantized:
 
     factors = (None if number is None else float(number) for number in q._globals)
     grids = {role: move(grid) for role, grid in q._grids.items()}
-    return from_stored(move(q.data), grids, q.scheme, q.shape, *factors)
+    return with_order(from_stored(move(q.data), grids, q.scheme, q.shape, *factors), q.order)
 
 
 def _public_scalar(number: Number | None) -> Array | None:
@@ -334,9 +369,10 @@ def with_arrays(
     scheme: Scheme | None = None,
     shape: Shape | None = None,
 ) -> Quantized:
-    """A `Quantized` of other codes and grids, with the global factors of `q`."""
+    """A `Quantized` of other codes and grids, with the global factors and the order of `q`."""
     factors = q.global_scale, q.global_divisor
-    return from_stored(data, grids, scheme or q.scheme, shape or q.shape, *factors)
+    result = from_stored(data, grids, scheme or q.scheme, shape or q.shape, *factors)
+    return with_order(result, q.order)
 
 
 def mapped(q: Quantized, change: Callable[[Array], Array]) -> Quantized:

@@ -55,6 +55,15 @@ def take(parts: QuantizedParts, key: tuple[Any, ...]) -> QuantizedParts:
     return QuantizedParts(data, grids, scheme, (*data.shape[:-1], length))
 
 
+def require_whole_rows(key: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+    last = _without_ellipsis(key, len(shape))[-1]
+    if not isinstance(last, slice) or last.indices(shape[-1]) != (0, shape[-1], 1):
+        raise IndexError(
+            f"Quantized: the last axis is indexed by {last!r}, but its columns are stored in another "
+            "order. Index the result of dequantize() instead."
+        )
+
+
 def _pick(array: Any, leading: list[Any], last: slice) -> Any:
     """NumPy's `array[*leading, last]`, also for libraries that read some indices differently."""
     if isinstance(array, np.ndarray) or all(map(_is_plain, (*leading, last))):

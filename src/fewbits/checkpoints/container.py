@@ -80,6 +80,26 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return found
 
 
+def refuse_pointer(path: Path) -> None:
+    with open(path, "rb") as file:
+        if file.read(16) == b"version https://":
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run git lfs pull.")
+
+
+def mapped(path: Path) -> mmap.mmap:
+    with open(path, "rb") as file:
+        try:  # copy on write, so that the arrays are writable, as torch needs
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError:  # which the system may refuse for a file larger than its memory
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def refuse_overlaps(path: Path, tensors: Iterable[Stored]) -> None:
+    for first, second in pairwise(sorted((t for t in tensors if t.nbytes), key=lambda t: t.offset)):
+        if first.offset + first.nbytes > second.offset:
+            raise ValueError(f"{path}: {first} and {second} have offsets that overlap.")
+
+
 def _header_size(path: Path, start: bytes, file_size: int) -> int:
     size = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{":
@@ -88,8 +108,7 @@ def _header_size(path: Path, start: bytes, file_size: int) -> int:
                 f"{path} is a pickle, which could run any code, so it is not read. "
                 "Convert it to safetensors."
             )
-        if start.startswith(b"version https://"):
-            raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run git lfs pull.")
+        refuse_pointer(path)
     if start[8:].lstrip()[:1] not in (b"{", b""):
         raise ValueError(f"{path} is not a safetensors file: it has no JSON header.")
     if size > MAX_JSON_BYTES:
@@ -123,10 +142,7 @@ def read(path: Path) -> tuple[list[Stored], dict[str, str]]:
     """Map a file, and check its header. Returns its tensors and its metadata."""
     with open(path, "rb") as file:
         size = _header_size(path, file.read(32), os.fstat(file.fileno()).st_size)
-        try:  # copy on write, so that the arrays are writable, as torch needs
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        except OSError:  # which the system may refuse for a file larger than its memory
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    memory = mapped(path)
     header = Settings.parse(memory[8 : 8 + size], f"{path}: the header", object_pairs_hook=_unique)
     notes = header.section("__metadata__")
     tensors = [
@@ -134,9 +150,7 @@ def read(path: Path) -> tuple[list[Stored], dict[str, str]]:
         for name, entry in header.raw.items()
         if name != "__metadata__"
     ]
-    for first, second in pairwise(sorted((t for t in tensors if t.nbytes), key=lambda t: t.offset)):
-        if first.offset + first.nbytes > second.offset:
-            raise ValueError(f"{path}: {first} and {second} have offsets that overlap.")
+    refuse_overlaps(path, tensors)
     return tensors, {key: notes.get(key, "") for key in notes.raw}
 
 

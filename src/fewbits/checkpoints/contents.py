@@ -56,7 +56,7 @@ class Contents:
         if has_activations and compressed_tensors.NAME not in conventions:
             raise ValueError(
                 "activations can be declared only in a folder, for linear layers that other "
-                "libraries can read. They read no scheme of integers or of a codebook."
+                "libraries can read. They take them only with a scheme of floats."
             )
         if conventions <= {None} and any(is_part_name(item.name) for item in self.placed):
             return dict(self._model or {})  # the caller's tensors follow a convention of their own

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fewbits.arrays import rearranging
-from fewbits.arrays.quantized import Quantized, blank
+from fewbits.arrays.quantized import Quantized, blank, global_factor, with_order
 from fewbits.checkpoints import accuracy, files, global_scales, llama4, models, save
-from fewbits.checkpoints.load import Checkpoint, weights_of
+from fewbits.checkpoints.ggml import choosing, writing
+from fewbits.checkpoints.opened import Opened
 from fewbits.checkpoints.selection import Selection
 from fewbits.checkpoints.source import StoredValue, Weight
 from fewbits.formats.dtypes import Format
@@ -34,15 +35,27 @@ class Layer(NamedTuple):
     bytes_after: int
     kept: str | None  # why it was not converted
     error: float | None = None  # relative RMS
+    scheme: str | None = None  # that it was quantized to
 
 
 def _zeros(shape: Shape, dtype: Any) -> Any:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
+def _outline_of(value: Any) -> Any:
+    """What has the value's types and shapes, and holds none of its memory."""
+    if not isinstance(value, Quantized):
+        return _zeros(value.shape, value.dtype)
+    return with_order(blank(value.shape, value.scheme, global_factor(value)), value.order)
+
+
+def _is_file(destination: Path) -> bool:
+    return files.has_suffix(destination) or choosing.is_named(destination)
+
+
 def _refuse_overlap(source: str, found: files.Files, destination: Path) -> None:
     targets = [Path(os.path.realpath(shard)) for shard in found.shards]
-    if not files.has_suffix(destination):
+    if not _is_file(destination):
         targets = [found.folder, *(target.parent for target in targets)]
     if destination.exists() and any(map(destination.samefile, targets)):
         raise ValueError(f"{destination} holds the source. Choose another destination.")
@@ -91,15 +104,22 @@ class CheckpointConversion:
     def __init__(self, source: str, destination: Path, activations: str | None = None) -> None:
         self._destination = Path(os.path.expanduser(destination))
         self._activations = activations
-        is_file = files.has_suffix(destination)
-        self._files = files.locate(source, () if is_file else files.COMPANIONS)
+        self._files = files.locate(
+            source, () if files.has_suffix(destination) else files.COMPANIONS
+        )
         _refuse_overlap(source, self._files, self._destination)
-        checkpoint = Checkpoint(self._files)
-        self._is_model = checkpoint.config is not None
-        config = checkpoint.config or save.existing_config(self._destination)
-        self._config = config and models.unquantized(config)
-        self.weights = {weight.name: weight for weight in weights_of(checkpoint)}
+        self._source = Opened(self._files)
+        self.weights = {weight.name: weight for weight in self._source.weights}
         self.warnings: list[str] = []
+        config, self._gguf = self._source.config, None
+        if choosing.is_named(destination):
+            if activations:
+                raise ValueError("a GGUF file declares no activations. Leave out --activations.")
+            shapes = {name: weight.shape for name, weight in self.weights.items()}
+            self._gguf = writing.Plan(self._source.whole_folder, config, shapes)
+            self.weights = {x: self.weights[x] for x in self.weights if x in self._gguf.sources}
+        config = config or save.existing_config(self._destination)
+        self._config = config and models.unquantized(config)
 
     def split_experts(self) -> None:
         """Before quantizing, give each of Llama 4's experts its own tensors."""
@@ -141,33 +161,45 @@ class CheckpointConversion:
         self, selection: Selection, rule: ScaleRule | None, progress: Progress
     ) -> list[Layer]:
         scheme = selection.scheme
-        kept = selection.reasons_to_keep(self.weights.values(), self._config)
-        chosen = [name for name in self.weights if name not in kept]
-        factors = self._global_scales(chosen, scheme) if has_global_scale(scheme) else {}
+        if self._gguf:
+            schemes, kept = selection.for_gguf(self.weights.values(), self._config)
+        else:
+            kept = selection.reasons_to_keep(self.weights.values(), self._config)
+            schemes = {name: scheme for name in self.weights if name not in kept}
+        factors = self._global_scales(list(schemes), scheme) if has_global_scale(scheme) else {}
         errors = {}
 
         def outline(weight: Weight) -> StoredValue:
             shape, is_conv1d = weight.shape, models.is_conv1d(weight.name, self._config)
             if not isinstance(weight.kind, Scheme):
                 shape = self._reoriented(weight, _zeros(shape, np.uint8)).shape
-            return blank(shape, turned(scheme) if is_conv1d else scheme, factors.get(weight.name))
+            own = schemes[weight.name]
+            return blank(shape, turned(own) if is_conv1d else own, factors.get(weight.name))
 
         def convert(weight: Weight) -> StoredValue:
             """Quantize in blocks along the inputs, which a Conv1D has on its first axis."""
             dense, is_conv1d = self._dense(weight), models.is_conv1d(weight.name, self._config)
             dense = dense.T if is_conv1d else dense
-            q = quantize(dense, scheme, scale_rule=rule, global_scale=factors.get(weight.name))
+            own, factor = schemes[weight.name], factors.get(weight.name)
+            q = quantize(
+                dense, own, scale_rule=rule if own == scheme else None, global_scale=factor
+            )
             errors[weight.name] = accuracy.relative(accuracy.squares(q, dense))
             return rearranging.transposed(q) if is_conv1d else q
 
         layers = self._run(kept, outline, convert, self._config, progress)
-        return [layer._replace(error=errors.get(layer.name)) for layer in layers]
+        return [
+            x if x.kept else x._replace(error=errors[x.name], scheme=schemes[x.name].name)
+            for x in layers
+        ]
 
     def dequantize(self, dtype: Format | None, progress: Progress) -> list[Layer]:
         config = dict(self._config or {})
         key = "torch_dtype" if "torch_dtype" in config and "dtype" not in config else "dtype"
         wide = dtype.name if dtype else config.get(key)
         wide = wide if wide in ("float64", "float32", "float16") else "bfloat16"
+        if self._gguf and wide == "float64":
+            raise ValueError("llama.cpp runs no float64. Use float32, which is exact.")
         if "model_type" in config:
             config[key] = wide
 
@@ -208,13 +240,18 @@ class CheckpointConversion:
             return value
 
         outlines = ((name, read(name, outline)) for name in weights)
-        contents = save.contents_for(
-            self._destination, outlines, config, self._activations, is_final=True
-        )
-        companions = files.companions(self._files.folder) if self._is_model else None
-        save.write(self._destination, contents, produce, companions)
-        self.warnings = contents.warnings
-        return [
-            Layer(x.name, x.shape, weights[x.name].nbytes, x.nbytes, kept.get(x.name))
-            for x in contents.placed
-        ]
+        if self._gguf:
+            planned = {name: _outline_of(value) for name, value in outlines}
+            sizes = self._gguf.write(self._destination, planned, produce)
+            placed = [(name, tuple(planned[name].shape), sizes[name]) for name in weights]
+            self.warnings = self._gguf.warnings
+        else:
+            contents = save.contents_for(
+                self._destination, outlines, config, self._activations, is_final=True
+            )
+            has_companions = self._source.config is not None and not _is_file(self._destination)
+            companions = files.companions(self._source.whole_folder) if has_companions else None
+            save.write(self._destination, contents, produce, companions)
+            placed = [(x.name, x.shape, x.nbytes) for x in contents.placed]
+            self.warnings = contents.warnings
+        return [Layer(x, shape, weights[x].nbytes, size, kept.get(x)) for x, shape, size in placed]

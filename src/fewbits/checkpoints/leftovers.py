@@ -17,7 +17,7 @@ _ACTIVATION_SCALE = re.compile(
 )
 _WEIGHT_SCALE = re.compile(
     r"(weight_(global_)?scale(_inv|_2)?|_scale_inv|scale_weight|qscale_weight|pre_quant_scale"
-    r"|weight_zero_point|weight_g_idx|weight\.absmax|\.SCB)$"
+    r"|weight_zero_point|weight_g_idx|weight\.(nested_)?absmax|\.SCB|\.qzeros)$"
 )
 _PACKED = re.compile(r"(weight_packed|_qdata|qweight|[._]blocks|[._]scales|weight\.codes)$")
 

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fewbits.checkpoints import files, leftovers
+from fewbits.checkpoints import files, hub, leftovers
 from fewbits.checkpoints.conventions import CONVENTIONS, own
+from fewbits.checkpoints.ggml import tensors as ggml
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Source, StoredValue, Weight, plain
 from fewbits.formats.schemes import Scheme
@@ -20,12 +21,21 @@ class Checkpoint(Mapping[str, StoredValue]):
     Attributes:
         convention: how the quantized weights were stored, or None if there are none.
         config: the contents of config.json, or None.
+        metadata: a GGUF file's keys and values. For other files it is empty.
     """
 
     def __init__(self, found: files.Files) -> None:
-        source = Source(found)
-        self.config: dict[str, Any] | None = source.config.raw or None
-        self.convention, weights = _read(source)
+        self._gguf = ggml.File(list(found.shards)) if found.is_gguf else None
+        self.config: dict[str, Any] | None = None
+        self.metadata = self._gguf.metadata.raw if self._gguf else {}
+        if self._gguf:
+            weights = [tensor.weight(name) for name, tensor in self._gguf.tensors.items()]
+            self.convention = (
+                ggml.NAME if any(isinstance(w.kind, Scheme) for w in weights) else None
+            )
+        else:
+            self.config = (source := Source(found)).config.raw or None
+            self.convention, weights = _read(source)
         self._weights: dict[str, Weight] = {}
         for weight in sorted(weights, key=lambda weight: _natural_order(weight.name)):
             if self._weights.setdefault(weight.name, weight) is not weight:
@@ -51,6 +61,10 @@ def weights_of(checkpoint: Checkpoint) -> list[Weight]:
     return list(checkpoint._weights.values())
 
 
+def gguf_of(checkpoint: Checkpoint) -> ggml.File | None:
+    return checkpoint._gguf
+
+
 def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
@@ -70,15 +84,29 @@ def _read(source: Source) -> tuple[str | None, list[Weight]]:
     return name, [*ours, *theirs, *map(plain, source.tensors.values())]
 
 
-def load(source: str | os.PathLike[str]) -> Checkpoint:
-    """Open a safetensors file, a sharded index, a folder, or a model on the Hugging Face Hub.
+def load(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
+    gguf_file: str | None = None,
+) -> Checkpoint:
+    """Open a safetensors or GGUF file, an index, a folder, or a model on the Hugging Face Hub.
 
-    Only the headers are read. Each value is a NumPy array or a `Quantized` over the mapped file,
-    under its dense name and with its blocks along its last axis. Writing to one leaves the file as
-    it is. The scales of activations are left out.
+    Only the headers are read. Each value is a NumPy array or a `Quantized`, made from the mapped
+    file when it is asked for, under its dense name and with its blocks along its last axis. Writing
+    to one leaves the file as it is. The scales of activations are left out.
 
-    It reads fine-grained FP8 (DeepSeek, Qwen), compressed-tensors, ModelOpt, gpt-oss, ComfyUI,
-    torchao, and what `save` writes.
+    It reads GGUF, GPTQ, AWQ, bitsandbytes, compressed-tensors, fine-grained FP8 (DeepSeek, Qwen),
+    ModelOpt, gpt-oss, ComfyUI, torchao, and what `save` writes. A GGUF file's tensors keep their own
+    names and order of rows.
+
+    Args:
+        source: after a hub name or a folder, a tag as in "owner/name:Q4_K_M" chooses a GGUF file.
+        revision, token, cache_dir, local_files_only, subfolder, gguf_file: as in transformers.
 
     Raises:
         OSError: a file is missing, or the hub cannot supply it.
@@ -90,7 +118,8 @@ def load(source: str | os.PathLike[str]) -> Checkpoint:
     """
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"load: got {type(source).__name__}, but needs a path or a hub name.")
+    options = hub.Options(revision, token, cache_dir, local_files_only, subfolder, gguf_file)
     try:
-        return Checkpoint(files.locate(source))
+        return Checkpoint(files.locate(source, (), options.checked("load")))
     except ValueError as error:
         raise ValueError(f"load: {error}") from None

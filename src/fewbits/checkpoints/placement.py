@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fewbits.arrays.quantized import Quantized, global_factor
 from fewbits.checkpoints import container, models
-from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own
+from fewbits.checkpoints.conventions import compressed_tensors, gpt_oss, own, pack_quantized
 from fewbits.checkpoints.models import ModelConfig
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Parts, StoredValue
@@ -52,6 +52,11 @@ def parts_of(
     return own.NAME, own.parts_of(name, value)
 
 
+def _as_written(q: Quantized, convention: str | None) -> Scheme:
+    is_theirs = convention == compressed_tensors.NAME
+    return pack_quantized.as_written(q.scheme, q.shape[-1]) if is_theirs else q.scheme
+
+
 def place(
     outlines: Iterable[tuple[str, StoredValue]], config: ModelConfig, is_public: bool
 ) -> list[Placed]:
@@ -70,7 +75,7 @@ def place(
             Placed(
                 name=name,
                 shape=value.shape,
-                scheme=value.scheme if isinstance(value, Quantized) else None,
+                scheme=_as_written(value, convention) if isinstance(value, Quantized) else None,
                 global_scale=global_factor(value) if isinstance(value, Quantized) else None,
                 convention=convention,
                 outlines=tensors,

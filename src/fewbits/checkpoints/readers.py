@@ -78,6 +78,8 @@ def why_not_transformers(config: Mapping[str, Any], placed: Sequence[Placed]) ->
         is_merged = _is_expert(item) and not is_llama4
         if is_merged and item.scheme in (SCHEMES["nvfp4"], SCHEMES["mxfp8"]):
             return f"transformers 5.27 misreads the scales of {item.scheme} experts"
+        if is_merged and item.scheme.has_zero_point:
+            return "transformers 5.27 does not read the zero points of experts"
     if compressed and not expands_on_loading(config, placed) and _needs_names(config, placed):
         return "transformers would tell this model's layers apart by names that it may change"
     return None

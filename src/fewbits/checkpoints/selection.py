@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from fewbits.checkpoints import models
 from fewbits.checkpoints.conventions import compressed_tensors
+from fewbits.checkpoints.ggml import writing
 from fewbits.checkpoints.source import Weight
-from fewbits.formats.schemes import Scheme, turned
+from fewbits.formats.schemes import SCHEMES, Scheme, turned
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -37,6 +38,30 @@ class Selection(NamedTuple):
             raise ValueError("no tensor is left to quantize. See `fewbits inspect`, and --include.")
         return {name: reason for name, reason in reasons.items() if reason}
 
+    def for_gguf(
+        self, weights: Collection[Weight], config: models.ModelConfig
+    ) -> tuple[dict[str, Scheme], dict[str, str]]:
+        """The scheme of each tensor that is to be quantized, and why each other one stays.
+
+        llama.cpp reads packed tables, so the embedding and the head take a byte per value.
+        """
+        writing.require_scheme(self.scheme)
+        schemes, kept = {}, {}
+        for weight in weights:
+            reason = self._reason(weight, None, has_layers=True)
+            is_table = reason in ("embedding", "output head") and not self.include
+            wanted = SCHEMES["q8_0"] if is_table else None if reason else self.scheme
+            scheme = wanted and writing.fitting(wanted, weight.shape[-1])
+            if models.delicate_part(weight.name, weight.shape or (0,), config) == "router":
+                kept[weight.name] = "router"
+            elif scheme and scheme != weight.kind:
+                schemes[weight.name] = scheme
+            else:
+                kept[weight.name] = (
+                    f"already {scheme}" if scheme else "ragged blocks" if wanted else str(reason)
+                )
+        return schemes, kept
+
     def _reason(self, weight: Weight, config: models.ModelConfig, has_layers: bool) -> str | None:
         name, shape = weight.name, weight.shape
         if len(shape) < 2 or not all(shape) or not weight.is_float:
@@ -53,6 +78,6 @@ class Selection(NamedTuple):
             return None if any(_singles_out(name, p) for p in self.include) else delicate
         if len(shape) > 2 or (has_layers and not name.endswith(".weight")):
             return "not a linear layer"
-        group = compressed_tensors.group_size(self.scheme)
-        ragged = config and group and not is_conv1d and shape[-1] % group
+        is_public = config and compressed_tensors.has(self.scheme) and not is_conv1d
+        ragged = is_public and not compressed_tensors.fits(self.scheme, shape[-1])
         return delicate or ("ragged blocks" if ragged else None)

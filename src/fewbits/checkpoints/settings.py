@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 MAX_JSON_BYTES = 100_000_000
 
 _T = TypeVar("_T")
-_KINDS = {str: "text", int: "an integer", list: "a list"}
+_KINDS = {str: "text", int: "an integer", list: "a list", float: "a number", bool: "true or false"}
 
 
 def brief(value: object) -> str:
@@ -57,7 +57,7 @@ class Settings:
         value = self.raw.get(key)
         if value is None:
             return default
-        if type(value) is not type(default):
+        if type(value) is not type(default) and (type(value), type(default)) != (int, float):
             raise self.refuse(key, _KINDS[type(default)])
         return value
 

@@ -80,6 +80,15 @@ class Source:
             or settings.section("compression_config")
         )
         self.method = self.quantization.get("quant_method", "").lower()
+        if not self.method and any(
+            self.ending_in(".qweight")
+        ):  # older tools kept a file of their own
+            for name, method in files.OLDER_CONFIGS.items():
+                if older := self.quantization or Settings.read(found.folder / name):
+                    self.quantization = older
+                    method = "awq" if "w_bit" in older.raw else method
+                    self.method = older.get("quant_method", method).lower()
+                    break
 
     def ending_in(self, suffix: str) -> Iterator[str]:
         """The names that end in `suffix`, without it."""
@@ -116,7 +125,7 @@ def require_shape(tensor: Stored, shapes: list[Shape], reason: str) -> None:
         raise ValueError(f"{tensor} does not fit: {reason} needs a grid of {list(shapes[0])}.")
 
 
-def _accepted_shapes(grid: Shape) -> list[Shape]:
+def accepted_shapes(grid: Shape) -> list[Shape]:
     if math.prod(grid) == 1:
         return [grid, (), (1,)]
     return [grid, grid[:-1]] if grid[-1] == 1 else [grid]
@@ -149,7 +158,7 @@ def scaled(
     if math.prod(stored) != codes.nbytes:
         raise ValueError(f"{codes} does not hold {list(shape)} codes of {scheme.element}.")
     if adapt_scale is None:
-        require_shape(scale, _accepted_shapes(grid), f"{scheme} on {list(shape)}")
+        require_shape(scale, accepted_shapes(grid), f"{scheme} on {list(shape)}")
     exponents = scale.dtype == "uint8" and scheme.scale == FLOAT32
     if scale.dtype not in _scale_dtypes(grids_of(scheme)["scale"].dtype):
         raise ValueError(f"{scale} cannot hold the {scheme.scale} scales of {scheme}.")

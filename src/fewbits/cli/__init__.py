@@ -19,12 +19,14 @@ from fewbits.cli.convert import dequantize, quantize
 from fewbits.cli.generate import generate
 from fewbits.cli.info import info
 from fewbits.cli.inspect import inspect
+from fewbits.cli.serve import serve
 from fewbits.cli.terminal import printable, warn
 from fewbits.errors import NoKernelError
 
 # Typer's rich help shows every flag as if it took a value.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, chat, bench, compare, info, check.check, inspect, quantize, dequantize):
+_RUNNING = generate, chat, serve, bench
+for _command in (*_RUNNING, compare, info, check.check, inspect, quantize, dequantize):
     app.command()(_command)
 
 

@@ -10,7 +10,7 @@ import typer
 
 from fewbits.cli import running, terminal
 from fewbits.cli.machine import describe_machine
-from fewbits.cli.options import Activations, AsJson
+from fewbits.cli.options import AsJson
 
 _MOST = 1 << 18  # tokens
 
@@ -19,7 +19,7 @@ def bench(
     model: running.ModelArgument,
     scheme: running.SchemeOption = None,
     exclude: running.Exclude = None,
-    activations: Activations = None,
+    activations: running.Activations = None,
     kv_cache: running.KvCache = None,
     threads: running.Threads = None,
     prompt_tokens: Annotated[
@@ -40,8 +40,9 @@ def bench(
     """Time a model's `generate`, in tokens per second."""
     weights = running.Weights(scheme, exclude, activations, kv_cache, threads)
     loaded = running.Loaded("bench", model, weights, reads_text=False)
-    from fewbits.torch.generation import context_of, token_times
+    from fewbits.torch.generation import context_of, require_text_to_text, token_times
 
+    require_text_to_text("bench", loaded.model)
     limit = context_of(loaded.model)
     prompt_tokens = prompt_tokens or min(512, (limit or _MOST) - 1)
     needed = max(prompt_tokens, context + new_tokens) + 1

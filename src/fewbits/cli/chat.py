@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from fewbits.cli import running, terminal
-from fewbits.cli.options import Activations, AsJson
+from fewbits.cli.options import AsJson
 
 if TYPE_CHECKING:
     from fewbits.torch.generation import Answer, Conversation
@@ -64,7 +64,7 @@ def chat(
     model: running.ModelArgument,
     scheme: running.SchemeOption = None,
     exclude: running.Exclude = None,
-    activations: Activations = None,
+    activations: running.Activations = None,
     kv_cache: running.KvCache = None,
     threads: running.Threads = None,
     system: running.System = None,

@@ -13,11 +13,12 @@ from typing import Annotated
 import typer
 
 from fewbits.checkpoints.convert import CheckpointConversion, Layer
+from fewbits.checkpoints.ggml.choosing import is_named
 from fewbits.checkpoints.selection import Selection, matches
 from fewbits.cli import terminal
 from fewbits.cli.options import SCHEME_HELP, AsJson, Destination, Every, SourceArgument
 from fewbits.formats.dtypes import Format, resolve
-from fewbits.formats.schemes import SCALE_RULES, resolve_rule, resolve_scheme
+from fewbits.formats.schemes import SCALE_RULES, Scheme, in_words, resolve_rule, resolve_scheme
 
 
 @contextmanager
@@ -41,14 +42,20 @@ def _summary(layers: list[Layer], destination: Path, verb: str) -> str:
 
 def _show(layers: list[Layer], destination: Path, every: bool) -> None:
     headings = "tensor", "shape", "count", "before", "after", "worst error"
-    table = terminal.table(*headings, numeric_from=2)
     converted = [layer for layer in layers if layer.error is not None]
-    for name, alike in terminal.grouped(converted, lambda x: (x.name, x.shape), every):
+    is_mixed = len({layer.scheme for layer in converted}) > 1
+    table = terminal.table(*headings, *["scheme"] * is_mixed, numeric_from=2)
+    for name, alike in terminal.grouped(converted, lambda x: (x.name, (x.shape, x.scheme)), every):
         sizes = sum(x.bytes_before for x in alike), sum(x.bytes_after for x in alike)
         errors = [x.error or 0.0 for x in alike]
         worst = "not finite" if any(map(math.isnan, errors)) else f"{max(errors):.2%}"
-        shape = terminal.shape(alike[0].shape)
-        table.add_row(name, shape, str(len(alike)), *map(terminal.size, sizes), worst)
+        shape, scheme = (
+            terminal.shape(alike[0].shape),
+            in_words(Scheme.named(alike[0].scheme or "")),
+        )
+        table.add_row(
+            name, shape, str(len(alike)), *map(terminal.size, sizes), worst, *[scheme] * is_mixed
+        )
     kept = Counter(layer.kept for layer in layers if layer.kept)
     note = f"Kept as they were: {', '.join(f'{n} ({why})' for why, n in kept.items()) or 'none'}."
     if kept.keys() & {"embedding", "output head"}:
@@ -110,11 +117,18 @@ def quantize(
         print(json.dumps(report, indent=2))
     else:
         _show(layers, destination, every)
-        if record.name in ("mxfp8", "mxfp4") and not activations:
+        if record.name in ("mxfp8", "mxfp4") and not (activations or is_named(destination)):
             terminal.show(
                 "On Blackwell, vLLM rounds the activations of MX weights too, unless it is given "
                 "--linear-backend marlin."
             )
+    if others := Counter(
+        x.scheme for x in layers if x.scheme not in (None, record.name) and "layers" in x.name
+    ):
+        terminal.warn(
+            f"GGUF has no short blocks, so {others.total()} layers whose rows do not divide into "
+            f"those of {record} are in {' or '.join(map(str, others))}."
+        )
     for warning in conversion.warnings:
         terminal.warn(warning)
 
@@ -138,3 +152,5 @@ def dequantize(
     with _progress(conversion, "dequantizing") as progress:
         layers = conversion.dequantize(wide, progress)
     terminal.show(_summary(layers, destination, "Dequantized"))
+    for warning in conversion.warnings:
+        terminal.warn(warning)

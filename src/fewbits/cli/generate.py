@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fewbits.cli import running, terminal
-from fewbits.cli.options import Activations, AsJson
+from fewbits.cli.options import AsJson
 
 _LONGEST_PROMPT = 1 << 26  # characters on standard input
 
@@ -34,7 +34,7 @@ def generate(
     ] = None,
     scheme: running.SchemeOption = None,
     exclude: running.Exclude = None,
-    activations: Activations = None,
+    activations: running.Activations = None,
     kv_cache: running.KvCache = None,
     threads: running.Threads = None,
     system: running.System = None,

@@ -11,10 +11,14 @@ from fewbits.formats.schemes import SCHEMES
 
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SourceArgument: TypeAlias = Annotated[
-    str, typer.Argument(help="A safetensors file, a folder or a hub name.", show_default=False)
+    str,
+    typer.Argument(help="A safetensors or GGUF file, a folder or a hub name.", show_default=False),
 ]
 Destination: TypeAlias = Annotated[
-    Path, typer.Argument(help="A folder, or a file that ends in .safetensors.", show_default=False)
+    Path,
+    typer.Argument(
+        help="A folder, or a file that ends in .safetensors or .gguf.", show_default=False
+    ),
 ]
 Every: TypeAlias = Annotated[
     bool, typer.Option("--all", help="List each numbered layer by itself.")

@@ -6,16 +6,20 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
 import typer
 
 from fewbits.checkpoints import files
-from fewbits.checkpoints.load import Checkpoint
+from fewbits.checkpoints.load import weights_of
+from fewbits.checkpoints.opened import Opened
 from fewbits.cli import terminal
 from fewbits.cli.machine import memory
 from fewbits.cli.options import SCHEME_HELP
+from fewbits.formats.activations import why_no_integer_dots
+from fewbits.formats.dtypes import Format
+from fewbits.formats.schemes import Scheme
 from fewbits.ops.control import set_num_threads
 from fewbits.plan.threads import MAX_THREADS
 
@@ -28,13 +32,24 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal woul
 _DEFAULT_SCHEME, _DEFAULT_ACTIVATIONS = "q8_0", "int8"
 
 ModelArgument: TypeAlias = Annotated[
-    str, typer.Argument(help="A folder, or a model on the Hugging Face Hub.")
+    str,
+    typer.Argument(
+        help="A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M."
+    ),
 ]
 SchemeOption: TypeAlias = Annotated[
     str | None,
     typer.Option(
         help=f"{SCHEME_HELP} bf16 runs the model with dense weights. "
         "By default the model's own, or else q8_0 with int8 activations."
+    ),
+]
+Activations: TypeAlias = Annotated[
+    str | None,
+    typer.Option(
+        metavar="int8|none",
+        help="Whether to round inputs to int8, for the CPU's integer dot products. By default they "
+        "are, with no --scheme, unless the model is stored in a scheme of floats.",
     ),
 ]
 Exclude: TypeAlias = Annotated[
@@ -111,10 +126,24 @@ def sampling(
     return generation.Sampling(tokens, warmth, top_p, penalty, tuple(stop or ()))
 
 
+def _has_integers(source: Opened) -> bool:
+    """Whether the weights are made for integer dot products, as all of llama.cpp's are."""
+    stored = {w.kind for w in weights_of(source.checkpoint) if isinstance(w.kind, Scheme)}
+    able = (x for x in stored if not why_no_integer_dots(x))
+    return any(source.gguf or not isinstance(x.element, Format) for x in able)
+
+
 class Loaded:
     """A fused model. `tokenizer` is None unless it was asked for."""
 
-    def __init__(self, operation: str, name: str, weights: Weights, reads_text: bool) -> None:
+    def __init__(
+        self,
+        operation: str,
+        name: str,
+        weights: Weights,
+        reads_text: bool,
+        extras: Sequence[str] = files.TOKENIZER,
+    ) -> None:
         require_torch(operation)
         from fewbits.torch import fuse_, generation, pretrained, settings
         from fewbits.torch.converting import Schemes
@@ -123,6 +152,8 @@ class Loaded:
 
         scheme, exclude, activations, kv_cache, threads = weights
         dense = _DENSE.get((scheme or "").lower())
+        is_exact = (activations or "").lower() == "none"
+        activations = None if is_exact else activations
         if dense and activations:
             raise ValueError(f"{operation}: --activations needs packed weights, not {scheme}.")
         asked = _DEFAULT_SCHEME if dense or scheme is None else scheme
@@ -132,31 +163,32 @@ class Loaded:
         if threads:
             set_num_threads(threads)
             generation.set_threads(threads)
-        found = files.locate(name, files.TOKENIZER)
-        settings.architecture(name, found.folder, None)  # a folder may be no model at all
-        self.tokenizer: Any = settings.tokenizer(name, found.folder) if reads_text else None
-        self._is_as_stored = scheme is None and Checkpoint(found).convention is not None
+        self.source = source = pretrained.open_model(files.locate(name, extras))
+        settings.architecture(name, source.folder, None)  # a folder may be no model at all
+        self.tokenizer: Any = pretrained.tokenizer(name, source) if reads_text else None
+        self._is_as_stored = scheme is None and source.checkpoint.convention is not None
         if self._is_as_stored and exclude:
             terminal.warn(
                 f"{name} is run as it is stored, so --exclude does nothing without --scheme."
             )
-        self._is_chosen = scheme is None and not self._is_as_stored
-        if self._is_chosen:
+        self._choices = [] if scheme or self._is_as_stored else [f"{_DEFAULT_SCHEME} weights"]
+        if not (scheme or activations or is_exact) and (self._choices or _has_integers(source)):
             recipe = Schemes.of(operation, asked, None, None, _DEFAULT_ACTIVATIONS)
+            self._choices.append(f"{_DEFAULT_ACTIVATIONS} activations")
         converts = None if self._is_as_stored or dense else recipe
         dtype = generation.dtype_named(dense) if dense else None
         options = converts, self._choice, dtype, None, recipe.activations, bool(dense)
-        self.model = pretrained.load(name, found, *options)
+        self.model = pretrained.load(name, source, *options)
         if dense and generation.schemes(self.model):
             self.model.dequantize()
-        generation.require_text_to_text(operation, self.model)
         self.fusion, self._kv_cache = fuse_(self.model, kv_cache=kv_cache), kv_cache
 
     def announce(self) -> None:
-        if self._is_chosen:
+        if self._choices:
+            options = "--activations none" if self._is_as_stored else "--scheme"
             note(
-                f"Using {_DEFAULT_SCHEME} weights and {_DEFAULT_ACTIVATIONS} activations, the "
-                "fastest that lose next to nothing. --scheme chooses others."
+                f"Using {' and '.join(self._choices)}, the fastest that lose next to nothing. "
+                f"{options} chooses others."
             )
 
     def facts(self) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class Scheme:
         super_block: a longer block, in which scales and offsets are themselves quantized, as in
             ggml's K types. `scale` and `offset` are then integer types, and each super-block has a
             float16 `super_scale` and `super_offset` that multiply them.
+        global_last: whether `dequantize` multiplies by a global scale last, as bitsandbytes does:
+            (code * scale) * global_scale. That changes at most a value's last bit.
 
     >>> Scheme("e4m3fn", (1, None)).name, Scheme("int4", (1, 128), "float16").name
     ('fp8', 'int4')
@@ -78,6 +80,7 @@ class Scheme:
     offset: Format | Integer | None = None
     signed_scale: bool = False
     super_block: BlockSize = None
+    global_last: bool = False
 
     def __init__(
         self,
@@ -88,6 +91,7 @@ class Scheme:
         offset: object = None,
         signed_scale: bool = False,
         super_block: BlockSize = None,
+        global_last: bool = False,
     ) -> None:
         if isinstance(element, list | tuple):
             raise TypeError("Scheme: element is a list. For a table of values, pass Codebook(it).")
@@ -101,6 +105,7 @@ class Scheme:
             offset=None if offset is None else resolve_element("Scheme", offset),
             signed_scale=bool(signed_scale) or (isinstance(scales, Integer) and scales.signed),
             super_block=_checked_block("super_block", super_block),
+            global_last=bool(global_last),
         )
         if problem := _element_problem(self) or _grid_problem(self) or _super_problem(self):
             raise ValueError(f"Scheme: {problem}.")
@@ -146,6 +151,7 @@ def arguments_of(scheme: Scheme) -> dict[str, Any]:
         "offset": scheme.offset and scheme.offset.name,
         "signed_scale": scheme.signed_scale and not scheme.super_block,
         "super_block": scheme.super_block,
+        "global_last": scheme.global_last,
     }
     return first | {key: value for key, value in keywords.items() if value}
 

@@ -13,10 +13,11 @@ from fewbits.ops.attention import ATTENTION
 from fewbits.ops.chains.attention import CHAINED_ATTENTION
 from fewbits.ops.chains.fusion import FUSED
 from fewbits.ops.chains.products import CHAINED_LINEAR, ROUTED
-from fewbits.ops.chains.rows import TAKE
+from fewbits.ops.chains.rows import TAKE, TAKE_COLUMNS
 from fewbits.ops.convert.cast import CAST, ROUND_TO
 from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE
 from fewbits.ops.convert.relayout import RELAYOUT
+from fewbits.ops.convert.shuffle import SHUFFLE
 from fewbits.ops.functions.fill import FULL
 from fewbits.ops.matmul.pack import PACK
 from fewbits.ops.matmul.products import LINEAR, MATMUL
@@ -45,6 +46,8 @@ OPERATIONS: list[Operation[Any]] = [
     CHAINED_LINEAR,
     ROUTED,
     TAKE,
+    TAKE_COLUMNS,
+    SHUFFLE,
 ]
 KERNEL_NAMES = list(dict.fromkeys(kernel.name for op in OPERATIONS for kernel in op.kernels))
 

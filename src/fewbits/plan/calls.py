@@ -228,6 +228,48 @@ class Take:
 
 
 @dataclass(frozen=True)
+class TakeColumns:
+    """Slots: source and out, two matrices of one shape, and order: an int32 for each column.
+
+    Column `j` of out gets column `order[j]` of source. The flag says that one was out of range.
+    """
+
+    source: Spec
+    out: Spec
+    writes: ClassVar = ("out",)
+
+    @property
+    def home(self) -> Spec:
+        return self.out
+
+    @property
+    def work(self) -> int:
+        return self.out.size
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Slots: source and out, two dense matrices of bytes. Each row is made from the same row.
+
+    `wires` has an entry for each bit of a row of out: twice the place of a bit in the source's row,
+    plus 1 to invert it. A negative entry stands for a zero bit.
+    """
+
+    source: Spec
+    wires: tuple[int, ...]
+    out: Spec
+    writes: ClassVar = ("out",)
+
+    @property
+    def home(self) -> Spec:
+        return self.out
+
+    @property
+    def work(self) -> int:
+        return self.out.size
+
+
+@dataclass(frozen=True)
 class Evaluate:
     """Slots: x0, x1, ... for the inputs and then the outputs, and s0, s1, ... for the scalars.
 

@@ -16,6 +16,7 @@ import torch
 
 from fewbits import pickles as _pickles
 from fewbits.checkpoints import files as _files
+from fewbits.checkpoints import hub as _hub
 from fewbits.errors import require_version as _require_version
 from fewbits.formats.activations import checked_activations as _checked_activations
 from fewbits.formats.schemes import ScaleRule, Scheme
@@ -57,26 +58,32 @@ def from_pretrained(
     activations: str | None = None,
     kv_cache: str | Scheme | None = None,
     fuse: bool = True,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
+    gguf_file: str | None = None,
 ) -> Any:
     """A transformers model on the CPU, whose weights stay packed. It is never held dense.
 
     No code from the model's repository is run.
 
     Args:
-        name: a folder or a model on the hub, in any convention that `fewbits.load` reads.
+        name: a folder, a GGUF file or a model on the hub, as `fewbits.load` takes them.
         scheme: what to quantize to, a weight at a time. None keeps a quantized model as it is.
-        dtype: of the activations and the other parameters. By default, the checkpoint's.
+        dtype: of the activations and the other parameters. By default, the checkpoint's, which for
+            a quantized GGUF file is float32.
         filter, exclude, scale_rule, tied_scheme: as for `quantize_`.
         model_class: such as `AutoModelForCausalLM`. By default, the checkpoint's architecture.
         activations: "int8" lets the products round their input, as for `fewbits.pack`. With no
             `scheme`, it applies to those of the checkpoint's weights whose codes allow it.
         kv_cache, fuse: whether to apply `fuse_`, and its option.
+        revision, token, cache_dir, local_files_only, subfolder, gguf_file: as in transformers.
     """
     operation = "from_pretrained"
     if not isinstance(name, str | os.PathLike):
-        raise TypeError(
-            f"{operation}: got {type(name).__name__}, but needs a folder or a hub name."
-        )
+        raise TypeError(f"{operation}: got {type(name).__name__}, but needs a path or a hub name.")
     if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise TypeError(
             f"{operation}: dtype is {dtype!r}, but must be a torch float of 16 bits or more."
@@ -90,14 +97,16 @@ def from_pretrained(
     rounding, recipe = _checked_activations(operation, activations), None
     if scheme is not None:
         recipe = _Recipe.of(operation, scheme, scale_rule, tied_scheme, rounding)
+    options = _hub.Options(revision, token, cache_dir, local_files_only, subfolder, gguf_file)
     choice = _Choice.of(operation, filter, exclude)
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(f'{operation} needs transformers. Run pip install "fewbits[torch]".')
     from fewbits.torch import pretrained
 
     try:
-        found = _files.locate(name, [_files.GENERATION_CONFIG])
-        model = pretrained.load(name, found, recipe, choice, dtype, model_class, rounding)
+        found = _files.locate(name, [_files.GENERATION_CONFIG], options.checked(operation))
+        source = pretrained.open_model(found)
+        model = pretrained.load(name, source, recipe, choice, dtype, model_class, rounding)
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None
     if fuse:

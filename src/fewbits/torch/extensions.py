@@ -66,11 +66,18 @@ class _Converting(ConversionOps):
 
 
 class Loading(Config):
-    """The config during loading. `plan(empty model)` gives each tensor's conversion, by name."""
+    """The config during loading. `plan(empty model)` gives each tensor's conversion, by name.
 
-    def __init__(self, plan: Callable[[nn.Module], dict[str, Callable[[Tensor], Tensor]]]) -> None:
+    `renaming`, if there is any, takes the place of the model's own conversions of a checkpoint.
+    """
+
+    def __init__(
+        self,
+        plan: Callable[[nn.Module], dict[str, Callable[[Tensor], Tensor]]],
+        renaming: list[Any] | None = None,
+    ) -> None:
         super().__init__()
-        self.plan = plan
+        self.plan, self.renaming = plan, renaming
 
     def __deepcopy__(self, memo: object) -> Loading:
         return self
@@ -120,6 +127,10 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         assert isinstance(self.quantization_config, Loading)
         self._conversions = self.quantization_config.plan(model)
+
+    def update_weight_conversions(self, *args: Any, **kwargs: Any) -> Any:
+        renaming = getattr(self.quantization_config, "renaming", None)
+        return renaming or super().update_weight_conversions(*args, **kwargs)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self._conversions

@@ -46,6 +46,7 @@ class Answer(transformers.TextStreamer):
     Attributes:
         ids: the prompt's tokens, and then the new ones.
         times: when the prompt was given, and when each new token came.
+        is_complete: whether it ended of itself or at a stop string, and not for lack of room.
         is_over: whether generation is to end after the present token.
     """
 
@@ -53,6 +54,7 @@ class Answer(transformers.TextStreamer):
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._stop, self._write, self._written, self._is_cut = stop, write, 0, False
         self.text, self.ids, self.times, self.is_over = "", list[int](), list[float](), False
+        self.is_complete = False
         self.cached = 0  # tokens of the prompt that were not read again
 
     def put(self, value: Any) -> None:
@@ -63,7 +65,8 @@ class Answer(transformers.TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += "" if self._is_cut else text
         if places := [i for stop in self._stop if (i := self.text.find(stop, self._written)) >= 0]:
-            self.text, self._is_cut, self.is_over = self.text[: min(places)], True, True
+            self.text = self.text[: min(places)]
+            self._is_cut = self.is_over = self.is_complete = True
         starts = (stop[:n] for stop in self._stop for n in range(1, len(stop)))
         held = max((len(start) for start in starts if self.text.endswith(start)), default=0)
         end = max(len(self.text) - (0 if stream_end or self._is_cut else held), self._written)
@@ -127,13 +130,40 @@ def rounds_activations(model: Any) -> bool:
     return any(activations_of(weight) for weight, _ in packed_uses(model))
 
 
+def is_text_to_text(model: Any) -> bool:
+    return bool(model.can_generate() and model.main_input_name == "input_ids")
+
+
 def require_text_to_text(operation: str, model: Any) -> None:
-    if not model.can_generate() or model.main_input_name != "input_ids":
+    if not is_text_to_text(model):
         raise ValueError(f"{operation}: {type(model).__name__} does not go from text to text.")
 
 
 def context_of(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+class TooLongError(ValueError):
+    """A prompt does not fit in the model's context."""
+
+
+def require_readable(operation: str, text: str, most_tokens: int | None) -> None:
+    if most_tokens and len(text) > most_tokens * _LONGEST_TOKEN:
+        raise TooLongError(
+            f"{operation}: the prompt has {len(text)} characters, but the model takes 1 to "
+            f"{most_tokens} tokens."
+        )
+    if re.search("[\ud800-\udfff]", text):  # which is how Python keeps bytes that it cannot read
+        raise ValueError(f"{operation}: the text is not in UTF-8. Save or type it so.")
+
+
+def require_room(operation: str, tokens: int, most_tokens: int | None) -> None:
+    if not 0 < tokens <= (most_tokens or tokens):
+        takes = (
+            f"the model takes 1 to {most_tokens} tokens" if most_tokens else "needs at least one"
+        )
+        error = TooLongError if tokens else ValueError
+        raise error(f"{operation}: the prompt has {tokens} tokens, but {takes}.")
 
 
 class Conversation:
@@ -148,16 +178,9 @@ class Conversation:
     def tokens(self, prompt: str | list[dict[str, str]]) -> list[int]:
         """Those of a text, or of messages in the chat template. They must leave room to answer."""
         limit, is_text = context_of(self._model), isinstance(prompt, str)
+        most = limit and limit - 1
         text = prompt if isinstance(prompt, str) else "".join(x["content"] for x in prompt)
-        takes = f"the model takes 1 to {limit - 1} tokens" if limit else "needs at least one"
-        if limit and len(text) > limit * _LONGEST_TOKEN:
-            raise ValueError(
-                f"{self._operation}: the prompt has {len(text)} characters, but {takes}."
-            )
-        if re.search(
-            "[\ud800-\udfff]", text
-        ):  # which is how Python keeps bytes that it cannot read
-            raise ValueError(f"{self._operation}: the text is not in UTF-8. Save or type it so.")
+        require_readable(self._operation, text, most)
         try:
             template = partial(self._tokenizer.apply_chat_template, add_generation_prompt=True)
             encoded = self._tokenizer(prompt) if is_text else template(prompt, return_dict=True)
@@ -166,8 +189,7 @@ class Conversation:
                 f"{self._operation}: the model's chat template says: {error}"
             ) from None
         ids: list[int] = encoded["input_ids"]
-        if not ids or (limit and len(ids) >= limit):
-            raise ValueError(f"{self._operation}: the prompt has {len(ids)} tokens, but {takes}.")
+        require_room(self._operation, len(ids), most)
         return ids
 
     def _rewound(self, ids: list[int]) -> Any:
@@ -202,6 +224,10 @@ class Conversation:
                 **sampling.options(),
             )
         self._cache, self._ids = result.get("cache"), answer.ids[:-1]
+        endings = self._model.generation_config.eos_token_id
+        answer.is_complete |= answer.ids[-1] in (
+            endings if isinstance(endings, list) else [endings]
+        )
 
 
 class _Clock(list[float]):

@@ -133,15 +133,16 @@ class PackedModel(_Mixin):
         self,
         save_directory: str | os.PathLike[str],
         *args: Any,
-        portable: bool = False,
+        portable: bool | None = None,
         activations: str | None = None,
         **kwargs: Any,
     ) -> None:
         """Save as transformers does, except that a failure leaves the folder as it was.
 
         Args:
-            portable: whether to save dense those weights that only fewbits could read, such as a
-                tied table, so that other libraries load the same model.
+            portable: whether to save dense those weights that only fewbits could read, so that
+                other libraries load the same model. By default only a tied table is, and
+                `from_pretrained` packs it again to the same values. False gives the smallest files.
             activations: as for `fewbits.save`.
         """
         save = super().save_pretrained

@@ -1,7 +1,7 @@
 """Loading a transformers model with packed weights.
 
 transformers renames and joins the tensors as it always does. It is given views of the mapped files,
-and a `PackedWeight` for each that is quantized there.
+and a `PackedWeight` for each that is quantized there. Each is made only when it is asked for.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,13 +19,14 @@ from torch import Tensor, nn
 
 from fewbits.arrays.quantized import Quantized, blank
 from fewbits.checkpoints import files, llama4, models
-from fewbits.checkpoints.load import Checkpoint, weights_of
+from fewbits.checkpoints.ggml import reading, vocabulary
+from fewbits.checkpoints.opened import Opened
 from fewbits.checkpoints.settings import brief
 from fewbits.checkpoints.source import Weight
 from fewbits.formats.activations import require_integer_dots, why_no_integer_dots
 from fewbits.formats.schemes import Scheme
 from fewbits.ops.convert.interop import to_torch
-from fewbits.torch import extensions, settings
+from fewbits.torch import extensions, gguf_models, settings
 from fewbits.torch.converting import Schemes, nothing_to_do, trim_memory
 from fewbits.torch.model import adopt
 from fewbits.torch.survey import Choice, Use, install_all, packed_uses, uses_of
@@ -43,14 +45,33 @@ def _tensor(weight: Weight, config: models.ModelConfig, dtype: torch.dtype) -> T
     return standing_for(value, models.is_gpt_oss_experts(weight.name, value.shape, config), dtype)
 
 
+@dataclass
+class _Unread:
+    """Stands for a tensor until transformers takes `[...]` of it, as it does of a file's."""
+
+    read: Callable[[], Tensor]
+    faults: list[str]
+
+    def __getitem__(self, _: object) -> Tensor:
+        try:
+            return self.read()
+        except ValueError as error:
+            self.faults.append(str(error))
+            raise
+
+
 def _state_dict(
-    weights: list[Weight], config: models.ModelConfig, dtype: torch.dtype
+    weights: list[Weight], config: models.ModelConfig, dtype: torch.dtype, faults: list[str]
 ) -> dict[str, Any]:
     """The tensors under the names and shapes that the dense model's checkpoint would have."""
-    state = {weight.name: _tensor(weight, config, dtype) for weight in weights}
+    state: dict[str, Any] = {
+        w.name: _Unread(partial(_tensor, w, config, dtype), faults) for w in weights
+    }
     stacks = llama4.stacks(state) if llama4.applies(config) else {}
     for name, experts in stacks.items():
-        state[name] = torch.stack([torch.cat(list(map(state.pop, parts))) for parts in experts]).mT
+        state[name] = torch.stack(
+            [torch.cat([state.pop(x).read() for x in xs]) for xs in experts]
+        ).mT
     return state
 
 
@@ -158,9 +179,31 @@ class _Loader:
         self.forget()
 
 
+def open_model(found: files.Files) -> Opened:
+    source = Opened(found)
+    if source.gguf and source.config is None:
+        source.config = gguf_models.configuration(source.gguf)
+    return source
+
+
+def tokenizer(name: object, source: Opened) -> Any:
+    if source.gguf and vocabulary.is_foreign(source.gguf.metadata):
+        return gguf_models.tokenizer(source.gguf)
+    return settings.tokenizer(name, source.whole_folder)
+
+
+def _weights(source: Opened, kind: Any, config: Any) -> tuple[list[Weight], list[Any] | None]:
+    """The weights, and any conversions that they need in place of the model's own."""
+    if not source.gguf or reading.family_of(source.gguf):
+        return source.weights, None
+    if renaming := gguf_models.conversions(source.gguf, config):
+        return source.weights, renaming
+    return list(gguf_models.weights(source.gguf, kind, config)), None
+
+
 def load(
     name: str | os.PathLike[str],
-    found: files.Files,
+    source: Opened,
     schemes: Schemes | None,
     choice: Choice,
     dtype: torch.dtype | None,
@@ -168,12 +211,11 @@ def load(
     activations: str | None = None,
     may_be_dense: bool = False,
 ) -> Any:
-    kind, config = settings.architecture(name, found.folder, model_class)
-    checkpoint = Checkpoint(found)
-    if schemes is None and checkpoint.convention is None and not may_be_dense:
+    kind, config = settings.architecture(name, source.folder, model_class)
+    if schemes is None and source.checkpoint.convention is None and not may_be_dense:
         example = "q8_0" if activations else "fp8"
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "{example}".')
-    weights = weights_of(checkpoint)
+    weights, renaming = _weights(source, kind, config)
     stored = [w.kind for w in weights if isinstance(w.kind, Scheme)]
     if activations and not schemes and all(map(why_no_integer_dots, stored)):
         require_integer_dots("from_pretrained", statistics.mode(stored))
@@ -181,17 +223,22 @@ def load(
     wide = (w.kind for w in weights if w.kind in floats and len(w.shape) < 3)
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
     loader = _Loader(weights, schemes, choice, activations)
-    model, outcome = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict=_state_dict(weights, checkpoint.config, dtype),
-        dtype=dtype,
-        quantization_config=extensions.Loading(loader.plan),
-        generation_config=settings.generation_config(kind, found.folder),
-        use_kernels=False,  # which would fetch code from the hub
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    unreadable: list[str] = []
+    try:
+        model, outcome = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=_state_dict(weights, source.config, dtype, unreadable),
+            dtype=dtype,
+            quantization_config=extensions.Loading(loader.plan, renaming),
+            generation_config=settings.generation_config(kind, source.folder),
+            use_kernels=False,  # which would fetch code from the hub
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    finally:
+        if unreadable:
+            raise ValueError(unreadable[0]) from None
     faults = loader.faults + [f"{x[0]} has the wrong shape." for x in outcome["mismatched_keys"]]
     # Another class may have a head of its own, and not the file's.
     body = f"{model.base_model_prefix}." if model_class and model.base_model is not model else ""
@@ -199,8 +246,14 @@ def load(
     faults += [f"it lacks {x}, which {kind.__name__} needs." for x in missing]
     scaled = [w.name for w in weights if isinstance(w.kind, Scheme) and not model_class]
     faults += [f"{x} and its scales go unused." for x in scaled if x in outcome["unexpected_keys"]]
+    if source.gguf and not model_class:
+        faults += [f"{x} goes unused." for x in sorted(outcome["unexpected_keys"])]
     if faults:
-        raise ValueError(f"{name} does not fit its config.json: {faults[0]}")
+        raise ValueError(
+            f"{name} does not fit its {'metadata' if source.gguf else files.CONFIG}: {faults[0]}"
+        )
+    if renaming:
+        model._weight_conversions = None  # or saving would bring back the GGUF file's names
     loader.finish(model)
     model.config.name_or_path = model.name_or_path = os.fspath(name)
     return model

@@ -5,18 +5,24 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from fewbits.arrays import rearranging, transfers
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints import llama4, models, placement, readers
 from fewbits.checkpoints.contents import Contents
-from fewbits.checkpoints.conventions import compressed_tensors
+from fewbits.checkpoints.conventions import compressed_tensors, own
 from fewbits.checkpoints.source import StoredValue
 from fewbits.errors import warn
+from fewbits.formats.dtypes import FLOAT32, resolve
 from fewbits.ops.convert.interop import to_torch
+from fewbits.ops.convert.quantize import dequantize, quantize
 from fewbits.torch.layers import dense_state_dict
 from fewbits.torch.weight import PackedWeight, dense_values, identity, oriented, portable, scheme_of
+
+_STRIP = 4096  # rows that are compared at a time
 
 
 class Saved(NamedTuple):
@@ -41,7 +47,7 @@ def _under_published_names(model: Any) -> dict[str, Tensor]:
 def _with_llama4_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Split Llama 4's experts into linear layers, if compressed-tensors will store the model."""
     packed = (x for x in state.values() if isinstance(x, PackedWeight))
-    if any(compressed_tensors.group_size(scheme_of(x)) for x in packed):
+    if any(compressed_tensors.has(scheme_of(x)) for x in packed):
         for name in filter(llama4.is_stack, list(state)):
             stack = state.pop(name)
             for part in llama4.parts(name, tuple(stack.shape)):
@@ -66,15 +72,54 @@ def _value(name: str, x: Tensor, config: models.ModelConfig) -> StoredValue:
     return _dense(x)
 
 
-def prepare(model: Any, is_portable: bool = False, activations: str | None = None) -> Saved:
-    """Plan a model's files. With `is_portable`, weights that only we could read become dense."""
+def _restorable(q: Quantized, dtype: torch.dtype) -> StoredValue | None:
+    """The values in this dtype, or else in float32, if quantizing them gives the same ones back.
+
+    For a table that was plainly rounded they do: each block's largest value decides its scale.
+    """
+    for wide in dict.fromkeys((resolve("save_pretrained", dtype), FLOAT32)):
+        values = dequantize(q, wide)
+        again = quantize(values, q.scheme)
+        strips = (slice(i, i + _STRIP) for i in range(0, q.shape[0], _STRIP))
+        if all(np.array_equal(dequantize(q[rows]), dequantize(again[rows])) for rows in strips):
+            return values  # type: ignore[no-any-return]
+    return None
+
+
+def _tables(
+    state: dict[str, Tensor], values: dict[str, StoredValue], config: dict[str, Any]
+) -> dict[str, StoredValue]:
+    """The packed embeddings as plain values, if then other libraries can read the whole model.
+
+    Neither transformers nor vLLM reads a packed table beside layers in another scheme.
+    """
+    placed = placement.place(values.items(), config, is_public=True)
+    private = readers.only_ours(placed)
+    if len(private) == sum(item.scheme is not None for item in placed):
+        return {}
+    found = {}
+    for name, shape, *_ in private:
+        q, is_table = values[name], models.delicate_part(name, shape, config) == "embedding"
+        dense = _restorable(q, state[name].dtype) if is_table and isinstance(q, Quantized) else None
+        if dense is None:
+            return {}
+        found[name] = dense
+    return found
+
+
+def prepare(model: Any, is_portable: bool | None = False, activations: str | None = None) -> Saved:
+    """Plan a model's files. `is_portable` is the `portable` of `save_pretrained`."""
     config, state = models.unquantized(model.config.to_dict()), _under_published_names(model)
     state = _with_llama4_layers(state) if llama4.applies(config) else state
     values = {name: _value(name, x, config) for name, x in state.items()}
+    tables = _tables(state, values, config) if is_portable is None else {}
+    entries = {name: own.entry_of_values(name, values[name]) for name in tables}
+    values |= tables
     if is_portable:
         private = readers.only_ours(placement.place(values.items(), config, is_public=True))
         values |= {item.name: _dense(state[item.name]) for item in private}
     contents = Contents(values.items(), config, activations=activations)
+    contents.placed = [x._replace(entry=entries.get(x.name, x.entry)) for x in contents.placed]
     tensors = {
         name: to_torch(np.require(array, requirements=["C", "W"]))
         for item in contents.placed

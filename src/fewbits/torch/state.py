@@ -12,7 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewbits.arrays.quantized import Quantized, from_stored, global_factor, grids_in, moved
+from fewbits.arrays import transfers
+from fewbits.arrays.adopting import checked_order
+from fewbits.arrays.quantized import (
+    Quantized,
+    from_stored,
+    global_factor,
+    grids_in,
+    moved,
+    with_order,
+)
+from fewbits.checkpoints.conventions import pack_quantized
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.formats.dtypes import Integer
 from fewbits.formats.elements import storage
@@ -35,9 +45,26 @@ def entries(name: str, weight: PackedWeight) -> Iterator[tuple[str, Tensor]]:
     for key, piece in zip(_keys(name, weight), pieces(weight), strict=True):
         q = moved(portable(piece), "torch", "cpu") if weight.is_cpu else portable(piece)
         parts = {"codes": q.data, **{f"{role}s": grid for role, grid in grids_in(q).items()}}
-        for part, x in (parts | {factor: getattr(q, factor) for factor in _FACTORS}).items():
+        for part, x in (
+            parts | {factor: getattr(q, factor) for factor in (*_FACTORS, "order")}
+        ).items():
             if x is not None:
                 yield f"{key}.{part}", torch.as_tensor(x)
+
+
+def _from_words(
+    like: PackedWeight, name: str, codes: Tensor, scales: Tensor, state: dict[str, Any]
+) -> Quantized:
+    """Integers, as compressed-tensors has them."""
+    shape, zeros = (state.pop(f"{name}_{part}", None) for part in ("shape", "zero_point"))
+    scheme = scheme_of(like)
+    fits = pack_quantized.holds(scheme) and scheme.has_zero_point == (zeros is not None)
+    if not fits or shape is None or shape.tolist() != list(like.shape):
+        raise ValueError(f"its codes are integers of another scheme or shape. {SAME_SCHEMES}")
+    arrays = (
+        x if x is None else transfers.fetch("load_state_dict", x) for x in (codes, scales, zeros)
+    )
+    return pack_quantized.from_parts(scheme, tuple(like.shape), *arrays)
 
 
 def take_whole(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight | None:
@@ -49,6 +76,8 @@ def take_whole(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWe
     if (scales := state.pop(f"{name}_scale", None)) is not None and whole is not None:
         if like._is_stack or like._is_flipped:
             raise ValueError("its codes are those of a linear layer.")
+        if whole.dtype == torch.int32:
+            return changed(like, [(_from_words(like, name, whole, scales, state),)])
         divisor = state.pop(f"{name}_global_scale", None)
         q = Quantized(whole, scales, scheme_of(like), tuple(like.shape), global_divisor=divisor)
         # A file holds only the rounded reciprocal of a global scale, so the exact one is kept.
@@ -80,6 +109,7 @@ def take_codes(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWe
         is_unscaled = has_global_scale(old.scheme) and all(x is None for x in factors.values())
         if is_unscaled and global_factor(old[:0] if isinstance(old, Packed) else old) is not None:
             raise KeyError(f"{key}.global_scale")
-        return from_stored(codes, grids, old.scheme, old.shape, **factors)
+        q = from_stored(codes, grids, old.scheme, old.shape, **factors)
+        return with_order(q, checked_order(state.pop(f"{key}.order", None), old.shape))
 
     return changed(like, [tuple(map(read, matrix)) for matrix in like._matrices])

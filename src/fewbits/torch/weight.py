@@ -20,7 +20,7 @@ from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.schemes import Scheme, has_global_scale
 from fewbits.ops.convert.interop import to_torch
 from fewbits.ops.convert.quantize import dequantize, quantize
-from fewbits.ops.matmul.pack import Packed, as_operand, pack, unpacked
+from fewbits.ops.matmul.pack import Packed, as_stored, order_of, pack, unpacked
 from fewbits.torch import operators
 from fewbits.torch.products import Matrix, Piece, autocast, combine, look_up, project
 
@@ -49,7 +49,7 @@ class PackedWeight(Tensor):
         shape: tuple[int, ...] = sides[::-1] if is_flipped else sides
         if is_stack:
             shape = (len(matrices), *shape)
-        device = as_operand("PackedWeight", matrices[0][0]).codes.spec.device
+        device = as_stored("PackedWeight", matrices[0][0]).codes.spec.device
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
         self._matrices, self._is_stack, self._is_flipped = matrices, is_stack, is_flipped
         return self
@@ -159,10 +159,10 @@ def changed(
 
 
 def oriented(w: PackedWeight, is_flipped: bool) -> PackedWeight | None:
-    """The same values, stored transposed or not. None if pieces would have to lie side by side."""
+    """The same values, stored transposed or not. None if its pieces do not allow that."""
     if w._is_flipped == is_flipped:
         return w
-    if any(len(matrix) > 1 for matrix in w._matrices):
+    if any(len(matrix) > 1 or order_of(matrix[0]) is not None for matrix in w._matrices):
         return None
     return changed(w, [(rearranging.transposed(portable(p)),) for p in pieces(w)], flip=True)
 
@@ -267,6 +267,13 @@ def _index(w: Any, key: Any) -> PackedWeight | None:
         start, stop, step = key.indices(len(w))
         is_range = step == 1 and start < stop
         return changed(w, [_rows(w._matrices[0], start, stop)]) if is_range else None
+    if not w._is_stack and not w._is_flipped and len(pieces(w)) == 1 and w.is_cpu:
+        match key:
+            case Tensor(dtype=torch.int64, ndim=1) if len(key):
+                return changed(w, [(pieces(w)[0][key],)])
+            case (slice() as rows, Tensor(dtype=torch.int64) as columns) if rows == slice(None):
+                q = rearranging.with_columns(portable(pieces(w)[0]), columns.numpy())
+                return q and changed(w, [(q,)])
     is_number = type(key) is int or (isinstance(key, Tensor) and not key.ndim and key.itemsize > 1)
     return changed(w, [w._matrices[key]], is_stack=False) if is_number and w._is_stack else None
 

@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from fewbits.checkpoints.conventions import (
+    awq,
+    bitsandbytes,
     comfy,
     compressed_tensors,
     finegrained,
     gpt_oss,
+    gptq,
     modelopt,
     torchao,
 )
@@ -34,5 +37,8 @@ CONVENTIONS: list[Convention] = [
     modelopt,
     finegrained,
     torchao,
+    gptq,
+    awq,
+    bitsandbytes,
     gpt_oss,
 ]

@@ -10,13 +10,21 @@ import numpy as np
 
 from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints.container import Stored
+from fewbits.checkpoints.conventions import integers, pack_quantized
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Parts, Source, Weight, fp8_format, is_fp8, scaled
-from fewbits.formats.dtypes import E4M3FN, E8M0, FLOAT32
-from fewbits.formats.schemes import SCHEMES, Scheme
+from fewbits.formats.dtypes import E4M3FN, E8M0, FLOAT32, Integer
+from fewbits.formats.schemes import SCHEMES, Scheme, in_words
 
 NAME = "compressed-tensors"
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_INTEGER_FORMATS = (
+    pack_quantized.FORMAT,
+    "int-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "",
+)
 
 
 def applies(source: Source) -> bool:
@@ -47,14 +55,15 @@ def _group_of(config: Settings, codes: Stored, module: str) -> Settings:
     rank, group = max(ranked, key=lambda pair: pair[0], default=(0, config))
     if not rank:
         raise ValueError(f"{codes} has a scale, but is the target of no group in {groups.where}.")
-    return group.section("weights")
+    return group
 
 
 def _scheme(settings: Settings, codes: Stored, scale: Stored) -> Scheme:
     kind, bits = settings.get("type", "int"), settings.get("num_bits", 8)
-    if kind != "float" or bits not in (4, 6, 8):
+    if bits not in {"float": (4, 6, 8), "int": range(2, 9)}.get(kind, ()):
         raise ValueError(
-            f"{codes} is {bits}-bit {brief(kind)}, but only FP8, FP6 and FP4 are read."
+            f"{codes} is {bits}-bit {brief(kind)}, but only FP8, FP6, FP4 and integers of 2 to 8 "
+            "bits are read."
         )
     block: tuple[int, int | None] | None
     match settings.get("strategy", "group" if settings.raw.get("group_size") else "tensor"):
@@ -68,6 +77,10 @@ def _scheme(settings: Settings, codes: Stored, scale: Stored) -> Scheme:
             pass
         case _:
             raise settings.refuse("strategy", "tensor, channel, group, tensor_group or a block")
+    if kind == "int":
+        if scale.dtype not in integers.SCALES:
+            raise ValueError(f"{scale} scales integers, so it must be a float of 16 or 32 bits.")
+        return integers.scheme_of(bits, bool(settings.raw.get("symmetric", True)), block, scale)
     scales = {"uint8": E8M0, E8M0.name: E8M0, E4M3FN.name: E4M3FN}.get(scale.dtype, FLOAT32)
     return Scheme({4: "e2m1", 6: "e2m3"}.get(bits) or fp8_format(codes), block, scales)
 
@@ -77,11 +90,16 @@ def _weight(source: Source, module: str, codes: Stored) -> Weight:
     sparsity = config.section("sparsity_config").get("format", "dense")
     if config.raw.get("transform_config") or sparsity != "dense":
         raise ValueError(f"{codes} has a transform_config or a sparse format, which are not read.")
-    scale, settings = source.take(f"{name}_scale", name), _group_of(config, codes, module)
+    scale, group = source.take(f"{name}_scale", name), _group_of(config, codes, module)
+    settings = group.section("weights")
     scheme, divisor = _scheme(settings, codes, scale), f"{name}_global_scale"
+    if isinstance(scheme.element, Integer):
+        if (layout := group.get("format", config.get("format", ""))) not in _INTEGER_FORMATS:
+            raise ValueError(f"{codes} is in the format {brief(layout)}, which is not read.")
+        return pack_quantized.weight(source, name, codes, scale, scheme)
     zero = source.tensors.pop(f"{name}_zero_point", None)
     if zero and zero.raw().any():
-        raise ValueError(f"{zero} is not zero, but only symmetric weights are read.")
+        raise ValueError(f"{zero} is not zero, but only symmetric floats are read.")
     source.tensors.pop(f"{name}_shape", None)
     if settings.get("strategy", "") == "tensor_group" or divisor in source.tensors:
         return scaled(name, scheme, codes, scale, global_divisor=source.take(divisor, name))
@@ -98,13 +116,18 @@ def weights(source: Source) -> Iterator[Weight]:
 
 def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
     """The convention's format name and weight arguments for a scheme, or None if it has none."""
+    if pack_quantized.holds(scheme):
+        size = scheme.block and scheme.block[1]
+        blocks = {"strategy": "group", "group_size": size} if size else {"strategy": "channel"}
+        signs = {"symmetric": False, "zp_dtype": "torch.int8"} if scheme.has_zero_point else {}
+        return pack_quantized.FORMAT, {"type": "int", **blocks, **signs}
     if scheme in (SCHEMES["mxfp8"], SCHEMES["mxfp6"], SCHEMES["mxfp4"]):
         packing = "" if scheme.element.bits == 8 else "pack-"
         return f"{scheme}-{packing}quantized", _MX
     if scheme == SCHEMES["nvfp4"]:
         scales = {"scale_dtype": "torch.float8_e4m3fn"}
         return "nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16, **scales}
-    if (scheme.element, scheme.scale) != (E4M3FN, FLOAT32):
+    if (scheme.element, scheme.scale) != (E4M3FN, FLOAT32) or scheme.global_last:
         return None
     match scheme.block:
         case None:
@@ -118,22 +141,33 @@ def _describe(scheme: Scheme) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
-def group_size(scheme: Scheme) -> int | None:
-    """What a row's length must be a multiple of, or None if the convention lacks the scheme."""
-    described = _describe(scheme)
-    return described[1].get("group_size", 1) if described else None
+def has(scheme: Scheme) -> bool:
+    return _describe(scheme) is not None
+
+
+def fits(scheme: Scheme, length: int) -> bool:
+    """Whether the convention has the scheme, and can divide rows of this length into its groups."""
+    described = _describe(pack_quantized.as_written(scheme, length))
+    return described is not None and length % described[1].get("group_size", 1) == 0
 
 
 def parts_of(name: str, q: Quantized) -> Parts | None:
-    """The tensors that store `q` in this convention, or None if it cannot be stored so."""
-    if (group := group_size(q.scheme)) is None or q.shape[-1] % group:
+    """The tensors that store `q` in this convention, or None if it cannot be stored so.
+
+    The convention had an order of columns, but its own library no longer reads that.
+    """
+    if not fits(q.scheme, q.shape[-1]) or q.order is not None:
         return None
+    factors = [factor for factor in (q.global_scale, q.global_divisor) if factor is not None]
+    if pack_quantized.holds(q.scheme):
+        # GPTQ's zero points may be one past the last code.
+        is_past = q.zero_point is not None and (q.zero_point > q.scheme.element.max).any()
+        return None if factors or is_past or not all(q.shape) else pack_quantized.parts_of(name, q)
     scale = q.scale.view(np.uint8) if q.scheme.scale == E8M0 else q.scale
     parts = {
         "data": (f"{name}_packed" if q.scheme.element.bits < 8 else name, q.data),
         "scale": (f"{name}_scale", scale if q.scheme.block else scale.reshape(1)),
     }
-    factors = [factor for factor in (q.global_scale, q.global_divisor) if factor is not None]
     if q.scheme != SCHEMES["nvfp4"]:
         return None if factors else parts
     divisor = reciprocal(q.global_scale) if q.global_divisor is None else q.global_divisor
@@ -150,8 +184,10 @@ def reciprocal(global_scale: np.float32 | None) -> np.float32:
 def _fp8_activations(scheme: Scheme) -> dict[str, Any]:
     """The arguments that declare dynamic FP8 activations, in blocks that match the weights'."""
     common = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
-    if scheme == SCHEMES["nvfp4"]:
-        raise ValueError("vLLM runs no nvfp4 weight with fp8 activations. Leave activations out.")
+    if scheme == SCHEMES["nvfp4"] or pack_quantized.holds(scheme):
+        raise ValueError(
+            f"vLLM runs no {in_words(scheme)} weight with fp8 activations. Leave activations out."
+        )
     if scheme.scale == E8M0:
         return common | _MX
     match scheme.block:

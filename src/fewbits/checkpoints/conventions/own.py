@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.arrays.quantized import Quantized, grids_in
+from fewbits.arrays.adopting import checked_order
+from fewbits.arrays.quantized import Quantized, grids_in, with_order
 from fewbits.checkpoints import container
+from fewbits.checkpoints.conventions import pack_quantized
 from fewbits.checkpoints.conventions.compressed_tensors import reciprocal
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.checkpoints.source import Parts, Source, StoredValue, Weight, plain, scaled
@@ -17,11 +19,12 @@ from fewbits.errors import require_version
 from fewbits.formats.dtypes import FLOATS, in_numpy
 from fewbits.formats.schemes import Scheme, arguments_of, stored_grids
 from fewbits.ops.convert.blocked import Blocked, described, description
+from fewbits.ops.convert.quantize import quantize
 
 NAME = "fewbits"
-# Version 2 added layouts, 3 guards, and 4 elements other than ml_dtypes' floats. A file gets the
-# lowest version that describes it.
-VERSION = 4
+# Version 2 added layouts, 3 guards, 4 elements other than ml_dtypes' floats, and 5 codes in words,
+# values that are quantized on loading, an order of columns and `global_last`. A file gets the lowest version that describes it.
+VERSION = 5
 _FACTORS = ("global_scale", "global_divisor")
 
 
@@ -79,9 +82,17 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
         exact = np.frombuffer(bytes.fromhex(entry.get("global_scale", "")), ">f4")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{entry.where} is damaged: {error}") from None
+    if "values" in parts.raw:
+        values = source.take(parts.get("values", ""), name)
+        return Weight(
+            name, values.shape, scheme, (values,), lambda: quantize(values.read(), scheme)
+        )
+    codes, scale = (source.take(parts.get(part, ""), name) for part in ("data", "scale"))
+    if "shape" in parts.raw and pack_quantized.holds(scheme):
+        return pack_quantized.weight(source, name, codes, scale, scheme, is_ours=True)
     roles = list(stored_grids(scheme))[1:]
     others = {role: source.take(parts.get(role, ""), name) for role in roles}
-    codes, scale = (source.take(parts.get(part, ""), name) for part in ("data", "scale"))
+    order = source.take(parts.get("order", ""), name) if "order" in parts.raw else None
     keys = [key for key in _FACTORS if key in parts.raw]
     factors: dict[str, Any] = {key: source.take(parts.get(key, ""), name) for key in keys}
     weight = scaled(
@@ -93,9 +104,9 @@ def _quantized(source: Source, name: str, entry: Settings) -> Weight:
         assert isinstance(q, Quantized)
         if exact.size and q.global_scale is None and q.global_divisor == reciprocal(exact[0]):
             return Quantized(q.data, q.scale, scheme, q.shape, global_scale=exact[0])
-        return q
+        return with_order(q, checked_order(order.read(), q.shape)) if order else q
 
-    return weight._replace(read=read)
+    return weight._replace(read=read, parts=(*weight.parts, *filter(None, [order])))
 
 
 def parts_of(name: str, value: StoredValue) -> Parts:
@@ -108,7 +119,7 @@ def parts_of(name: str, value: StoredValue) -> Parts:
     parts = {"data": (f"{name}.codes", value.data.view(np.uint8))}
     for role, grid in grids_in(value).items():
         parts[role] = f"{name}.{role}s", grid.view(np.uint8) if grid.itemsize == 1 else grid
-    factors = {key: getattr(value, key) for key in _FACTORS}
+    factors = {key: getattr(value, key) for key in (*_FACTORS, "order")}
     return parts | {k: (f"{name}.{k}", np.asarray(x)) for k, x in factors.items() if x is not None}
 
 
@@ -128,9 +139,19 @@ def entry_of(value: StoredValue, stored: Parts) -> dict[str, Any]:
     return entry
 
 
+def entry_of_values(name: str, q: Any) -> dict[str, Any]:
+    """For a plain tensor, which any library reads, and from which `quantize` gives back `q`."""
+    return {"scheme": arguments_of(q.scheme), "shape": q.shape, "parts": {"values": name}}
+
+
 def metadata_of(entries: Mapping[str, Any], guards: Sequence[str]) -> dict[str, str]:
     header = {"version": 3, "guards": guards} if guards else {"version": 1}
-    if any(x["scheme"]["element"] not in FLOATS for x in entries.values() if "scheme" in x):
+    quantized = [entry for entry in entries.values() if "scheme" in entry]
+    if any(x["scheme"]["element"] not in FLOATS for x in quantized):
         header["version"] = 4
+    if any(
+        {"shape", "values", "order", "global_last"} & {*x["parts"], *x["scheme"]} for x in quantized
+    ):
+        header["version"] = 5
     text = json.dumps(header | {"tensors": entries}, separators=(",", ":"))
     return {"format": "pt", NAME: text}  # transformers insists on a format that it knows

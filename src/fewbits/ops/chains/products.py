@@ -12,7 +12,8 @@ from fewbits.backends.cpu.matmul import routed as cpu
 from fewbits.formats.dtypes import DType
 from fewbits.formats.promotion import INT64
 from fewbits.ops.chains.flow import Flow, Step, Value
-from fewbits.ops.matmul.pack import Packed, as_operand, plain_operand
+from fewbits.ops.chains.rows import reordered
+from fewbits.ops.matmul.pack import Packed, as_operand, as_stored, order_of, plain_operand
 from fewbits.ops.matmul.products import LINEAR
 from fewbits.plan.calls import Matmul, Routed
 from fewbits.plan.dispatch import Operation
@@ -56,7 +57,9 @@ def linear(flow: Flow, x: Value, weight: Packed | Value, bias: Value | None) -> 
         return None
     reads, fixed, operand = {"a": x}, {"scale": 1.0}, None
     if isinstance(weight, Packed):
-        data = as_operand("linear", weight)
+        data = as_stored("linear", weight)
+        if (order := order_of(weight)) is not None:
+            reads["a"] = reordered(flow, x, order)
         fixed, operand = fixed | data.slots("b"), data.operand
     else:
         reads["b"] = weight
@@ -86,6 +89,8 @@ def _plan_routed(*signature: object) -> Commands:
 
 def routed(flow: Flow, x: Value, experts: Sequence[Packed], choices: Value) -> Value | None:
     """`x[t, j] @ experts[choices[t, j]].T`, for every token `t` and each of its choices `j`."""
+    if any(order_of(expert) is not None for expert in experts):
+        return None
     each = [as_operand("experts", expert) for expert in experts]
     weight, (outputs, inputs) = each[0].operand, experts[0].shape
     fits = len(choices.shape) == 2 and flow.assume.can_broadcast(x.shape, (*choices.shape, inputs))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fewbits.arrays.buffers import Buffer, Spec
+from fewbits.arrays.buffers import Buffer, Spec, as_buffer
 from fewbits.arrays.operands import Grid, Operand, Scales, grid_slot
+from fewbits.arrays.quantized import Order
 from fewbits.backends.cpu import take as cpu
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.formats import schemes
@@ -14,14 +15,29 @@ from fewbits.formats.packing import Bits
 from fewbits.formats.schemes import Scheme
 from fewbits.ops.chains.flow import Flow, Step, Value
 from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE
-from fewbits.ops.matmul.pack import Packed, as_operand
-from fewbits.plan.calls import Table, Take
+from fewbits.ops.matmul.pack import Packed, as_operand, order_of
+from fewbits.plan.calls import Table, Take, TakeColumns
 from fewbits.plan.dispatch import Operation
 from fewbits.plan.launches import Commands
 from fewbits.plan.sizes import product
 from fewbits.plan.strided import Strided
 
 TAKE = Operation("look-up", lambda _, *parts: Take(*parts), cpu.KERNELS, host)
+TAKE_COLUMNS = Operation("reorder", lambda _, *parts: TakeColumns(*parts), cpu.COLUMN_KERNELS, host)
+
+
+def _plan_columns(*specs: Spec) -> Commands:
+    return TAKE_COLUMNS.plan(*specs)[1].commands
+
+
+def reordered(flow: Flow, x: Value, order: Order) -> Value:
+    """`x[..., order]`, for a permutation of its columns."""
+    flat = flow.reshape(x, (product(x.shape[:-1]), len(order)))
+    out, fixed = flow.new(x.dtype, flat.shape, flat), {"order": as_buffer("reorder", order)}
+    flow.operations.append(
+        Step("reorder", _plan_columns, (), {"source": flat}, {"out": out}, fixed)
+    )
+    return out.seen(Strided.dense(x.shape))
 
 
 def _plan_take(table: Table | None, *specs: Spec) -> Commands:
@@ -66,6 +82,8 @@ def _plan_values(weight: Operand, *specs: Spec) -> Commands:
 def look_up(flow: Flow, indices: Value, table: Packed | Value, dtype: DType) -> Value | None:
     """`table[indices]`, or None if the indices are not signed integers."""
     if not (isinstance(indices.dtype, Integer) and indices.dtype.signed and len(table.shape) == 2):
+        return None
+    if order_of(table) is not None:
         return None
     flat = flow.reshape(indices, [product(indices.shape)])
     shape = (*flat.shape, table.shape[1])

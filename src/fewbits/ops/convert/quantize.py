@@ -11,7 +11,7 @@ from fewbits.arrays import buffers, transfers
 from fewbits.arrays.adopting import adopt_grid, checked_global
 from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer, publish
 from fewbits.arrays.operands import Operand, Scales, grid_slot
-from fewbits.arrays.quantized import Quantized, assembled
+from fewbits.arrays.quantized import Quantized, assembled, from_stored, global_factor, grids_in
 from fewbits.backends.cpu.convert import fit as cpu_fit
 from fewbits.backends.cpu.convert import quantize as cpu
 from fewbits.backends.cpu.jit.compiler import host
@@ -28,7 +28,7 @@ from fewbits.formats.rounding import Mode
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.ops import outputs
 from fewbits.ops.convert import cast
-from fewbits.ops.matmul.pack import Packed, as_operand, unpacked
+from fewbits.ops.matmul.pack import Packed, as_operand, unpacked, without_order
 from fewbits.ops.seeds import noise_key
 from fewbits.plan import fitting
 from fewbits.plan.blocks import Slots
@@ -235,7 +235,13 @@ def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
             "For a plain array, use cast."
         )
     record = resolve("dequantize", dtype)
-    source = as_operand("dequantize", unpacked(q) if isinstance(q, Packed) else q)
+    q = unpacked(q) if isinstance(q, Packed) else q
+    if isinstance(q, Quantized) and q.order is not None:
+        return dequantize(without_order(q), record)[..., np.argsort(q.order)]
+    if isinstance(q, Quantized) and q.scheme.global_last and (last := global_factor(q)) is not None:
+        unscaled = from_stored(q.data, grids_in(q), q.scheme, q.shape)
+        return cast.cast(dequantize(unscaled) * last, record)
+    source = as_operand("dequantize", q)
     call, plan = DEQUANTIZE.plan(source.operand, record)
     result = buffers.allocate(call.out)
     factor, divisor = source.globals

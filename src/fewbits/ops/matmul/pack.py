@@ -13,6 +13,7 @@ from fewbits.arrays.buffers import Array, Buffer, Spec, as_buffer, as_numpy, wra
 from fewbits.arrays.devices import Device
 from fewbits.arrays.operands import Operand, OperandData, grid_slot
 from fewbits.arrays.quantized import (
+    Order,
     Quantized,
     blank,
     from_stored,
@@ -21,6 +22,7 @@ from fewbits.arrays.quantized import (
     place_state,
     restored,
     with_arrays,
+    with_order,
 )
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import pack as cpu
@@ -95,7 +97,7 @@ class Packed:
     """
 
     def __init__(self, weight: Array, *, activations: str | None = None) -> None:
-        source, is_quantized = as_operand("pack", weight), isinstance(weight, Quantized)
+        source, is_quantized = as_stored("pack", weight), isinstance(weight, Quantized)
         if rounds_input := checked_activations("pack", activations) is not None:
             require_integer_dots("pack", weight.scheme if is_quantized else source.codes.spec.dtype)
         call, plan = PACK.plan(source.operand, rounds_input)
@@ -116,6 +118,7 @@ class Packed:
             else:
                 self._outline = blank(weight.shape, weight.scheme, *own)
             globals_ = operand_of("pack", self._outline).globals
+            self._outline = with_order(self._outline, weight.order)
         arrays = (self._grids.get(role, self._grids["scale"]) for role in source.operand.roles)
         grids = tuple(as_buffer("pack", array) for array in arrays)
         layouts = slots["panels"], slots.get("grid_panels")
@@ -142,7 +145,7 @@ class Packed:
         factors = (
             (self._outline.global_scale, self._outline.global_divisor) if self._outline else ()
         )
-        parts = (self._operand.codes.owner, *self._grids.values(), *factors)
+        parts = (self._operand.codes.owner, *self._grids.values(), *factors, order_of(self))
         return sum(int(part.nbytes) for part in parts if part is not None)
 
     def __repr__(self) -> str:
@@ -231,8 +234,33 @@ def unpacked(packed: Packed) -> Array:
 plain_operand = lru_cache(maxsize=4096)(Operand)
 
 
+def order_of(x: Array) -> Order | None:
+    """The order of a `Quantized`'s or a `Packed`'s columns. No kernel knows of it."""
+    q = x._outline if isinstance(x, Packed) else x
+    return q.order if isinstance(q, Quantized) else None
+
+
+def without_order(x: Quantized | Packed) -> Array:
+    """The weight whose columns are those of `x` as they are stored. Nothing is copied."""
+    if isinstance(x, Quantized):
+        return with_order(x, None)
+    other = object.__new__(Packed)
+    vars(other).update(vars(x), _outline=x._outline and with_order(x._outline, None))
+    return other
+
+
 def as_operand(operation: str, x: Array) -> OperandData:
     """Any array, `Blocked`, `Quantized` or `Packed`, as a kernel takes it."""
+    if order_of(x) is not None:
+        raise ValueError(
+            f"{operation}: got a {type(x).__name__} whose columns are stored in another order, "
+            "which only a product's second operand may be. Call dequantize first."
+        )
+    return as_stored(operation, x)
+
+
+def as_stored(operation: str, x: Array) -> OperandData:
+    """`as_operand`, for a caller that sees to any order of columns itself."""
     if isinstance(x, Packed):
         return x._operand
     if isinstance(x, Quantized):

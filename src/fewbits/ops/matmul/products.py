@@ -13,7 +13,7 @@ from fewbits.arrays import buffers, transfers
 from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, allocate, as_buffer
 from fewbits.arrays.libraries import library_of
 from fewbits.arrays.operands import Grid, Operand, OperandData
-from fewbits.arrays.quantized import Quantized
+from fewbits.arrays.quantized import Order, Quantized
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import kernels as cpu
 from fewbits.backends.gpu.matmul import kernels as gpu
@@ -27,7 +27,7 @@ from fewbits.ops.convert.blocked import Blocked
 from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import activation_graph
 from fewbits.ops.matmul import backward
-from fewbits.ops.matmul.pack import Packed, as_operand
+from fewbits.ops.matmul.pack import Packed, as_operand, order_of, without_order
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Operation
@@ -202,6 +202,19 @@ def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
             )
 
 
+def _reordered(x: Array, order: Order, axis: int = -1) -> Array:
+    """`x`, gathered along an axis. One of another length is left for the product to judge."""
+    if isinstance(x, Quantized | Packed | Blocked):
+        raise TypeError(
+            f"matmul: got a {type(x).__name__}, but a weight whose columns are stored in another "
+            "order needs plain arrays beside it."
+        )
+    x = np.asarray(x) if isinstance(x, list | tuple) else x
+    if np.ndim(x) == 0 or x.shape[axis := max(axis, -x.ndim)] != len(order):
+        return x
+    return x[..., order] if axis == -1 else x[..., order, :]
+
+
 def _product(
     operation: Operation[Matmul],
     left: Array,
@@ -215,6 +228,16 @@ def _product(
     out: Array | None,
 ) -> Array:
     name = operation.name
+    if (order := order_of(right)) is not None:
+        right, is_summed = without_order(right), flip_b or len(right.shape) == 1
+        left = _reordered(left, order, -1 - flip_a) if is_summed else left
+        bias = bias if is_summed else _reordered(bias, order)
+        options = scale, bias, activation, out_dtype, out
+        result = _product(operation, left, right, flip_a, flip_b, *options)
+        if is_summed or out is None:
+            return result if is_summed else result[..., np.argsort(order)]
+        result[...] = result[..., np.argsort(order)]
+        return result
     if out is None and gradients.wanted(left, right, bias):
         _require_differentiable(name, (left, right))
         # The backward pass uses the scale as it is now, even if the caller changes it.
