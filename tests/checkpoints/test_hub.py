@@ -142,7 +142,8 @@ def test_a_tag_downloads_only_its_file(on_hub, tmp_path):
 
     files = {"m-Q4_K_M.gguf": content(4), "m-Q8_0.gguf": content(8), "README.md": b"m"}
     on_hub.server.commits = dict.fromkeys((OLD, NEW), files)
-    script = "import fewbits as fb; print(fb.load('a/b:q4_k_m')['w'], fb.load('a/b', gguf_file='m-Q4_K_M.gguf')['w'])"
+    loads = "fb.load('a/b:q4_k_m')['w'], fb.load('a/b', gguf_file='m-Q4_K_M.gguf')['w']"
+    script = f"import fewbits as fb; print({loads})"
     for settings in ({}, {"HF_HUB_OFFLINE": "1"}):
         assert on_hub(script, **settings).endswith("[4.] [4.]")
     assert {x.name for x in tmp_path.glob("cache/hub/*/snapshots/*/*")} == {"m-Q4_K_M.gguf"}

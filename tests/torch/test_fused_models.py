@@ -264,8 +264,7 @@ def test_it_is_still_an_ordinary_model(tmp_path):
         repr(model),
         inspect.signature(model.forward),
     )
-    with pytest.warns(UserWarning, match="only fewbits"):
-        fused.save_pretrained(tmp_path)
+    fused.save_pretrained(tmp_path)
     loaded = fbt.from_pretrained(tmp_path, kv_cache="fp8")
     for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), loaded):
         assert_close(generated(twin, tokens(1, 4)), wanted, 0)

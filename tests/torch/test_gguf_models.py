@@ -1,4 +1,4 @@
-"""Models in GGUF files: ours read back, and beside transformers' reader. llama.cpp is not needed."""
+"""Models in GGUF files: ours read back, and beside transformers' reader, without llama.cpp."""
 
 import json
 

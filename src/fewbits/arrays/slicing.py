@@ -59,8 +59,8 @@ def require_whole_rows(key: tuple[Any, ...], shape: tuple[int, ...]) -> None:
     last = _without_ellipsis(key, len(shape))[-1]
     if not isinstance(last, slice) or last.indices(shape[-1]) != (0, shape[-1], 1):
         raise IndexError(
-            f"Quantized: the last axis is indexed by {last!r}, but its columns are stored in another "
-            "order. Index the result of dequantize() instead."
+            f"Quantized: the last axis is indexed by {last!r}, but its columns are stored in "
+            "another order. Index the result of dequantize() instead."
         )
 
 

@@ -118,8 +118,8 @@ class CheckpointConversion:
             shapes = {name: weight.shape for name, weight in self.weights.items()}
             self._gguf = writing.Plan(self._source.whole_folder, config, shapes)
             self.weights = {x: self.weights[x] for x in self.weights if x in self._gguf.sources}
-        config = config or save.existing_config(self._destination)
-        self._config = config and models.unquantized(config)
+        known = config or save.existing_config(self._destination)
+        self._config = known and models.unquantized(known)
 
     def split_experts(self) -> None:
         """Before quantizing, give each of Llama 4's experts its own tensors."""

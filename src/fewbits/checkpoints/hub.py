@@ -45,7 +45,7 @@ def cached_names(name: str, options: Options) -> list[str]:
     from huggingface_hub import CacheNotFound, scan_cache_dir
 
     try:
-        repositories = scan_cache_dir(options.cache_dir and Path(options.cache_dir)).repos
+        repositories = scan_cache_dir(Path(options.cache_dir) if options.cache_dir else None).repos
     except CacheNotFound:
         return []
     return [

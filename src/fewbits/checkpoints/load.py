@@ -101,8 +101,8 @@ def load(
     to one leaves the file as it is. The scales of activations are left out.
 
     It reads GGUF, GPTQ, AWQ, bitsandbytes, compressed-tensors, fine-grained FP8 (DeepSeek, Qwen),
-    ModelOpt, gpt-oss, ComfyUI, torchao, and what `save` writes. A GGUF file's tensors keep their own
-    names and order of rows.
+    ModelOpt, gpt-oss, ComfyUI, torchao, and what `save` writes. A GGUF file's tensors keep their
+    own names and order of rows.
 
     Args:
         source: after a hub name or a folder, a tag as in "owner/name:Q4_K_M" chooses a GGUF file.

@@ -59,7 +59,7 @@ class Settings:
             return default
         if type(value) is not type(default) and (type(value), type(default)) != (int, float):
             raise self.refuse(key, _KINDS[type(default)])
-        return value
+        return value  # type: ignore[no-any-return]
 
     def section(self, key: str) -> Settings:
         return Settings(self.raw.get(key), f"{self.where}: {key}")

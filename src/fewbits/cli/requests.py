@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests. What would change an answer, and is not done here, is refused."""
+"""The bodies of OpenAI's requests. What would change an answer and is not done here is refused."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A vector for each text, pooled from a model's last hidden states as sentence-transformers does."""
+"""A vector for each text, pooled from the last hidden states as sentence-transformers does."""
 
 from __future__ import annotations
 

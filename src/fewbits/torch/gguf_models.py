@@ -32,13 +32,14 @@ def _by_transformers(file: File, kind: Any) -> Any:
         return kind.from_pretrained(file.path.parent, gguf_file=file.path.name)
     except Exception as error:  # it reads the metadata unchecked
         raise ValueError(
-            f"{file.path} holds a model of the architecture {brief(reading.architecture_of(file))}, "
-            f"which transformers {transformers.__version__} does not read: {' '.join(str(error).split())}"
+            f"{file.path} holds a model of the architecture "
+            f"{brief(reading.architecture_of(file))}, which transformers "
+            f"{transformers.__version__} does not read: {' '.join(str(error).split())}"
         ) from None
 
 
 def configuration(file: File) -> dict[str, Any]:
-    """What transformers makes of the metadata, with the rotary base that it sometimes leaves out."""
+    """What transformers makes of the metadata, with the rotary base that it may leave out."""
     prefix, metadata = reading.architecture_of(file), file.metadata
     config: dict[str, Any] = _by_transformers(file, transformers.AutoConfig).to_dict()
     if metadata.get(f"{prefix}.rope.scaling.type", "none") != "none":

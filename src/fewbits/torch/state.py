@@ -7,6 +7,7 @@ fails on its shape, even where missing and unexpected keys are ignored.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,10 +62,11 @@ def _from_words(
     fits = pack_quantized.holds(scheme) and scheme.has_zero_point == (zeros is not None)
     if not fits or shape is None or shape.tolist() != list(like.shape):
         raise ValueError(f"its codes are integers of another scheme or shape. {SAME_SCHEMES}")
-    arrays = (
-        x if x is None else transfers.fetch("load_state_dict", x) for x in (codes, scales, zeros)
+    fetch = partial(transfers.fetch, "load_state_dict")
+    zero_points = None if zeros is None else fetch(zeros)
+    return pack_quantized.from_parts(
+        scheme, tuple(like.shape), fetch(codes), fetch(scales), zero_points
     )
-    return pack_quantized.from_parts(scheme, tuple(like.shape), *arrays)
 
 
 def take_whole(like: PackedWeight, name: str, state: dict[str, Any]) -> PackedWeight | None:

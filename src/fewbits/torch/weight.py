@@ -273,7 +273,7 @@ def _index(w: Any, key: Any) -> PackedWeight | None:
                 return changed(w, [(pieces(w)[0][key],)])
             case (slice() as rows, Tensor(dtype=torch.int64) as columns) if rows == slice(None):
                 q = rearranging.with_columns(portable(pieces(w)[0]), columns.numpy())
-                return q and changed(w, [(q,)])
+                return None if q is None else changed(w, [(q,)])
     is_number = type(key) is int or (isinstance(key, Tensor) and not key.ndim and key.itemsize > 1)
     return changed(w, [w._matrices[key]], is_stack=False) if is_number and w._is_stack else None
 

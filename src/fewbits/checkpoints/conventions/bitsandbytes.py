@@ -87,7 +87,9 @@ def _four_bits(source: Source, name: str, notes: Stored) -> Weight:
         if shape[-1] % 2:
             data = pack_codes(np.stack([raw >> 4, raw & 15], 1).ravel()[:count].reshape(shape), 4)
         else:
-            data = (raw >> 4 | raw << 4).reshape(*shape[:-1], -1)  # the high nibble came first
+            data = (
+                (raw >> 4 | raw << 4).view(np.uint8).reshape(*shape[:-1], -1)
+            )  # the high came first
         return Quantized(data, scale.reshape(*shape[:-1], -1), scheme, shape)
 
     return integers.linear(source, name, shape, scheme, (codes, table, notes, *parts), read)

@@ -23,7 +23,8 @@ from fewbits.ops.convert.quantize import quantize
 
 NAME = "fewbits"
 # Version 2 added layouts, 3 guards, 4 elements other than ml_dtypes' floats, and 5 codes in words,
-# values that are quantized on loading, an order of columns and `global_last`. A file gets the lowest version that describes it.
+# values that are quantized on loading, an order of columns and `global_last`. A file gets the
+# lowest version that describes it.
 VERSION = 5
 _FACTORS = ("global_scale", "global_divisor")
 

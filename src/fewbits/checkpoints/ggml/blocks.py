@@ -32,7 +32,7 @@ _STRIP = 1 << 12  # blocks that the gguf package expands at a time
 
 
 def _cut(field: Wires, bits: int, run: int) -> Wires:
-    """A field's numbers. In each run of bytes, the lowest of every byte comes first, then the next."""
+    """A field's numbers. A run of bytes gives every byte's lowest first, then the next."""
     return field.reshape(-1, run, 8 // bits, bits).swapaxes(1, 2).reshape(-1, bits)
 
 
@@ -185,7 +185,7 @@ def _lattice_planes(kind: str, blocks: Bytes) -> list[Bytes]:
 def _without_negative_zeros(data: Bytes) -> Bytes:
     """ggml keeps fp4 values as integers, so its code 8 is +0."""
     is_set = (data & 0x77) + 0x77  # each nibble's top bit: whether its magnitude is not 0
-    return data & (is_set | 0x77)  # type: ignore[no-any-return]
+    return (data & (is_set | 0x77)).view(np.uint8)
 
 
 def decode(kind: str, rows: Bytes, shape: Shape) -> Quantized:

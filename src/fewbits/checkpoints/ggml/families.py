@@ -146,7 +146,7 @@ def _names(architecture: str, modules: str) -> dict[str, str]:
 def names(family: Family) -> dict[str, str]:
     """llama.cpp's name for each module outside the layers, and for each one in layer 0.
 
-    They come from the gguf package's table, as they do in transformers and in llama.cpp's converter.
+    They come from the gguf package's table, as they do in transformers and in llama.cpp.
     """
     return _names(family.architecture, family.modules)
 

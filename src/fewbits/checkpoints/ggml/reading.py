@@ -1,4 +1,4 @@
-"""A GGUF file's model, as transformers would have it: its configuration, and its weights by name."""
+"""A GGUF file's model, as transformers would have it: its configuration and named weights."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def floats(tensor: Tensor) -> Any:
 
 
 def _require_sizes(file: File, config: dict[str, Any]) -> None:
-    """transformers makes room for the model that is stated, so a header that lies must stop here."""
+    """transformers makes room for the model that is stated, so a lying header must stop here."""
     width, layers = config["hidden_size"], config["num_hidden_layers"]
     counts = Counter(int(found[1]) for found in map(families.LAYER.search, file.tensors) if found)
     if set(counts) != set(range(layers)) or 2 * min(counts.values()) < max(counts.values()):
@@ -136,8 +136,8 @@ def weights(file: File, family: Family, config: dict[str, Any]) -> Iterator[Weig
             name = families.renamed(own.replace("gate_up_exps", f"{part}_exps"), table)
             if name is None or ("*" in name and tensor.shape[0] != experts):
                 raise ValueError(
-                    f"{file.path} has tensor {brief(own)} of shape {list(tensor.shape)}, which has no "
-                    f"place in transformers' {family.name}."
+                    f"{file.path} has tensor {brief(own)} of shape {list(tensor.shape)}, which "
+                    f"has no place in transformers' {family.name}."
                 )
             made = (
                 _matrices(tensor, name, half)

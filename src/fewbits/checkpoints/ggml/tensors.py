@@ -113,7 +113,8 @@ class File:
             before = sum(x.stored.nbytes for x in widened)
             after = sum(blank(x.shape, blocks.scheme_of(x.kind)).nbytes for x in widened)
             warn(
-                f"{self.path.name} has {len(widened)} tensors in {kinds}. They are read exactly, but "
-                f"into wider codes: {after / 1e6:,.2f} MB of memory in place of {before / 1e6:,.2f} MB.",
+                f"{self.path.name} has {len(widened)} tensors in {kinds}. They are read exactly, "
+                f"but into wider codes: {after / 1e6:,.2f} MB of memory in place of "
+                f"{before / 1e6:,.2f} MB.",
                 UserWarning,
             )

@@ -1,6 +1,6 @@
 """A tokenizer, between tokenizer.json and a GGUF file's metadata.
 
-llama.cpp has byte-level BPE, which it calls "gpt2", and SentencePiece's BPE, which it calls "llama".
+llama.cpp has byte-level BPE, which it calls "gpt2", and SentencePiece's, which it calls "llama".
 transformers reads both, but it needs torch for that, goes one way only, and splits text in GPT-2's
 way wherever it does not know the file's.
 """
@@ -288,16 +288,13 @@ def _special_keys(
         token = named.get(f"{ours}_token")
         if (token := str(token.get("content") if isinstance(token, dict) else token)) in ids:
             keys[_key(f"{role}_token_id")] = ids[token]
-    if endings := list(dict.fromkeys([keys.get(_key("eos_token_id")), *endings])):
-        known = (i for i in endings if i is not None)
-        keys |= {
-            _key(f"{role}_token_id"): i
-            for role, i in zip(("eos", "eot", "eom"), known, strict=False)
-        }
+    known = (i for i in dict.fromkeys([keys.get(_key("eos_token_id")), *endings]) if i is not None)
+    for role, i in zip(("eos", "eot", "eom"), known, strict=False):
+        keys[_key(f"{role}_token_id")] = i
     layouts = (
         step.get("single", list[Any]()) for step in _steps(tokenizer.section("post_processor"))
     )
-    layout = next(filter(None, layouts), [{}])
+    layout: list[Any] = next(filter(None, layouts), [{}])
     keys |= {
         _key(f"add_{x}_token"): "SpecialToken" in layout[i] for x, i in (("bos", 0), ("eos", -1))
     }

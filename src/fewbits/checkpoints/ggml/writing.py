@@ -71,15 +71,18 @@ class Plan:
         kind = text.get("model_type", outer.get("model_type", ""))
         if not (family := next((x for x in _WRITTEN if x.name == kind), None)):
             raise ValueError(
-                f"a GGUF file is written for a model_type of {', '.join(x.name for x in _WRITTEN)}, "
-                f"but the source has {brief(kind) if kind else 'none'}."
+                f"a GGUF file is written for a model_type of "
+                f"{', '.join(x.name for x in _WRITTEN)}, but the source has "
+                f"{brief(kind) if kind else 'none'}."
             )
         self._family, self.warnings = family, list[str]()
         self._keys, self._factors = hyperparameters.from_config(family, text)
         self._sources = self._named(shapes, outer.get("tie_word_embeddings", family.is_gemma))
         self._keys["vocab_size"] = count = shapes[self._sources["token_embd.weight"][0]][0]
         generation = Settings.read(folder / files.GENERATION_CONFIG).raw
-        endings = np.ravel(generation.get("eos_token_id", outer.raw.get("eos_token_id"))).tolist()
+        endings = np.ravel(
+            generation.get("eos_token_id", outer.raw.get("eos_token_id", ()))
+        ).tolist()
         self._vocabulary = vocabulary.from_files(
             folder, count, [i for i in endings if type(i) is int]
         )
@@ -177,7 +180,7 @@ class Plan:
 
         tensors = {name: self._tensor(name, outlines) for name in self._sources}
         kinds = Counter(x.kind for name, x in tensors.items() if name[:4] == "blk." and x.shape[1:])
-        sizes = {}
+        sizes: dict[str, int] = {}
         with atomic.new_file(path) as staged:
             writer = gguf.GGUFWriter(staged, self._family.architecture)
             self._describe(writer, path.stem, kinds)

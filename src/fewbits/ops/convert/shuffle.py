@@ -51,8 +51,8 @@ def wires_of(length: int) -> Wires:
 
 
 def toggled(numbers: Wires) -> Wires:
-    """Each number's top bit inverted: a float's negative, or a biased integer's two's complement."""
-    return numbers ^ (np.arange(numbers.shape[1]) == numbers.shape[1] - 1)
+    """Invert each number's top bit: a float's negative, a biased integer's two's complement."""
+    return np.column_stack([numbers[:, :-1], numbers[:, -1] ^ 1])
 
 
 def widened(numbers: Wires, is_signed: bool = False) -> Wires:
