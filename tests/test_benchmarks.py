@@ -30,20 +30,9 @@ def test_the_chart_has_the_labels_that_the_results_render(tmp_path):
 
 
 def test_the_readme_quotes_the_results():
-    def ratio(name, section="kernels", peer=0):
-        return ROWS[section, name]["peers"][peer]["ratio"]
-
-    llamas = [ROWS["model speed", f"Llama, 1B, {scheme}"] for scheme in ("fp8", "nvfp4")]
-    one_row = [f"1 row x packed {scheme} 65536x4096" for scheme in ("fp8", "nvfp4")]
-    expected = [
-        *(llama[field] for field in ("generating_ratio", "prompt_ratio") for llama in llamas),
-        *(ratio(name, section) for section in ("held to AVX2", "kernels") for name in one_row),
-        ratio("float32 to e4m3fn, 64M"),
-        ratio("fused silu(x) * y + z, bf16", peer=1),
-        ratio("attention, causal bf16 16x2048x64"),
-        ratio("2048^3 bf16"),
-        ratio("2048^3 bf16 x packed fp8"),
-    ]
+    section, held = "beside llama.cpp", ", held to AVX2"
+    names = [name for part, name in ROWS if part == section and not name.endswith(held)]
+    expected = [ROWS[section, name + ending]["ratio"] for name in names for ending in ("", held)]
     speed = (ROOT / "README.md").read_text().split("\n## Speed\n")[1].split("\n## ")[0]
     assert re.findall(r"\d+\.\d\dx", speed) == [f"{x:.2f}x" for x in expected]
 

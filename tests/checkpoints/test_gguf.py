@@ -178,3 +178,8 @@ def test_a_tag_chooses_one_file():
         choosing.choose("x", names, "Q2_K")
     with pytest.raises(FileNotFoundError, match=r"no GGUF files that match 'Q4'.*m-Q4_K_M"):
         choosing.choose("x", names, "Q4")
+
+
+def test_save_says_that_it_writes_no_gguf_file(tmp_path):
+    with pytest.warns(UserWarning, match="will be a folder of safetensors"):
+        fb.save(tmp_path / "model.GGUF", {"w": np.ones(2)})

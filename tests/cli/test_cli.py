@@ -77,7 +77,9 @@ def test_compare_takes_stacks_of_experts_and_says_what_it_leaves_out(run, tmp_pa
     report = json.loads(run("compare", tmp_path, "--json", "--batch", 1))
     assert (report["matrices"], report["other_parameters"]) == (3, 248)
     fb.save(tmp_path, {"a.weight": fb.quantize(np.ones((2, 2)), "fp8")})
-    assert "already quantized" in run("compare", tmp_path, status=1)
+    with pytest.warns(UserWarning, match="already quantized"):
+        (weight,), _ = measure.checkpoint_weights(str(tmp_path))
+    assert np.array_equal(weight.read(), np.ones((2, 2)))
 
 
 def test_compare_says_when_its_layer_is_generated(run, monkeypatch, tmp_path):

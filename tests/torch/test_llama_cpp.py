@@ -20,14 +20,16 @@ from fewbits.checkpoints.opened import Opened
 
 pytestmark = pytest.mark.slow
 
-# Its converter knows a tokenizer only by the hash of a famous one.
+# Its converter knows a tokenizer only by the hash of a famous one. And it merges some layers of
+# Qwen 3.5, for which transformers' table has no place.
 _CONVERT = """
 import sys, conversion, convert_hf_to_gguf
 def without_tokenizer(self):
     self.gguf_writer.add_tokenizer_model("none")
     self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
     self.gguf_writer.add_token_list([str(i) for i in range(self.hparams["vocab_size"])])
-conversion.get_model_class(sys.argv.pop(1)).set_vocab = without_tokenizer
+kind = conversion.get_model_class(sys.argv.pop(1))
+kind.set_vocab, kind._SHARED_INPUT_MERGES = without_tokenizer, ()
 convert_hf_to_gguf.main()
 """
 _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 24, "long_factor": [4.0] * 24}
@@ -40,7 +42,9 @@ _ONLY_READ = {
             "original_max_position_embeddings": 64,
         },
     ),
-    "gpt2": ("gpt2", {}),
+    "gpt2": ("gpt2", {"n_ctx": 1024, "max_position_embeddings": 1024}),
+    # It writes no pattern of windows, so this one has the usual pattern.
+    "gemma3": ("gemma3_text", MODELS["gemma3"][1] | {"layer_types": None, "num_hidden_layers": 6}),
     "starcoder2": ("starcoder2", {"rope_theta": 50.0, "sliding_window": None}),
     "lfm2": (
         "lfm2",
@@ -105,15 +109,17 @@ def test_it_runs_every_type(scheme, probe, tmp_path, run):
     )  # it rounds inputs
 
 
-@pytest.mark.parametrize("case", [*MODELS, *_ONLY_READ])
+@pytest.mark.parametrize("case", MODELS | _ONLY_READ)
 def test_we_run_what_it_writes(case, probe, tmp_path):
     model, _ = save(folder := tmp_path / "model", *(MODELS | _ONLY_READ)[case])
     options = folder, "--outfile", (file := tmp_path / "model.gguf"), "--outtype", "q8_0"
+    options += ("--no-mtp",) * (case == "qwen3.5")
     command = [sys.executable, "-c", _CONVERT, type(model).__name__, *options]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(llama_cpp.source())})
     ours = fbt.from_pretrained(file)
     ours.set_attn_implementation("eager")
-    assert distance(logits(ours), logits(model)) < 0.08
+    kept = ours.config.vocab_size  # it drops the rows of Gemma 3 that no token has
+    assert distance(logits(ours), logits(model)[:, :kept]) < 0.08
     ours.save_pretrained(tmp_path / "saved")
     again = fbt.from_pretrained(tmp_path / "saved")
     again.set_attn_implementation("eager")

@@ -18,6 +18,7 @@ from fewbits.arrays.libraries import library_of
 from fewbits.arrays.quantized import Quantized, moved
 from fewbits.checkpoints import atomic, container, files, folders, models
 from fewbits.checkpoints.contents import Contents
+from fewbits.checkpoints.ggml import choosing
 from fewbits.checkpoints.load import Checkpoint
 from fewbits.checkpoints.models import ModelConfig
 from fewbits.checkpoints.placement import Placed
@@ -135,6 +136,15 @@ def _value(name: object, x: Array) -> StoredValue:
     return transfers.fetch(f"save: tensor {brief(name)}", x)
 
 
+def warn_of_gguf(operation: str, destination: Path) -> None:
+    if choosing.is_named(destination):
+        warn(
+            f"{operation}: {destination} will be a folder of safetensors. To get a GGUF file from "
+            "such a folder, run `fewbits quantize FOLDER FILE.gguf`.",
+            UserWarning,
+        )
+
+
 def save(
     path: str | os.PathLike[str],
     tensors: Mapping[str, Array],
@@ -174,6 +184,7 @@ def save(
     if not os.fspath(path):
         raise ValueError('save: the path is empty. For the current folder, pass ".".')
     destination = Path(os.path.expanduser(path))
+    warn_of_gguf("save", destination)
     if config is None and isinstance(tensors, Checkpoint):
         config = tensors.config
     config = existing_config(destination) if config is None else config

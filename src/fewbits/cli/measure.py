@@ -18,6 +18,7 @@ from fewbits.checkpoints import files
 from fewbits.checkpoints.accuracy import relative, squares
 from fewbits.checkpoints.load import Checkpoint, weights_of
 from fewbits.checkpoints.source import Weight as Tensor
+from fewbits.errors import warn
 from fewbits.formats.activations import why_no_integer_dots
 from fewbits.formats.dtypes import FLOATS
 from fewbits.formats.schemes import Scheme
@@ -49,19 +50,26 @@ def generated_layer(shape: tuple[int, int] = (14336, 4096)) -> NamedMatrix:
     return NamedMatrix("generated", shape, read)
 
 
+def _is_rounded(tensor: Tensor) -> bool:
+    kind = tensor.kind
+    return isinstance(kind, Scheme) or (kind in FLOATS and FLOATS[kind].bits <= 8)
+
+
 def checkpoint_weights(source: str) -> tuple[list[NamedMatrix], int]:
-    """The float matrices, each taken as (outputs, inputs), and the number of other values."""
+    """The matrices, each taken as (outputs, inputs), and the number of other values."""
     weights, others = [], 0
-    for tensor in weights_of(Checkpoint(files.locate(source))):
+    tensors = list(weights_of(Checkpoint(files.locate(source))))
+    if rounded := next(filter(_is_rounded, tensors), None):
+        warn(
+            f"{source} is already quantized ({rounded.name} is {rounded.kind}). Errors are measured "
+            "from its rounded values, which flatters the schemes that are like its own.",
+            UserWarning,
+        )
+    for tensor in tensors:
         name, shape = tensor.name, tensor.shape
-        is_narrow = tensor.kind in FLOATS and FLOATS[tensor.kind].bits <= 8
-        if not isinstance(tensor.kind, str) or is_narrow:
-            raise ValueError(
-                f"{source} is already quantized ({name} is {tensor.kind}). "
-                "Compare the original weights."
-            )
         experts = len(shape) == 3 and min(shape[1:]) >= 32  # rather than a convolution
-        if not (tensor.is_float and all(shape) and (len(shape) == 2 or experts)):
+        is_real = tensor.is_float or _is_rounded(tensor)
+        if not (is_real and all(shape) and (len(shape) == 2 or experts)):
             others += math.prod(shape)
             continue
         for index in np.ndindex(shape[:-2]):
@@ -74,7 +82,8 @@ def checkpoint_weights(source: str) -> tuple[list[NamedMatrix], int]:
 
 def _matrix(tensor: Tensor, index: tuple[int, ...]) -> Any:
     tensor.forget()
-    return tensor.read_plain()[index]
+    value = tensor.read_plain()[index]
+    return fb.dequantize(value) if isinstance(value, fb.Quantized) else value
 
 
 def _activations(rows: int, width: int) -> Any:

@@ -23,7 +23,7 @@ from transformers import PreTrainedModel
 
 from fewbits.arrays import rearranging
 from fewbits.checkpoints import atomic, files, folders
-from fewbits.checkpoints.save import write_json
+from fewbits.checkpoints.save import warn_of_gguf, write_json
 from fewbits.checkpoints.settings import Settings
 from fewbits.errors import require_version, warn
 from fewbits.formats.dtypes import FLOATS
@@ -156,6 +156,7 @@ class PackedModel(_Mixin):
             return
         destination = Path(os.path.expanduser(save_directory))
         _check_options(self, destination, options)
+        warn_of_gguf("save_pretrained", destination)
         saved = saving.prepare(self, portable, activations)
         metadata = saved.metadata | folders.record(destination, None)
         describe(self.config, saved.settings)
