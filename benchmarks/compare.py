@@ -13,7 +13,7 @@ _LOWER_IS_BETTER = (
     *("seconds", "cold_seconds", "warm_seconds", "time_factor"),
     *("forward_bytes", "peak_bytes", "perplexity", "errors"),
 )
-_HIGHER_IS_BETTER = ("worst_ratio", "generating", "prompt", "all_threads", "one_thread")
+_HIGHER_IS_BETTER = ("worst_ratio", "generating", "prompt", "all_threads", "one_thread", "fewbits")
 WORSE = "**worse**"
 
 
@@ -28,6 +28,8 @@ def _figures(record):
 
 def _peer_ratio(record, field):
     """The figure's ratio to another library's. None if there is none, or the peer is fewbits."""
+    if field == "fewbits":
+        return record["ratio"]
     if field != "seconds":
         return record.get(f"{field}_ratio")
     if "peers" in record:

@@ -61,8 +61,8 @@ def checkpoint_weights(source: str) -> tuple[list[NamedMatrix], int]:
     tensors = list(weights_of(Checkpoint(files.locate(source))))
     if rounded := next(filter(_is_rounded, tensors), None):
         warn(
-            f"{source} is already quantized ({rounded.name} is {rounded.kind}). Errors are measured "
-            "from its rounded values, which flatters the schemes that are like its own.",
+            f"{source} is already quantized ({rounded.name} is {rounded.kind}). Errors are "
+            "measured from its rounded values, which flatters the schemes that are like its own.",
             UserWarning,
         )
     for tensor in tensors:
