@@ -17,7 +17,6 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 import pydantic
-import torch
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -232,15 +231,8 @@ class Server:
         embedder, loop, data = self._embedder, asyncio.get_running_loop(), {}
         texts = await asyncio.to_thread(lambda: list(map(embedder.tokens, body.texts())))
         for batch in embedder.batches(texts):
-            rows = await loop.run_in_executor(
-                self._worker, embedder.embed, [texts[i] for i in batch]
-            )
-            if body.dimensions:
-                if body.dimensions > rows.shape[1]:
-                    raise ValueError(
-                        f"dimensions is {body.dimensions}, but the model has {rows.shape[1]}."
-                    )
-                rows = torch.nn.functional.normalize(rows[:, : body.dimensions])
+            chosen = [texts[i] for i in batch]
+            rows = await loop.run_in_executor(self._worker, embedder.embed, chosen, body.dimensions)
             for i, row in zip(batch, rows.numpy(), strict=True):
                 is_text = body.encoding_format == "base64"
                 vector = base64.b64encode(row.tobytes()).decode() if is_text else row.tolist()

@@ -77,12 +77,14 @@ class Embedder:
             batches[-1].append(i)
         return batches
 
-    def embed(self, texts: Sequence[list[int]]) -> Tensor:
-        """A float32 row of length 1 for each text."""
+    def embed(self, texts: Sequence[list[int]], dimensions: int | None = None) -> Tensor:
+        """A float32 row of length 1 for each text, from its first `dimensions` or from all."""
         lengths = torch.tensor(list(map(len, texts)))
         ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), batch_first=True)
         mask = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
         with torch.inference_mode():
             states = self._body(input_ids=ids, attention_mask=mask)[0]
         rows = [self._pool(x[:length].float()) for x, length in zip(states, lengths, strict=True)]
-        return torch.nn.functional.normalize(torch.stack(rows))
+        if dimensions and dimensions > len(rows[0]):
+            raise ValueError(f"dimensions is {dimensions}, but the model has {len(rows[0])}.")
+        return torch.nn.functional.normalize(torch.stack(rows)[:, :dimensions])
