@@ -99,6 +99,12 @@ def _with(file, path, keys=(), tensors=()):
         ({"llama.feed_forward_length": 2**30}, {}, "shape"),
         ({"llama.attention.head_count": "four"}, {}, "head_count"),
         ({"llama.rope.scaling.type": "other"}, {}, "rope.scaling.type"),
+        ({"llama.rope.scaling.factor": -2.0}, {}, "rope.scaling.factor"),
+        ({"llama.rope.freq_base": float("nan")}, {}, "rope.freq_base"),
+        ({"llama.attention.layer_norm_rms_epsilon": -1.0}, {}, "epsilon"),
+        ({"tokenizer.ggml.tokens": ["a"] * 500}, {}, "500 tokens"),
+        ({"tokenizer.ggml.model": "none"}, {}, "has no tokenizer.\n"),
+        ({"tokenizer.chat_template": "{{ 'a' + 1 }}"}, {}, "chat template"),
         ({"general.architecture": "newer"}, {}, "'newer'"),
         ({"tokenizer.ggml.pre": "newer"}, {}, "splits text as 'newer'"),
         ({}, {"blk.0.attn_sinks.weight": np.ones(4, "f4")}, "attn_sinks"),
@@ -128,3 +134,13 @@ def test_what_llama_cpp_would_misread_is_not_written(changes, scheme, words, lla
         "quantize", tmp_path / "model", tmp_path / "m.gguf", "--scheme", scheme, status=1
     )
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("expert_used_count", 9), ("attention.sliding_window", -3)]
+)
+def test_a_setting_that_would_fail_later_is_refused(key, value, tmp_path, run):
+    save(tmp_path / "model", *MODELS["mixtral"])
+    run("quantize", tmp_path / "model", file := tmp_path / "a.gguf", "--scheme", "q8_0")
+    lying = _with(file, tmp_path / "b.gguf", {f"llama.{key}": value})
+    assert key in run("generate", lying, "hi", status=1)

@@ -22,6 +22,8 @@ from fewbits.torch.survey import Choice, packed_uses, uses_of
 from fewbits.torch.weight import PackedWeight, activations_of, scheme_of
 
 _LONGEST_TOKEN = 128  # characters: a prompt of more than this for each token is not even read
+# jinja lets the errors of a template's own expressions through.
+_TEMPLATE_ERRORS = jinja2.TemplateError, TypeError, ArithmeticError, LookupError, RecursionError
 
 
 class Sampling(NamedTuple):
@@ -184,7 +186,7 @@ class Conversation:
         try:
             template = partial(self._tokenizer.apply_chat_template, add_generation_prompt=True)
             encoded = self._tokenizer(prompt) if is_text else template(prompt, return_dict=True)
-        except jinja2.TemplateError as error:
+        except _TEMPLATE_ERRORS as error:
             raise ValueError(
                 f"{self._operation}: the model's chat template says: {error}"
             ) from None

@@ -17,6 +17,7 @@ from typing import Any
 import transformers
 
 from fewbits.checkpoints import files, models
+from fewbits.checkpoints.ggml import choosing
 from fewbits.checkpoints.save import write_json
 from fewbits.checkpoints.settings import Settings, brief
 
@@ -102,5 +103,6 @@ def tokenizer(name: object, folder: Path) -> Any:
                 raise ValueError(f"the tokenizer of {name} does not load: {reason}") from None
             found = None
     if found is None or len(found) <= len(found.all_special_ids):
-        raise ValueError(f"{name} has no tokenizer. Save one there, beside the model.")
+        advice = "" if choosing.is_named(name) else " Save one there, beside the model."
+        raise ValueError(f"{name} has no tokenizer.{advice}")
     return found

@@ -62,6 +62,12 @@ class _Keys(Settings):
         return super().get(key, default)
 
 
+def _positive(settings: Settings, key: str, default: float) -> float:
+    if not 0 < (number := float(settings.get(key, float(default)))) < math.inf:
+        raise settings.refuse(key, "a positive number")
+    return number
+
+
 def _llama3_factors(rope: Mapping[str, Any], width: int) -> NDArray[np.float32]:
     """Slow frequencies are divided by the factor, fast ones are kept, and those between blend."""
     low, high, context = (rope[key] for key in _LLAMA3)
@@ -83,14 +89,22 @@ def _query_scalar(family: Family, config: Mapping[str, Any]) -> int:
 
 
 def _rope_of_file(keys: _Keys, factors: Factors, width: int, context: int) -> dict[str, Any]:
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 1e4)}
+    rope: dict[str, Any] = {
+        "rope_type": "default",
+        "rope_theta": _positive(keys, "rope.freq_base", 1e4),
+    }
     original = {
         "original_max_position_embeddings": keys.size(
             "rope.scaling.original_context_length", context
         )
     }
     kind = keys.get("rope.scaling.type", "linear")
-    factor = float(keys.get("rope.scaling.factor", keys.get("rope.scale_linear", 0.0)) or 1)
+    older = keys.get("rope.scale_linear", 0.0)
+    factor = (
+        _positive(keys, "rope.scaling.factor", older)
+        if keys.get("rope.scaling.factor", older)
+        else 1.0
+    )
     if any(x.shape != (width // 2,) for x in factors.values()) or {*factors} & {
         _SHORT,
         _LONG,
@@ -122,8 +136,13 @@ def _rope_of_file(keys: _Keys, factors: Factors, width: int, context: int) -> di
     return rope if factor == 1 or kind == "none" else rope | {"rope_type": kind, "factor": factor}
 
 
+def _window_of_file(keys: _Keys, default: int) -> int | None:
+    key = "attention.sliding_window"
+    return keys.size(key, default) if keys.get(key, default) else None
+
+
 def _windows_of_file(keys: _Keys, family: Family, layers: int) -> dict[str, Any]:
-    window = keys.get("attention.sliding_window", 4096 if family.name == "gemma2" else 0)
+    window = _window_of_file(keys, 4096 if family.name == "gemma2" else 0)
     given = keys.raw.get("attention.sliding_window_pattern")
     if isinstance(given, list) and len(given) == layers:
         types = [_SLIDING if x else _FULL for x in keys.get("attention.sliding_window_pattern", [])]
@@ -149,7 +168,7 @@ def to_config(family: Family, metadata: Settings, factors: Factors) -> dict[str,
     config["num_key_value_heads"] = keys.size("attention.head_count_kv", heads)
     if heads % config["num_key_value_heads"]:
         raise keys.refuse("attention.head_count_kv", f"a divisor of the {heads} heads")
-    config["rms_norm_eps"] = float(keys.get("attention.layer_norm_rms_epsilon", 1e-6))
+    config["rms_norm_eps"] = _positive(keys, "attention.layer_norm_rms_epsilon", 1e-6)
     turning = keys.size("rope.dimension_count", width)
     if keys.size("attention.value_length", width) != width:
         raise keys.refuse("attention.value_length", f"the keys' length, {width}")
@@ -168,12 +187,14 @@ def to_config(family: Family, metadata: Settings, factors: Factors) -> dict[str,
         usual = {cap: float(family.defaults.get(cap, 0)) for cap in _CAPS}
         config |= {cap: float(keys.get(cap, usual[cap])) or None for cap in _CAPS}
     elif family.name in ("phi3", "mixtral"):
-        config["sliding_window"] = keys.get("attention.sliding_window", 0) or None
+        config["sliding_window"] = _window_of_file(keys, 0)
     if family.name == "gemma3_text":
-        local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 1e4)}
+        local = {"rope_type": "default", "rope_theta": _positive(keys, "rope.freq_base_swa", 1e4)}
         rope = {_FULL: rope, _SLIDING: local}
     if family.has_experts:
-        config[_expert_count(family)] = keys.size("expert_count", 0)
+        config[_expert_count(family)] = experts = keys.size("expert_count", 0)
+        if keys.size("expert_used_count", 0) > experts:
+            raise keys.refuse("expert_used_count", f"at most the {experts} experts")
         config |= {
             ours: keys.size(key, 0) for key, ours in _EXPERT_SIZES.items() if key in keys.raw
         }

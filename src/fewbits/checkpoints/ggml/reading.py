@@ -50,6 +50,10 @@ def _require_sizes(file: File, config: dict[str, Any]) -> None:
         raise ValueError(
             f"{file.path} states {layers} layers, but holds {len(counts)}, or not all whole."
         )
+    if (tokens := len(file.metadata.get("tokenizer.ggml.tokens", []))) > config["vocab_size"]:
+        raise ValueError(
+            f"{file.path} has {tokens} tokens, but {_TABLE} has only {config['vocab_size']} rows."
+        )
     inner = config.get("moe_intermediate_size", config["intermediate_size"])
     stack = [n for key in ("num_experts", "num_local_experts") if (n := config.get(key))]
     shapes = {
