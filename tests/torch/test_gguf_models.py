@@ -1,6 +1,7 @@
 """Models in GGUF files: ours read back, and beside transformers' reader, without llama.cpp."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -13,6 +14,8 @@ from harness import snapshot
 import fewbits as fb
 import fewbits.torch as fbt
 from fewbits.checkpoints import files
+from fewbits.checkpoints.ggml import families, hyperparameters, vocabulary
+from fewbits.checkpoints.settings import Settings
 from fewbits.torch import pretrained
 
 Auto = transformers.AutoModelForCausalLM
@@ -124,6 +127,9 @@ def test_what_is_not_understood_is_refused(keys, tensors, words, llama, tmp_path
         ({"hidden_act": "relu"}, "q4_0", "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "q4_0", "rope_type"),
         ({"num_hidden_layers": 3}, "q4_0", "blk.2"),
+        ({"num_hidden_layers": 1}, "q4_0", "layers.1"),
+        ({"num_key_value_heads": 4}, "q4_0", "k_proj"),
+        ({"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, "q4_0", "rope_type"),
         ({"tie_word_embeddings": False}, "q4_0", "output.weight"),
     ],
 )
@@ -144,3 +150,42 @@ def test_a_setting_that_would_fail_later_is_refused(key, value, tmp_path, run):
     run("quantize", tmp_path / "model", file := tmp_path / "a.gguf", "--scheme", "q8_0")
     lying = _with(file, tmp_path / "b.gguf", {f"llama.{key}": value})
     assert key in run("generate", lying, "hi", status=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "of_model", "words"),
+    [
+        ({"normalizer": {"type": "Lowercase"}}, {}, "Lowercase"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, {"byte_fallback": True}, "Whitespace"),
+        ({}, {"end_of_word_suffix": "</w>"}, "end_of_word_suffix"),
+        ({}, {"merges": [1]}, "merges"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(
+    changes, of_model, words, llama, tmp_path, run
+):
+    file = shutil.copytree(llama, tmp_path / "model") / "tokenizer.json"
+    old = json.loads(file.read_bytes())
+    file.write_text(json.dumps(old | changes | {"model": old["model"] | of_model}))
+    assert words in run("quantize", file.parent, tmp_path / "m.gguf", "--scheme", "q8_0", status=1)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Gemma", "Qwen2"])
+def test_the_families_own_tokenizers_are_taken(kind, tmp_path):
+    getattr(transformers, f"{kind}Tokenizer")().save_pretrained(tmp_path)
+    assert vocabulary.from_files(tmp_path, 8, [])
+
+
+@pytest.mark.parametrize("kind", ["mistral", "mixtral"])
+def test_a_setting_that_is_left_out_has_transformers_default(kind):
+    (family,) = (x for x in families.FAMILIES if x.name == kind)
+    whole = transformers.AutoConfig.for_model(kind).to_dict()
+    absent = ("rms_norm_eps", "num_key_value_heads", "sliding_window", "rope_parameters")
+    brief = {key: x for key, x in whole.items() if key not in absent}
+    first, second = (hyperparameters.from_config(family, Settings(x, "")) for x in (whole, brief))
+    assert first == second
+
+
+def test_the_name_of_a_part_is_not_written(llama, tmp_path, run):
+    file = tmp_path / "m-00001-of-00002.gguf"
+    assert "split" in run("quantize", llama, file, "--scheme", "q8_0", status=1)

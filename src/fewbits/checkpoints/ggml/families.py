@@ -47,6 +47,7 @@ class Family(NamedTuple):
 _SILU, _GELU = {"hidden_act": "silu"}, {"hidden_activation": "gelu_pytorch_tanh"}
 _QWEN = _SILU | {"use_sliding_window": False}
 _SPARSE = _QWEN | {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 _GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256, "tie_word_embeddings": True}
 _GEMMA2 = _GEMMA | {
     "sliding_window": 4096,
@@ -63,14 +64,14 @@ _DENSE = f"{_ATTENTION} {_MLP}"
 # A file gets the first family with its architecture, and with experts if the file has them.
 FAMILIES = [
     Family("llama", "llama", "LlamaForCausalLM", _DENSE, _SILU, {}, is_interleaved=True),
-    Family("mistral", "llama", "MistralForCausalLM", _DENSE, _SILU, {}, is_interleaved=True),
+    Family("mistral", "llama", "MistralForCausalLM", _DENSE, _SILU, _MISTRAL, is_interleaved=True),
     Family(
         "mixtral",
         "llama",
         "MixtralForCausalLM",
         f"{_ATTENTION} block_sparse_moe.gate {' '.join(_MIXTRAL)}",
         _SILU,
-        {"rope_theta": 1e6},
+        {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
         is_interleaved=True,
     ),
     Family("qwen2", "qwen2", "Qwen2ForCausalLM", _DENSE, _QWEN, {}),

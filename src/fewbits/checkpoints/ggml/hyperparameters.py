@@ -211,6 +211,8 @@ def _expert_count(family: Family) -> str:
 def _rope_of_config(config: Settings) -> tuple[Settings, float]:
     """The rotary settings, in the form of transformers 4 or 5, and the base of sliding layers."""
     rope = config.section("rope_parameters") or config.section("rope_scaling")
+    if rope.section(_SLIDING).get("rope_type", "default") != "default":
+        raise rope.section(_SLIDING).refuse("rope_type", "default, for a GGUF file")
     local = rope.section(_SLIDING).get("rope_theta", config.get("rope_local_base_freq", 1e4))
     rope = rope.section(_FULL) or rope
     given = {"rope_theta": config.get("rope_theta", 1e4), "rope_type": rope.get("type", "default")}

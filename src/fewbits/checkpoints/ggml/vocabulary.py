@@ -224,6 +224,43 @@ def _splitting_of(tokenizer: Settings) -> _Splitting:
     return min(fitting, key=lambda x: x.is_llamas != is_llamas)
 
 
+def _require_plain(tokenizer: Settings) -> None:
+    """Refuse a step that changes the text, since a GGUF file has no way to state one.
+
+    NFC is let through, as llama.cpp does for Qwen: it changes next to no text that people type.
+    """
+    model = tokenizer.section("model")
+    if model.get("type", "BPE") != "BPE":
+        raise model.refuse("type", "BPE, for a GGUF file")
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.raw.get(key):
+            raise model.refuse(key, "empty, for a GGUF file")
+    has_bytes = model.get("byte_fallback", False)
+    parts = ("normalizer", "pre_tokenizer") if has_bytes else ("normalizer",)
+    for step in (x for part in parts for x in _steps(tokenizer.section(part))):
+        match step.raw:
+            case {"type": "NFC"}:
+                pass
+            case (
+                {"type": "Metaspace", "replacement": "\u2581"}
+                | {"type": "Prepend", "prepend": "\u2581"}
+                | {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
+                | {"type": "Split", "pattern": {"String": " "}}  # Gemma's, when no space is left
+            ) if has_bytes:
+                pass
+            case _:
+                raise ValueError(
+                    f"{step.where} has a step that llama.cpp lacks: {brief(step.raw)}."
+                )
+
+
+def _merges_of(model: Settings) -> list[list[str]]:
+    pairs = [x.split(" ") if isinstance(x, str) else x for x in model.get("merges", list[Any]())]
+    if not all(isinstance(x, list) and list(map(type, x)) == [str, str] for x in pairs):
+        raise model.refuse("merges", "pairs of tokens")
+    return pairs
+
+
 def _has_prefix(tokenizer: Settings) -> bool:
     steps = (*_steps(tokenizer.section("normalizer")), *_steps(tokenizer.section("pre_tokenizer")))
     kinds = {(x.get("type", ""), x.get("prepend_scheme", "always")) for x in steps}
@@ -313,11 +350,9 @@ def from_files(folder: Path, count: int, endings: list[int]) -> dict[str, Any]:
                 "tokenizer with transformers and save it again."
             )
         return {}
+    _require_plain(tokenizer)
     model = tokenizer.section("model")
-    if model.get("type", "BPE") != "BPE":
-        raise model.refuse("type", "BPE, for a GGUF file")
-    tokens, types = _tokens_of(tokenizer, count)
-    pairs = [x.split(" ") if isinstance(x, str) else x for x in model.get("merges", list[Any]())]
+    (tokens, types), pairs = _tokens_of(tokenizer, count), _merges_of(model)
     keys: dict[str, Any] = {"tokens": tokens, "token_type": types}
     if model.get("byte_fallback", False):
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(pairs)))}

@@ -13,7 +13,7 @@ import numpy as np
 
 from fewbits.arrays.quantized import Quantized, global_factor
 from fewbits.checkpoints import atomic, files, models
-from fewbits.checkpoints.ggml import blocks, families, hyperparameters, vocabulary
+from fewbits.checkpoints.ggml import blocks, choosing, families, hyperparameters, vocabulary
 from fewbits.checkpoints.ggml.tensors import PLAIN
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.formats.layout import Shape
@@ -79,10 +79,12 @@ class Plan:
         self._keys, self._factors = hyperparameters.from_config(family, text)
         self._sources = self._named(shapes, outer.get("tie_word_embeddings", family.is_gemma))
         self._keys["vocab_size"] = count = shapes[self._sources["token_embd.weight"][0]][0]
-        generation = Settings.read(folder / files.GENERATION_CONFIG).raw
-        endings = np.ravel(
-            generation.get("eos_token_id", outer.raw.get("eos_token_id", ()))
-        ).tolist()
+        self._require_sizes(shapes)
+        stated = (Settings.read(folder / files.GENERATION_CONFIG), outer, text)
+        given = next(
+            (x for each in stated if (x := each.raw.get("eos_token_id")) is not None), None
+        )
+        endings = given if isinstance(given, list) else [given]
         self._vocabulary = vocabulary.from_files(
             folder, count, [i for i in endings if type(i) is int]
         )
@@ -117,6 +119,24 @@ class Plan:
                 if sorted(found.get(name, ())) != list(range(count)) and not is_optional:
                     raise ValueError(f"the source lacks what llama.cpp calls {name}.")
         return {name: [each[i] for i in sorted(each)] for name, each in found.items()}
+
+    def _require_sizes(self, shapes: Mapping[str, Shape]) -> None:
+        """llama.cpp loads no file whose tensors differ from what its metadata states."""
+        keys, width = self._keys, self._keys["embedding_length"]
+        wanted = {
+            "attn_q": (keys["attention.head_count"] * keys["attention.key_length"], width),
+            "attn_k": (keys["attention.head_count_kv"] * keys["attention.key_length"], width),
+            "ffn_up": (keys["feed_forward_length"], width),
+        }
+        for name, (source, *_) in self._sources.items():
+            if not (layer := families.LAYER.search(name)):
+                continue
+            shape = wanted.get(name[layer.end() :].removesuffix(".weight"), shapes[source])
+            if int(layer[1]) >= keys["block_count"] or shapes[source] != shape:
+                raise ValueError(
+                    f"tensor {brief(source)} of shape {list(shapes[source])} does not fit the "
+                    f"model that {files.CONFIG} describes."
+                )
 
     @property
     def sources(self) -> set[str]:
@@ -162,7 +182,7 @@ class Plan:
             if commonest == "f32"
             else f"MOSTLY_{_FILE_TYPES.get(commonest, commonest.upper())}"
         )
-        writer.add_name(title)
+        writer.add_name(title.encode(errors="replace").decode())
         writer.add_file_type(gguf.LlamaFileType[label])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         own = {f"{self._family.architecture}.{key}": x for key, x in self._keys.items()}
@@ -178,6 +198,8 @@ class Plan:
         """Returns each source's size in the file. `produce` gives the value that was outlined."""
         import gguf
 
+        if choosing.parts(path.name) != [path.name]:
+            raise ValueError(f"{path.name} names a part of a split file. Choose another name.")
         tensors = {name: self._tensor(name, outlines) for name in self._sources}
         kinds = Counter(x.kind for name, x in tensors.items() if name[:4] == "blk." and x.shape[1:])
         sizes: dict[str, int] = {}
