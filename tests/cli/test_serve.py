@@ -77,8 +77,15 @@ def test_whole_streamed_and_stopped(client, model):
     (stopped,) = ask(client, "w9 w8", stop=(word := wanted.split()[2])).choices
     assert (stopped.message.content, stopped.finish_reason) == (wanted.partition(word)[0], "stop")
     plain = client.completions.create(model="x", prompt="w5 w9 w8 w6", temperature=0, max_tokens=5)
-    assert plain.choices[0].text == wanted
+    assert plain.choices[0].text == f" {wanted}"
+    assert client.models.retrieve(str(model)).id == str(model)
     assert [x.id for x in client.models.list()] == [str(model)]
+
+
+@pytest.mark.parametrize("option", [{"top_k": 1}, {"top_k": -1, "min_p": 1}])
+def test_sampling_can_be_narrowed_to_one_token(client, option):
+    narrowed = ask(client, "w9", temperature=2, seed=0, extra_body=option)
+    assert narrowed.choices == ask(client, "w9").choices
 
 
 def test_requests_at_once_get_the_answers_that_they_get_alone(client):
@@ -129,6 +136,15 @@ def test_a_prompt_past_the_context(client, stream):
     [
         ({"n": 2}, "n is not supported"),
         ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"modalities": ["audio"]}, "modalities is not supported"),
+        (
+            {
+                "extra_body": {
+                    "messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]
+                }
+            },
+            "tool_calls is not supported",
+        ),
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop"),
         ({"extra_body": {"messages": []}}, "messages"),

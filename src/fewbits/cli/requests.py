@@ -17,6 +17,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     ),
     **dict.fromkeys(("tools", "functions", "logit_bias", "suffix"), ([], {}, "")),
     "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "tool_choice": ("none", "auto"),
 }
 
 
@@ -27,6 +29,8 @@ class _Generating(BaseModel):
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)  # other servers take -1 or 0 for no limit
+    min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
@@ -45,7 +49,10 @@ class _Generating(BaseModel):
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         tokens = self.max_completion_tokens or self.max_tokens or most_tokens
         temperature = 1.0 if self.temperature is None else self.temperature
-        return Sampling(tokens, temperature, self.top_p, self.repetition_penalty, stop)
+        top_k = self.top_k and max(self.top_k, 0)
+        return Sampling(
+            tokens, temperature, self.top_p, self.repetition_penalty, stop, top_k, self.min_p
+        )
 
 
 class _Text(BaseModel):
@@ -56,6 +63,14 @@ class _Text(BaseModel):
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_Text] | str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_calls(cls, given: Any) -> Any:
+        for key in ("tool_calls", "function_call") if isinstance(given, dict) else ():
+            if given.get(key):
+                raise ValueError(f"{key} is not supported. Leave it out")
+        return given
 
     def plain(self) -> dict[str, str]:
         text = (

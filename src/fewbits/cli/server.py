@@ -131,7 +131,8 @@ class Server:
         routes = [
             Route(f"/v1/{path}", self._guarded(x), methods=["POST"]) for path, x in posts.items()
         ]
-        routes += [Route("/v1/models", self._guarded(self._models)), Route("/health", self._health)]
+        routes += [Route(f"/v1/models{x}", self._guarded(self._models)) for x in ("", "/{id:path}")]
+        routes.append(Route("/health", self._health))
         handled = (HTTPException, ValueError, ClientDisconnect, Exception)
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _as_response))
 
@@ -151,14 +152,15 @@ class Server:
     async def _health(_: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
-    async def _models(self, _: Request) -> Response:
+    async def _models(self, request: Request) -> Response:
         model = {
             "id": self._name,
             "object": "model",
             "created": self._started,
             "owned_by": "fewbits",
         }
-        return JSONResponse({"object": "list", "data": [model]})
+        is_one = request.path_params.get("id")  # any name means this model, as in the other routes
+        return JSONResponse(model if is_one else {"object": "list", "data": [model]})
 
     async def _chat(self, request: Request) -> Response:
         body, conversation = await _parsed(request, requests.Chat), self._conversation
@@ -187,6 +189,11 @@ class Server:
                 loop.call_soon_threadsafe(pieces.put_nowait, text)
 
         answer = Answer(self._loaded.tokenizer, sampling.stop, write)
+        if (
+            isinstance(body, requests.Completion)
+            and not self._loaded.model.config.is_encoder_decoder
+        ):
+            answer.keep_first_space()
 
         async def texts() -> AsyncGenerator[str]:
             """Once nobody waits for these, the work ends at its next token, or never starts."""

@@ -32,12 +32,15 @@ class Sampling(NamedTuple):
     top_p: float | None = None
     repetition_penalty: float | None = None
     stop: tuple[str, ...] = ()
+    top_k: int | None = None  # 0 keeps every token
+    min_p: float | None = None
 
     def options(self) -> dict[str, Any]:
         """As `generate` takes them. What is not given comes from the model's own settings."""
         chosen: dict[str, Any] = {"do_sample": self.temperature > 1e-4}
         if chosen["do_sample"]:
             chosen |= {"temperature": self.temperature, "top_p": self.top_p}
+            chosen |= {"top_k": self.top_k, "min_p": self.min_p}
         chosen["repetition_penalty"] = self.repetition_penalty
         return {key: value for key, value in chosen.items() if value is not None}
 
@@ -58,6 +61,14 @@ class Answer(transformers.TextStreamer):
         self.text, self.ids, self.times, self.is_over = "", list[int](), list[float](), False
         self.is_complete = False
         self.cached = 0  # tokens of the prompt that were not read again
+
+    def keep_first_space(self) -> None:
+        """For text that continues its prompt. SentencePiece drops a space at the start of a text.
+
+        So the tokens are decoded after a word, which counts as written already.
+        """
+        self.token_cache = self.tokenizer.encode("a", add_special_tokens=False)
+        self.print_len = len(self.tokenizer.decode(self.token_cache, **self.decode_kwargs))
 
     def put(self, value: Any) -> None:
         self.times.append(time.perf_counter())
