@@ -187,3 +187,15 @@ def test_embeddings_are_pooled_as_the_model_says(tmp_path):
             ask(client, "w9")
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
+
+
+def test_stopping_during_an_answer_prints_no_traceback(model, monkeypatch, capfd):
+    def endless(self, ids, sampling, answer):
+        while not answer.is_over:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(Conversation, "answer", endless)
+    with serving(model) as client:
+        stream = ask(client, "w9", stream=True)
+    stream.close()
+    assert "Traceback" not in capfd.readouterr().err

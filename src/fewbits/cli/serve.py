@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import ipaddress
+import logging
 import socket
 from typing import Annotated
 
@@ -21,6 +22,13 @@ def _listening(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family)
     except OSError as error:
         raise OSError(f"serve: cannot listen on {host}, port {port}: {error.strerror}.") from None
+
+
+def _is_fault(record: logging.LogRecord) -> bool:
+    """Ctrl-C cancels the answers under way, and uvicorn would print a traceback for each."""
+    from asyncio import CancelledError  # not above, where it would slow every command
+
+    return not (record.exc_info and isinstance(record.exc_info[1], CancelledError))
 
 
 def serve(
@@ -60,4 +68,5 @@ def serve(
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         running.note(f"Serving {terminal.printable(model)} at {url}. Ctrl-C stops.")
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+        logging.getLogger("uvicorn.error").addFilter(_is_fault)
         uvicorn.Server(config).run([listener])
