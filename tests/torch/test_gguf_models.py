@@ -17,6 +17,7 @@ from fewbits.checkpoints import files
 from fewbits.checkpoints.ggml import families, hyperparameters, vocabulary
 from fewbits.checkpoints.settings import Settings
 from fewbits.torch import pretrained
+from fewbits.torch.embedding import Embedder
 
 Auto = transformers.AutoModelForCausalLM
 
@@ -189,3 +190,13 @@ def test_a_setting_that_is_left_out_has_transformers_default(kind):
 def test_the_name_of_a_part_is_not_written(llama, tmp_path, run):
     file = tmp_path / "m-00001-of-00002.gguf"
     assert "split" in run("quantize", llama, file, "--scheme", "q8_0", status=1)
+
+
+def test_embeddings_are_pooled_as_the_file_says(llama, tmp_path, run):
+    run("quantize", llama, file := tmp_path / "a.gguf", "--scheme", "q8_0")
+    file = _with(file, tmp_path / "b.gguf", {"llama.pooling_type": 1})
+    model, source = fbt.from_pretrained(file), pretrained.open_model(files.locate(file))
+    embedder = Embedder("serve", model, pretrained.tokenizer(file, source), source)
+    with torch.no_grad():
+        mean = model.model(torch.tensor([[7, 8, 9]]))[0][0].mean(0)
+    assert distance(embedder.embed([[7, 8, 9]])[0], mean / mean.norm()) < 1e-5

@@ -120,7 +120,7 @@ class Server:
     @cached_property
     def _embedder(self) -> Embedder:
         loaded = self._loaded
-        return Embedder("serve", loaded.model, loaded.tokenizer, loaded.source.folder)
+        return Embedder("serve", loaded.model, loaded.tokenizer, loaded.source)
 
     def app(self) -> Starlette:
         posts = {

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewbits.checkpoints.ggml import reading
+from fewbits.checkpoints.opened import Opened
 from fewbits.checkpoints.settings import Settings, brief
 from fewbits.torch import generation
 
@@ -20,11 +21,16 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "lasttoken": lambda states: states[-1],
     "max": lambda states: states.amax(0),
 }
+_OF_GGUF = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 
-def _pooling(folder: Path, is_causal: bool) -> str:
-    """What the folder's modules.json says, or else what suits the kind of model."""
-    listing, found = folder / "modules.json", []
+def _pooling(source: Opened, is_causal: bool) -> str:
+    """What modules.json or a GGUF file says, or else what suits the kind of model."""
+    folder, found = source.folder, []
+    if file := source.gguf:
+        number = file.metadata.get(f"{reading.architecture_of(file)}.pooling_type", 0)
+        found = [_OF_GGUF.get(number, f"llama.cpp's type {number}")] if number > 0 else []
+    listing = folder / "modules.json"
     for module in json.loads(listing.read_bytes()) if listing.is_file() else ():
         entry = Settings(module, str(listing))
         kind = entry.get("type", "").rpartition(".")[2]
@@ -46,13 +52,13 @@ def _pooling(folder: Path, is_causal: bool) -> str:
 
 
 class Embedder:
-    def __init__(self, operation: str, model: Any, tokenizer: Any, folder: Path) -> None:
+    def __init__(self, operation: str, model: Any, tokenizer: Any, source: Opened) -> None:
         if model.main_input_name != "input_ids":
             raise ValueError(f"{operation}: {type(model).__name__} does not read text.")
         is_pair = model.config.is_encoder_decoder
         self._operation, self._tokenizer = operation, tokenizer
         self._body = model.get_encoder() if is_pair else model.base_model
-        self._pool = _POOLINGS[_pooling(folder, model.can_generate() and not is_pair)]
+        self._pool = _POOLINGS[_pooling(source, model.can_generate() and not is_pair)]
         self._vocabulary = model.config.get_text_config().vocab_size
         self._limit = min(generation.context_of(model) or _BATCH_TOKENS, tokenizer.model_max_length)
 
