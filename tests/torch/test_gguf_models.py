@@ -1,6 +1,7 @@
 """Models in GGUF files: ours read back, and beside transformers' reader, without llama.cpp."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -13,7 +14,10 @@ from harness import snapshot
 import fewbits as fb
 import fewbits.torch as fbt
 from fewbits.checkpoints import files
+from fewbits.checkpoints.ggml import families, hyperparameters, vocabulary
+from fewbits.checkpoints.settings import Settings
 from fewbits.torch import pretrained
+from fewbits.torch.embedding import Embedder
 
 Auto = transformers.AutoModelForCausalLM
 
@@ -99,6 +103,12 @@ def _with(file, path, keys=(), tensors=()):
         ({"llama.feed_forward_length": 2**30}, {}, "shape"),
         ({"llama.attention.head_count": "four"}, {}, "head_count"),
         ({"llama.rope.scaling.type": "other"}, {}, "rope.scaling.type"),
+        ({"llama.rope.scaling.factor": -2.0}, {}, "rope.scaling.factor"),
+        ({"llama.rope.freq_base": float("nan")}, {}, "rope.freq_base"),
+        ({"llama.attention.layer_norm_rms_epsilon": -1.0}, {}, "epsilon"),
+        ({"tokenizer.ggml.tokens": ["a"] * 500}, {}, "500 tokens"),
+        ({"tokenizer.ggml.model": "none"}, {}, "has no tokenizer.\n"),
+        ({"tokenizer.chat_template": "{{ 'a' + 1 }}"}, {}, "chat template"),
         ({"general.architecture": "newer"}, {}, "'newer'"),
         ({"tokenizer.ggml.pre": "newer"}, {}, "splits text as 'newer'"),
         ({}, {"blk.0.attn_sinks.weight": np.ones(4, "f4")}, "attn_sinks"),
@@ -118,6 +128,9 @@ def test_what_is_not_understood_is_refused(keys, tensors, words, llama, tmp_path
         ({"hidden_act": "relu"}, "q4_0", "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "q4_0", "rope_type"),
         ({"num_hidden_layers": 3}, "q4_0", "blk.2"),
+        ({"num_hidden_layers": 1}, "q4_0", "layers.1"),
+        ({"num_key_value_heads": 4}, "q4_0", "k_proj"),
+        ({"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, "q4_0", "rope_type"),
         ({"tie_word_embeddings": False}, "q4_0", "output.weight"),
     ],
 )
@@ -128,3 +141,62 @@ def test_what_llama_cpp_would_misread_is_not_written(changes, scheme, words, lla
         "quantize", tmp_path / "model", tmp_path / "m.gguf", "--scheme", scheme, status=1
     )
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("expert_used_count", 9), ("attention.sliding_window", -3)]
+)
+def test_a_setting_that_would_fail_later_is_refused(key, value, tmp_path, run):
+    save(tmp_path / "model", *MODELS["mixtral"])
+    run("quantize", tmp_path / "model", file := tmp_path / "a.gguf", "--scheme", "q8_0")
+    lying = _with(file, tmp_path / "b.gguf", {f"llama.{key}": value})
+    assert key in run("generate", lying, "hi", status=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "of_model", "words"),
+    [
+        ({"normalizer": {"type": "Lowercase"}}, {}, "Lowercase"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, {"byte_fallback": True}, "Whitespace"),
+        ({}, {"end_of_word_suffix": "</w>"}, "end_of_word_suffix"),
+        ({}, {"merges": [1]}, "merges"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(
+    changes, of_model, words, llama, tmp_path, run
+):
+    file = shutil.copytree(llama, tmp_path / "model") / "tokenizer.json"
+    old = json.loads(file.read_bytes())
+    file.write_text(json.dumps(old | changes | {"model": old["model"] | of_model}))
+    assert words in run("quantize", file.parent, tmp_path / "m.gguf", "--scheme", "q8_0", status=1)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Gemma", "Qwen2"])
+def test_the_families_own_tokenizers_are_taken(kind, tmp_path):
+    getattr(transformers, f"{kind}Tokenizer")().save_pretrained(tmp_path)
+    assert vocabulary.from_files(tmp_path, 8, [])
+
+
+@pytest.mark.parametrize("kind", ["mistral", "mixtral"])
+def test_a_setting_that_is_left_out_has_transformers_default(kind):
+    (family,) = (x for x in families.FAMILIES if x.name == kind)
+    whole = transformers.AutoConfig.for_model(kind).to_dict()
+    absent = ("rms_norm_eps", "num_key_value_heads", "sliding_window", "rope_parameters")
+    brief = {key: x for key, x in whole.items() if key not in absent}
+    first, second = (hyperparameters.from_config(family, Settings(x, "")) for x in (whole, brief))
+    assert first == second
+
+
+def test_the_name_of_a_part_is_not_written(llama, tmp_path, run):
+    file = tmp_path / "m-00001-of-00002.gguf"
+    assert "split" in run("quantize", llama, file, "--scheme", "q8_0", status=1)
+
+
+def test_embeddings_are_pooled_as_the_file_says(llama, tmp_path, run):
+    run("quantize", llama, file := tmp_path / "a.gguf", "--scheme", "q8_0")
+    file = _with(file, tmp_path / "b.gguf", {"llama.pooling_type": 1})
+    model, source = fbt.from_pretrained(file), pretrained.open_model(files.locate(file))
+    embedder = Embedder("serve", model, pretrained.tokenizer(file, source), source)
+    with torch.no_grad():
+        mean = model.model(torch.tensor([[7, 8, 9]]))[0][0].mean(0)
+    assert distance(embedder.embed([[7, 8, 9]])[0], mean / mean.norm()) < 1e-5
