@@ -56,13 +56,12 @@ def _write_gguf(name, path):
     writer.close()
 
 
-def _quantized(programs, dense, scheme):
+def _quantized(dense, scheme):
     """Every layer in the scheme and the tied table in q8_0, as fewbits has them."""
     path = dense.with_name(f"{dense.stem}-{scheme}.gguf")
     options = "--pure", "--token-embedding-type", "q8_0"
     if not path.exists():
-        command = [programs / "llama-quantize", *options, dense, path, scheme]
-        subprocess.run(command, check=True, capture_output=True)
+        llama_cpp.quantize(dense, path, scheme, *options)
     return path
 
 
@@ -100,7 +99,7 @@ def _row(name, target, contenders, rounds):
 
 
 def _rows(rounds, pattern, folder):
-    programs, llama = llama_cpp.built("llama-bench", "llama-quantize"), folder / "llama"
+    programs, llama = llama_cpp.built("llama-bench"), folder / "llama"
     for (title, scheme), targets in _TARGETS.items():
         names = {work: f"{title} in {scheme}, {work}" for work in targets}
         if not (names := {work: x for work, x in names.items() if re.search(pattern, x)}):
@@ -112,7 +111,7 @@ def _rows(rounds, pattern, folder):
             _write_gguf(source, dense)
         model, path = (
             models.load(source, scheme, activations="int8"),
-            _quantized(programs, dense, scheme),
+            _quantized(dense, scheme),
         )
         for work, name in names.items():
             contenders = {

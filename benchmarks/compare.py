@@ -11,7 +11,7 @@ from benchmarks import records, tables
 
 _LOWER_IS_BETTER = (
     *("seconds", "cold_seconds", "warm_seconds", "time_factor"),
-    *("forward_bytes", "peak_bytes", "perplexity", "errors"),
+    *("forward_bytes", "peak_bytes", "perplexity", "kl", "errors"),
 )
 _HIGHER_IS_BETTER = ("worst_ratio", "generating", "prompt", "all_threads", "one_thread", "fewbits")
 WORSE = "**worse**"

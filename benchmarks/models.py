@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
-from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -153,7 +152,7 @@ def _quality(model, baseline, windows):
 
 def measure_quality():
     """Each scheme's perplexity on Python's language reference, and its divergence from bf16."""
-    text = " ".join(" ".join(topics.values()).split())
+    text = built_in_text()
     for title, name in (("SmolLM2-135M", SMOL), ("GPT-2", GPT2)):
         ids = transformers.AutoTokenizer.from_pretrained(name)(
             text, return_tensors="pt", verbose=False

@@ -11,6 +11,7 @@ from benchmarks import (
     attention,
     avx2,
     beside_llama_cpp,
+    calibration,
     contention,
     conversion,
     encoders,
@@ -55,6 +56,8 @@ def measure(pattern, rounds):
         "attention memory": attention.measure_memory,
         "model speed": lambda: models.measure_speed(rounds),
         "model quality": models.measure_quality,
+        "calibrated quality": calibration.measure_quality,
+        "calibration cost": calibration.measure_cost,
         "under load": lambda: contention.measure(rounds),
     }
     chosen = {name: run for name, run in sections.items() if re.search(pattern, name)}

@@ -137,6 +137,25 @@ def _model_quality(records):
     yield from rows.values()
 
 
+def _calibrated(records):
+    yield "KL divergence", "fewbits", "Size", "Peer", "Its size", "Peer's over ours", "Target"
+    yield "lrrlrrr"
+    for r in records:
+        for peer in r["others"]:
+            ours, theirs = (f"{x['kl']:.4f} ±{x['kl_error']:.4f}" for x in (r, peer))
+            ratio, sizes = peer["kl"] / r["kl"], [_megabytes(x["bytes"]) for x in (r, peer)]
+            verdict = f"{ratio:.2f}x", _verdict(ratio, round(peer["target"], 2))
+            yield r["name"], ours, sizes[0], f"{peer['name']}: {theirs}", sizes[1], *verdict
+
+
+def _calibrating(records):
+    yield "Calibrating to q4_0, sampling included", "Time", "Target", "Peak memory", "The result"
+    yield "lrrrr"
+    for r in records:
+        times = (f"{r[field] / 60:.1f} min" for field in ("seconds", "target_seconds"))
+        yield r["name"], *times, _megabytes(r["peak_bytes"]), _megabytes(r["weight_bytes"])
+
+
 def _under_load(records):
     yield "Tokens per second under load", "All threads", "One thread", "Ratio", "Target"
     yield "lrrrr"
@@ -159,6 +178,8 @@ TABLES = {
     "attention memory": _attention_memory,
     "model speed": _model_speed,
     "model quality": _model_quality,
+    "calibrated quality": _calibrated,
+    "calibration cost": _calibrating,
     "under load": _under_load,
 }
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -65,52 +64,31 @@ _ONLY_READ = {
 }
 
 
-@pytest.fixture(scope="session")
-def probe(tmp_path_factory):
-    built, source = llama_cpp.built("llama", "llama-quantize"), llama_cpp.source()
-    program, code = (
-        tmp_path_factory.mktemp("probe") / "probe",
-        Path(__file__).parents[1] / "support/llama_cpp_probe.cpp",
-    )
-    headers = (f"-I{source / x}" for x in ("include", "ggml/include"))
-    links = f"-L{built}", f"-Wl,-rpath,{built}", "-lllama"
-    subprocess.run(["c++", "-w", *headers, code, "-o", program, *links], check=True)
-
-    def ask(file, what, given):
-        done = subprocess.run([program, file, what], input=given.encode(), capture_output=True)
-        assert not done.returncode, done.stderr.decode()[-800:]
-        return done.stdout
-
-    ask.quantize = built / "llama-quantize"
-    return ask
-
-
-def their_logits(probe, file):
-    found = probe(file, "logits", " ".join(map(str, IDS[0].tolist())))
-    return torch.from_numpy(np.frombuffer(found, np.float32).reshape(IDS.shape[1], -1).copy())
+def their_logits(file):
+    return torch.from_numpy(llama_cpp.logits(file, IDS[0].tolist()))
 
 
 @pytest.mark.parametrize("case", MODELS)
-def test_it_runs_what_we_write(case, probe, tmp_path, run):
+def test_it_runs_what_we_write(case, tmp_path, run):
     model, words = save(tmp_path / "model", *MODELS[case])
     run("dequantize", tmp_path / "model", file := tmp_path / "model.gguf")
-    assert distance(their_logits(probe, file), logits(model)) < 2e-3
-    assert list(map(int, probe(file, "tokens", TEXT).split())) == words(TEXT).input_ids
+    assert distance(their_logits(file), logits(model)) < 2e-3
+    assert llama_cpp.tokens(file, TEXT) == words(TEXT).input_ids
     run("quantize", tmp_path / "model", file, "--scheme", "q8_0")
-    assert distance(their_logits(probe, file), logits(fbt.from_pretrained(file))) < 0.08
+    assert distance(their_logits(file), logits(fbt.from_pretrained(file))) < 0.08
 
 
 @pytest.mark.parametrize("scheme", WRITABLE)
-def test_it_runs_every_type(scheme, probe, tmp_path, run):
+def test_it_runs_every_type(scheme, tmp_path, run):
     save(tmp_path / "model", *MODELS["llama"])
     run("quantize", tmp_path / "model", file := tmp_path / "model.gguf", "--scheme", scheme)
     assert (
-        distance(their_logits(probe, file), logits(fbt.from_pretrained(file))) < 0.04
+        distance(their_logits(file), logits(fbt.from_pretrained(file))) < 0.04
     )  # it rounds inputs
 
 
 @pytest.mark.parametrize("case", MODELS | _ONLY_READ)
-def test_we_run_what_it_writes(case, probe, tmp_path):
+def test_we_run_what_it_writes(case, tmp_path):
     model, _ = save(folder := tmp_path / "model", *(MODELS | _ONLY_READ)[case])
     options = folder, "--outfile", (file := tmp_path / "model.gguf"), "--outtype", "q8_0"
     options += ("--no-mtp",) * (case == "qwen3.5")
@@ -139,12 +117,11 @@ def test_real_vocabularies_split_text_as_its_own_tests_say(name):
 
 
 @pytest.mark.parametrize("mixture", ["Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS"])
-def test_a_real_model_gives_the_logits_that_transformers_does(mixture, probe, tmp_path, run):
+def test_a_real_model_gives_the_logits_that_transformers_does(mixture, tmp_path, run):
     folder = files.locate("HuggingFaceTB/SmolLM2-135M-Instruct", files.TOKENIZER).folder
     dense, file = tmp_path / "dense.gguf", tmp_path / f"{mixture}.gguf"
-    convert = llama_cpp.source() / "convert_hf_to_gguf.py"
-    subprocess.run([sys.executable, convert, folder, "--outfile", dense], check=True)
-    subprocess.run([probe.quantize, dense, file, mixture], check=True, capture_output=True)
+    llama_cpp.convert(folder, dense)
+    llama_cpp.quantize(dense, file, mixture)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name)
     assert distance(logits(fbt.from_pretrained(file)), logits(theirs)) < 1e-4
     assert "Paris" in run("generate", file, "What is the capital of France?", "--max-tokens", 16)

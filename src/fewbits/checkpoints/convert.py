@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -101,14 +102,17 @@ def _as_stack(name: str, experts: Sequence[Sequence[Weight]], dtype: str) -> Wei
 class CheckpointConversion:
     """Converts one checkpoint. Call `quantize` or `dequantize`, and then read `warnings`."""
 
-    def __init__(self, source: str, destination: Path, activations: str | None = None) -> None:
+    def __init__(
+        self, source: str, destination: Path, activations: str | None = None, is_whole: bool = False
+    ) -> None:
+        """With `is_whole`, the tokenizer is fetched even for a destination that takes none."""
         self._destination = Path(os.path.expanduser(destination))
         self._activations = activations
-        self._files = files.locate(
-            source, () if files.has_suffix(destination) else files.COMPANIONS
+        self.files = files.locate(
+            source, () if files.has_suffix(destination) and not is_whole else files.COMPANIONS
         )
-        _refuse_overlap(source, self._files, self._destination)
-        self._source = Opened(self._files)
+        _refuse_overlap(source, self.files, self._destination)
+        self._source = Opened(self.files)
         self.weights = {weight.name: weight for weight in self._source.weights}
         self.warnings: list[str] = []
         config, self._gguf = self._source.config, None
@@ -157,19 +161,52 @@ class CheckpointConversion:
             scales |= dict.fromkeys(names, global_scales.shared(each_dense(names), scheme))
         return scales
 
+    def fitted(self, scheme: Scheme, length: int) -> Scheme:
+        """The scheme that the destination has in place of this one, for rows of this length."""
+        return (writing.fitting(scheme, length) if self._gguf else None) or scheme
+
+    def selects(self, selection: Selection, name: str, shape: Shape) -> bool:
+        """Whether a dense matrix would be given the selection's scheme, or what stands in for it."""
+        weight = Weight(name, shape, "float32", (), lambda: np.empty(0))
+        fits = not self._gguf or writing.fitting(selection.scheme, shape[-1])
+        return bool(fits) and not selection.reason(weight, self._config, has_layers=True)
+
+    def check(self, selection: Selection) -> None:
+        """Raise what can be known now, before minutes are spent on calibrating."""
+        if self._gguf:
+            writing.require_scheme(selection.scheme)
+        save.rehearse(
+            self._destination, _is_file(self._destination), self._config, self._companions()
+        )
+
+    def _companions(self) -> dict[Path, Path] | None:
+        has_any = self._source.config is not None and not _is_file(self._destination)
+        return files.companions(self._source.whole_folder) if has_any else None
+
     def quantize(
-        self, selection: Selection, rule: ScaleRule | None, progress: Progress
+        self,
+        selection: Selection,
+        rule: ScaleRule | None,
+        progress: Progress,
+        ready: Mapping[str, Quantized] = MappingProxyType({}),
     ) -> list[Layer]:
+        """`ready` has the tensors that have been quantized already, as they are to be written."""
         scheme = selection.scheme
         if self._gguf:
             schemes, kept = selection.for_gguf(self.weights.values(), self._config)
         else:
             kept = selection.reasons_to_keep(self.weights.values(), self._config)
             schemes = {name: scheme for name in self.weights if name not in kept}
-        factors = self._global_scales(list(schemes), scheme) if has_global_scale(scheme) else {}
+        rest = [name for name in schemes if name not in ready]
+        for name in schemes.keys() & ready.keys():
+            own = ready[name].scheme
+            schemes[name] = turned(own) if models.is_conv1d(name, self._config) else own
+        factors = self._global_scales(rest, scheme) if has_global_scale(scheme) else {}
         errors = {}
 
         def outline(weight: Weight) -> StoredValue:
+            if weight.name in ready:
+                return ready[weight.name]
             shape, is_conv1d = weight.shape, models.is_conv1d(weight.name, self._config)
             if not isinstance(weight.kind, Scheme):
                 shape = self._reoriented(weight, _zeros(shape, np.uint8)).shape
@@ -179,10 +216,16 @@ class CheckpointConversion:
         def convert(weight: Weight) -> StoredValue:
             """Quantize in blocks along the inputs, which a Conv1D has on its first axis."""
             dense, is_conv1d = self._dense(weight), models.is_conv1d(weight.name, self._config)
+            if weight.name in ready:
+                errors[weight.name] = accuracy.relative(accuracy.squares(ready[weight.name], dense))
+                return ready[weight.name]
             dense = dense.T if is_conv1d else dense
             own, factor = schemes[weight.name], factors.get(weight.name)
             q = quantize(
-                dense, own, scale_rule=rule if own == scheme else None, global_scale=factor
+                dense,
+                own,
+                scale_rule=rule if own == scheme or rule == "search" else None,
+                global_scale=factor,
             )
             errors[weight.name] = accuracy.relative(accuracy.squares(q, dense))
             return rearranging.transposed(q) if is_conv1d else q
@@ -249,9 +292,7 @@ class CheckpointConversion:
             contents = save.contents_for(
                 self._destination, outlines, config, self._activations, is_final=True
             )
-            has_companions = self._source.config is not None and not _is_file(self._destination)
-            companions = files.companions(self._source.whole_folder) if has_companions else None
-            save.write(self._destination, contents, produce, companions)
+            save.write(self._destination, contents, produce, self._companions())
             placed = [(x.name, x.shape, x.nbytes) for x in contents.placed]
             self.warnings = contents.warnings
         return [Layer(x, shape, weights[x].nbytes, size, kept.get(x)) for x, shape, size in placed]

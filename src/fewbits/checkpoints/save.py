@@ -80,6 +80,35 @@ def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
+def _small_files(
+    path: Path, folder: Path, config: ModelConfig, companions: Mapping[Path, Path] | None
+) -> set[Path]:
+    """Put all but the weights in the `folder` that is to become `path`. Returns the stale files."""
+    if config or (path / files.CONFIG).exists():
+        write_json(folder / files.CONFIG, config)
+    for relative, original in (companions or {}).items():
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, folder / relative)
+    return folders.outgoing(path, folder, is_whole=companions is not None)
+
+
+class _Rehearsed(Exception):
+    """Abandons a write, which then changes nothing."""
+
+
+def rehearse(
+    path: Path, is_file: bool, config: ModelConfig, companions: Mapping[Path, Path] | None
+) -> None:
+    """Raise what `write` would about the destination."""
+    with suppress(_Rehearsed):
+        if is_file:
+            with atomic.new_file(path):
+                raise _Rehearsed
+        with atomic.new_folder(path) as (folder, _):
+            _small_files(path, folder, config or {}, companions)
+            raise _Rehearsed
+
+
 def write(
     path: Path,
     contents: Contents,
@@ -105,12 +134,7 @@ def write(
         return
     shards = _shards(contents.placed)
     with atomic.new_folder(path) as (folder, stale):
-        if contents.config or (path / files.CONFIG).exists():
-            write_json(folder / files.CONFIG, contents.config)
-        for relative, original in (companions or {}).items():
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(original, folder / relative)
-        stale |= folders.outgoing(path, folder, is_whole=companions is not None)
+        stale |= _small_files(path, folder, contents.config, companions)
         notes = folders.record(path, companions)
         for name, items in shards.items():
             write_file(folder / name, items, notes)

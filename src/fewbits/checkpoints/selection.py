@@ -33,7 +33,7 @@ class Selection(NamedTuple):
     ) -> dict[str, str]:
         """Why each tensor that is not to be quantized stays as it is, by its name."""
         has_layers = any(weight.name.endswith(".weight") for weight in weights)
-        reasons = {weight.name: self._reason(weight, config, has_layers) for weight in weights}
+        reasons = {weight.name: self.reason(weight, config, has_layers) for weight in weights}
         if all(reasons.values()) and f"already {self.scheme}" not in reasons.values():
             raise ValueError("no tensor is left to quantize. See `fewbits inspect`, and --include.")
         return {name: reason for name, reason in reasons.items() if reason}
@@ -48,7 +48,7 @@ class Selection(NamedTuple):
         writing.require_scheme(self.scheme)
         schemes, kept = {}, {}
         for weight in weights:
-            reason = self._reason(weight, None, has_layers=True)
+            reason = self.reason(weight, None, has_layers=True)
             is_table = reason in ("embedding", "output head") and not self.include
             wanted = SCHEMES["q8_0"] if is_table else None if reason else self.scheme
             scheme = wanted and writing.fitting(wanted, weight.shape[-1])
@@ -62,7 +62,7 @@ class Selection(NamedTuple):
                 )
         return schemes, kept
 
-    def _reason(self, weight: Weight, config: models.ModelConfig, has_layers: bool) -> str | None:
+    def reason(self, weight: Weight, config: models.ModelConfig, has_layers: bool) -> str | None:
         name, shape = weight.name, weight.shape
         if len(shape) < 2 or not all(shape) or not weight.is_float:
             return "not a float matrix"

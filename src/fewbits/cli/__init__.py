@@ -16,6 +16,7 @@ from fewbits.cli.bench import bench
 from fewbits.cli.chat import chat
 from fewbits.cli.compare import compare
 from fewbits.cli.convert import dequantize, quantize
+from fewbits.cli.evaluate import evaluate
 from fewbits.cli.generate import generate
 from fewbits.cli.info import info
 from fewbits.cli.inspect import inspect
@@ -25,7 +26,7 @@ from fewbits.errors import NoKernelError
 
 # Typer's rich help shows every flag as if it took a value.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_RUNNING = generate, chat, serve, bench
+_RUNNING = generate, chat, serve, bench, evaluate
 for _command in (*_RUNNING, compare, info, check.check, inspect, quantize, dequantize):
     app.command()(_command)
 

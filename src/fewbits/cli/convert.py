@@ -15,7 +15,7 @@ import typer
 from fewbits.checkpoints.convert import CheckpointConversion, Layer
 from fewbits.checkpoints.ggml.choosing import is_named
 from fewbits.checkpoints.selection import Selection, matches
-from fewbits.cli import terminal
+from fewbits.cli import running, terminal
 from fewbits.cli.options import SCHEME_HELP, AsJson, Destination, Every, SourceArgument
 from fewbits.formats.dtypes import Format, resolve
 from fewbits.formats.schemes import SCALE_RULES, Scheme, in_words, resolve_rule, resolve_scheme
@@ -86,8 +86,12 @@ def quantize(
         typer.Option(metavar="PATTERN", help="Keep what matches as it is. May be repeated."),
     ] = None,
     scale_rule: Annotated[
-        str | None, typer.Option(help=f"For MX schemes: {', '.join(SCALE_RULES)}.")
+        str | None,
+        typer.Option(help=f"search, in any scheme; or for MX schemes {', '.join(SCALE_RULES)}."),
     ] = None,
+    calibration: running.CalibrationOption = None,
+    bits: running.Bits = None,
+    seed: running.CalibrationSeed = 0,
     activations: Annotated[
         str | None,
         typer.Option(
@@ -101,7 +105,8 @@ def quantize(
     """Quantize a checkpoint, one tensor at a time, and report each layer's error."""
     record = resolve_scheme("quantize", scheme)
     rule = resolve_rule("quantize", record, scale_rule)
-    conversion = CheckpointConversion(source, destination, activations)
+    plan = running.calibration("quantize", calibration, bits, seed)
+    conversion = CheckpointConversion(source, destination, activations, is_whole=plan is not None)
     conversion.split_experts()
     selection = Selection(record, include or [], exclude or [])
     for pattern in (*selection.include, *selection.exclude):
@@ -110,8 +115,14 @@ def quantize(
             raise ValueError(f"--include {pattern!r} matches no tensor. See `fewbits inspect`.")
         if unused:  # such as a head that is tied, and so absent
             terminal.warn(f"--exclude {pattern!r} matches no tensor.")
+    ready = {}
+    if plan:
+        from fewbits.torch.calibration.checkpoints import calibrated
+
+        conversion.check(selection)
+        ready = calibrated(source, conversion, selection, rule, plan)
     with _progress(conversion, "quantizing") as progress:
-        layers = conversion.quantize(selection, rule, progress)
+        layers = conversion.quantize(selection, rule, progress, ready)
     if as_json:
         report = {"scheme": record.name, "tensors": list(map(_as_data, layers))}
         print(json.dumps(report, indent=2))

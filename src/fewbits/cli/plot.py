@@ -1,4 +1,4 @@
-"""The chart of `fewbits compare --plot`."""
+"""The charts of `fewbits compare` and `fewbits evaluate`."""
 
 from __future__ import annotations
 
@@ -44,5 +44,32 @@ def write(path: Path, title: str, report: dict[str, Any], names: list[str]) -> N
         axes.bar_label(axes.barh(names, values, color=colours), fmt=style, padding=3)
         axes.set(xlabel=label, xticks=[], xmargin=0.25, ylim=(len(names) - 0.5, -0.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    _save(figure, path)
+
+
+def write_quality(path: Path, report: dict[str, Any]) -> None:
+    """KL divergence against size or, with no original, perplexity."""
+    from matplotlib.figure import Figure
+
+    key = "kl_divergence" if report["original"] else "perplexity"
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes, rows = figure.subplots(), report["models"]
+    for row in rows:
+        label = row["model"].replace("$", r"\$")
+        axes.errorbar(
+            row["bytes"] / 1e6, row[key], row[f"{key}_error"], fmt="o", capsize=3, label=f" {label}"
+        )
+    name = "KL divergence from the original" if report["original"] else key
+    axes.set(
+        xlabel="size, MB",
+        ylabel=name,
+        yscale="log" if all(row[key] > 0 for row in rows) else "linear",
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(fontsize="small")
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     with atomic.new_file(path) as staged:
         figure.savefig(staged, format=path.suffix[1:].lower(), dpi=150)

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
 import typer
@@ -24,11 +25,13 @@ from fewbits.ops.control import set_num_threads
 from fewbits.plan.threads import MAX_THREADS
 
 if TYPE_CHECKING:
+    from fewbits.torch.calibration.calibrating import Calibration
     from fewbits.torch.generation import Answer, Sampling
 
 _DENSE = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _DENSE |= {name: name for name in _DENSE.values()}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
+_LONGEST_TEXT = 1 << 26  # characters
 _DEFAULT_SCHEME, _DEFAULT_ACTIVATIONS = "q8_0", "int8"
 
 ModelArgument: TypeAlias = Annotated[
@@ -83,6 +86,57 @@ Stop: TypeAlias = Annotated[
     list[str] | None, typer.Option(help="End the answer before this text. May be repeated.")
 ]
 System: TypeAlias = Annotated[str | None, typer.Option(help="A system message for a chat model.")]
+
+
+CalibrationOption: TypeAlias = Annotated[
+    str | None,
+    typer.Option(
+        metavar="self|FILE",
+        help="Round each layer so that the outputs change least: on text that the model samples "
+        "itself, or on that of a file.",
+    ),
+]
+Bits: TypeAlias = Annotated[
+    float | None,
+    typer.Option(help="Mean bits for each weight. The layers that hurt most get wider schemes."),
+]
+CalibrationSeed: TypeAlias = Annotated[
+    int,
+    typer.Option(
+        min=0, max=2**63 - 1, help="For calibration: the same seed gives the same weights."
+    ),
+]
+
+
+def text_of(operation: str, path: Path) -> str:
+    """The start of a file, as far as it could be needed."""
+    try:
+        with open(path.expanduser(), encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST_TEXT)
+    except UnicodeDecodeError:
+        raise ValueError(f"{operation}: {path} is not text in UTF-8. Save it so.") from None
+    if not text.strip() or "\0" in text:
+        raise ValueError(
+            f"{operation}: {path} {'is not text in UTF-8' if text.strip() else 'is empty'}."
+        )
+    return text
+
+
+def calibration(
+    operation: str, given: str | None, bits: float | None, seed: int
+) -> Calibration | None:
+    if given is None and bits is None:
+        return None
+    is_self = given is None or given.lower() == "self"
+    if given is not None and not is_self and not Path(given).expanduser().exists():
+        raise FileNotFoundError(
+            f"{operation}: --calibration is {given!r}, but must be self or a file."
+        )
+    source = "self" if given is None or is_self else [text_of(operation, Path(given))]
+    require_torch(operation)
+    from fewbits.torch.calibration.calibrating import Calibration
+
+    return Calibration.of(operation, source, bits, seed)
 
 
 class Weights(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -28,8 +29,8 @@ from fewbits.formats.elements import resolve_element
 # The block extent that covers an axis of any length.
 WHOLE = 1 << 62
 
-ScaleRule: TypeAlias = Literal["floor", "ceil", "rceil", "even"]
-SCALE_RULES: tuple[ScaleRule, ...] = get_args(ScaleRule)
+ScaleRule: TypeAlias = Literal["floor", "ceil", "rceil", "even", "search"]
+SCALE_RULES: tuple[ScaleRule, ...] = ("floor", "ceil", "rceil", "even")  # for a power of two
 
 BlockSize: TypeAlias = tuple[int | None, int | None] | None
 # The part that a grid of numbers plays in an array's values:
@@ -241,6 +242,11 @@ def resolve_scheme(operation: str, scheme: object) -> Scheme:
         except ValueError as problem:
             raise ValueError(f"{operation}: {shown} is no scheme. {problem}") from None
     if found is None:
+        if mixture := re.fullmatch(r"(q\d_k)_(s|m|x?l)", str(scheme).lower()):
+            raise ValueError(
+                f"{operation}: {shown} is one of llama.cpp's mixtures of types. Use {mixture[1]}, and "
+                "a budget of bits to give some layers a wider one."
+            )
         error = ValueError if isinstance(scheme, str) else TypeError
         raise error(
             f"{operation}: unknown scheme {shown}. Use one of {', '.join(SCHEMES)}, or a Scheme "
@@ -350,12 +356,17 @@ def has_global_scale(scheme: Scheme) -> bool:
 
 
 def resolve_rule(operation: str, scheme: Scheme, rule: object) -> ScaleRule | None:
-    """The rule that picks an e8m0 scale, or None for other scales, which round to nearest."""
+    """The rule that picks an e8m0 scale, or None for other scales, which round to nearest.
+
+    "search" serves every scheme. It starts from the default.
+    """
+    if isinstance(rule, str) and rule.lower() == "search":
+        return "search"
     if scheme.scale != E8M0:
         if rule is not None:
             raise ValueError(
                 f"{operation}: scale_rule is {rule!r}, but {scheme} has {scheme.scale} scales, "
-                "and only e8m0 needs a rule. Leave it out."
+                "and only e8m0 needs a rule. Leave it out, or use 'search'."
             )
         return None
     if rule is None:  # the least error, as `python -m benchmarks rules` measures it
@@ -364,7 +375,7 @@ def resolve_rule(operation: str, scheme: Scheme, rule: object) -> ScaleRule | No
         if isinstance(rule, str) and rule.lower() == known:
             return known
     raise ValueError(
-        f"{operation}: unknown scale_rule {rule!r}. Use one of {', '.join(SCALE_RULES)}."
+        f"{operation}: unknown scale_rule {rule!r}. Use one of {', '.join(SCALE_RULES)} or search."
     )
 
 

@@ -15,7 +15,7 @@ from fewbits.ops.chains.fusion import FUSED
 from fewbits.ops.chains.products import CHAINED_LINEAR, ROUTED
 from fewbits.ops.chains.rows import TAKE, TAKE_COLUMNS
 from fewbits.ops.convert.cast import CAST, ROUND_TO
-from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE
+from fewbits.ops.convert.quantize import DEQUANTIZE, FIT, QUANTIZE, REFINE
 from fewbits.ops.convert.relayout import RELAYOUT
 from fewbits.ops.convert.shuffle import SHUFFLE
 from fewbits.ops.functions.fill import FULL
@@ -36,6 +36,7 @@ OPERATIONS: list[Operation[Any]] = [
     FULL,
     QUANTIZE,
     FIT,
+    REFINE,
     DEQUANTIZE,
     EVALUATE,
     ATTENTION,

@@ -6,6 +6,8 @@ that divides by them. Most schemes take one such choice. One with super-blocks t
     source ── search ──► the best scale and offset of each block, in float32
                   └── range ──► super_scale and super_offset, which span those of a super-block
     source ── settle ──► the integer scale and offset, near the best, that give the least error
+
+`scale_rule="search"` adds one more choice to any scheme: "refine" tries numbers near the stored ones.
 """
 
 from __future__ import annotations
@@ -16,9 +18,10 @@ from typing import Literal, NamedTuple
 from fewbits.arrays.buffers import Spec, clear, contiguous
 from fewbits.arrays.operands import Grid, grid_slot
 from fewbits.formats.codebooks import Codebook
-from fewbits.formats.dtypes import FLOAT16, FLOAT32, DType, Format, Integer
+from fewbits.formats.dtypes import E8M0, FLOAT16, FLOAT32, DType, Format, Integer
 from fewbits.formats.elements import span
-from fewbits.formats.schemes import Role, Scheme
+from fewbits.formats.layout import Shape
+from fewbits.formats.schemes import Role, Scheme, shares_bytes
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast
 
@@ -38,21 +41,31 @@ class Sweep(NamedTuple):
     from_top: bool = False
 
 
+class Round(NamedTuple):
+    """Candidates for refining: the best scale so far, times `first + i * step`."""
+
+    first: float
+    step: float
+    candidates: int
+
+
 class Method(NamedTuple):
     """How a block's numbers are chosen, and the dtypes that they are stored in.
 
     "range" puts the block's two ends on the lowest and highest codes or, with only a scale, its
     largest magnitude on the `anchor`. "search" tries the `sweeps`, refits each candidate by least
     squares, and keeps the best; its offsets are never positive. "settle" rounds such a result to
-    integers, and tries their neighbours.
+    integers, and tries their neighbours. "refine" tries `rounds` of numbers as they would be
+    stored, and keeps those that it was given unless others have less error.
     """
 
-    kind: Literal["range", "search", "settle"]
+    kind: Literal["range", "search", "settle", "refine"]
     element: DType
     scale: DType
     offset: DType | None = None
     has_zero_point: bool = False
     shares_bytes: bool = False
+    is_signed: bool = False  # whether refining may flip a scale's sign
 
     @property
     def anchor(self) -> float:
@@ -80,6 +93,19 @@ class Method(NamedTuple):
         first, last = 0.75 * self.anchor, self.anchor * (1 + 1 / abs(self.anchor))
         return [plain, Sweep(first, (last - first) / 19, 20)]
 
+    @property
+    def rounds(self) -> list[Round]:
+        """A wide sweep and then a fine one. The fewer the codes, the more it pays to clip.
+
+        A float's steps grow with its values, so the largest may do better a whole binade lower.
+        """
+        if self.scale == E8M0:
+            return [Round(0.5, 1.5, 2)]
+        least = {2: 0.3, 3: 0.45, 4: 0.65}.get(self.element.bits, 0.85)
+        first, last = (0.75, 1.65) if isinstance(self.element, Format) else (least, 1.25)
+        step = (last - first) / 23
+        return [Round(first, step, 24), Round(1 - 0.7 * step, 0.2 * step, 8)]
+
 
 @dataclass(frozen=True)
 class Choose:
@@ -89,7 +115,8 @@ class Choose:
     source: Spec
     method: Method
     writes: dict[str, Grid]
-    reads: dict[str, Grid]  # to settle: the best scale and offset, then what will multiply them
+    reads: dict[str, Grid]  # a scale and any offset to start from, then what multiplies each
+    weights: Spec | None = None  # in the slot "weights": what multiplies each value's error
 
     @property
     def block(self) -> tuple[int, ...]:
@@ -114,7 +141,8 @@ class Choose:
         writes, reads = (
             {k: grid(x) for k, x in each.items()} for each in (self.writes, self.reads)
         )
-        return replace(self, source=spec(self.source), writes=writes, reads=reads)
+        weights = self.weights and spec(self.weights)
+        return replace(self, source=spec(self.source), writes=writes, reads=reads, weights=weights)
 
 
 @dataclass(frozen=True)
@@ -140,7 +168,7 @@ class Fitting:
 
     def objections(self) -> list[str]:
         """Why a kernel that gives each block a lane would refuse it."""
-        *outer, length = self.choices[0].along_rows().block
+        *outer, length = self.choices[0].along_rows().block if self.choices else (1, 1)
         if max(outer) > 1:
             return ["its blocks are not runs along one axis"]
         return [f"its blocks are longer than {_LONGEST_BLOCK}"] if length > _LONGEST_BLOCK else []
@@ -151,9 +179,11 @@ class Fitting:
             clear(slots[slot])
 
     def __str__(self) -> str:
+        if not self.choices:
+            return "codes for the given scales"
         if len(self.choices) > 1:
             return "a search for each block's scale, which is then rounded within its super-block"
-        is_search = self.choices[0].method.kind == "search"
+        is_search = self.choices[0].method.kind != "range"
         return "a search for each block's scale" if is_search else "scales from each block's range"
 
 
@@ -181,8 +211,33 @@ def describe(scheme: Scheme, encode: Cast, results: dict[str, Spec]) -> Fitting:
             over = {str(above): grids[above]._replace(block=tuple(a // b for a, b in blocks))}
             spans.append(Choose(f"best_{role}", room, Method("range", dtype, FLOAT16), over, {}))
     searching = Method("search", element, FLOAT32, scheme.offset and FLOAT32)
-    shares_bytes = len(stored) < len(best)
-    settling = Method("settle", element, scheme.scale, scheme.offset, shares_bytes=shares_bytes)
+    settling = Method(
+        "settle", element, scheme.scale, scheme.offset, shares_bytes=shares_bytes(scheme)
+    )
     search = Choose("source", source, searching, best, {})
     settle = Choose("source", source, settling, stored, {**best, **supers})
     return Fitting((search, *spans, settle), dict.fromkeys(best, room), encode, results)
+
+
+def describe_refining(scheme: Scheme, encode: Cast, results: dict[str, Spec]) -> Fitting:
+    """Improve the results in place. Each grid is read under its role's name with "old_" before it.
+
+    Further slots: weights, with a float32 for each column, and unit, the global scale as an array.
+    """
+    assert encode.scales
+    source, grids = encode.source, {grid.role: grid for grid in encode.scales.grids}
+
+    def repeated(length: Shape, shape: Shape) -> Spec:
+        return contiguous(FLOAT32, length, source.library, source.device).broadcast_to(shape)
+
+    reads = {f"old_{role}": grid for role, grid in grids.items()}
+    if not scheme.super_block:
+        reads["unit"] = grids["scale"]._replace(spec=repeated((1,), grids["scale"].spec.shape))
+    own = (role for role in grids if grid_slot(role) in results and not role.startswith("super"))
+    writes = {grid_slot(role): grids[role] for role in own}
+    formats = scheme.element, scheme.scale, scheme.offset
+    method = Method(
+        "refine", *formats, scheme.has_zero_point, shares_bytes(scheme), scheme.signed_scale
+    )
+    weights = repeated(source.shape[-1:], source.shape)
+    return Fitting((Choose("source", source, method, writes, reads, weights),), {}, encode, results)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 if importlib.util.find_spec("torch") is None:
@@ -21,13 +21,14 @@ from fewbits.errors import require_version as _require_version
 from fewbits.formats.activations import checked_activations as _checked_activations
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
+from fewbits.torch.calibration.calibrating import Calibration as _Calibration
 from fewbits.torch.converting import Schemes as _Recipe
-from fewbits.torch.converting import quantize_
 from fewbits.torch.functional import scaled_dot_product_attention
 from fewbits.torch.fusion import classes as _classes
 from fewbits.torch.fusion import model as _fusion
 from fewbits.torch.fusion.model import FusionReport, fuse_
 from fewbits.torch.layers import _revived as _revived
+from fewbits.torch.quantizing import quantize_
 from fewbits.torch.report import LayerReport, Report
 from fewbits.torch.survey import Choice as _Choice
 from fewbits.torch.weight import PackedWeight
@@ -58,6 +59,9 @@ def from_pretrained(
     activations: str | None = None,
     kv_cache: str | Scheme | None = None,
     fuse: bool = True,
+    calibration: str | Iterable[Any] | None = None,
+    bits: float | None = None,
+    seed: int = 0,
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -74,7 +78,7 @@ def from_pretrained(
         scheme: what to quantize to, a weight at a time. None keeps a quantized model as it is.
         dtype: of the activations and the other parameters. By default, the checkpoint's, which for
             a quantized GGUF file is float32.
-        filter, exclude, scale_rule, tied_scheme: as for `quantize_`.
+        filter, exclude, scale_rule, tied_scheme, calibration, bits, seed: as for `quantize_`.
         model_class: such as `AutoModelForCausalLM`. By default, the checkpoint's architecture.
         activations: "int8" lets the products round their input, as for `fewbits.pack`. With no
             `scheme`, it applies to those of the checkpoint's weights whose codes allow it.
@@ -92,6 +96,8 @@ def from_pretrained(
         raise TypeError(f"{operation}: model_class is {model_class!r}, but must be a class.")
     if scheme is None and tied_scheme is not None:
         raise ValueError(f"{operation}: tied_scheme needs a scheme for the other weights.")
+    if (plan := _Calibration.of(operation, calibration, bits, seed)) and scheme is None:
+        raise ValueError(f'{operation}: calibration and bits need a scheme, such as "q4_k".')
     if _fusion.checked_kv_cache(operation, kv_cache) and not fuse:
         raise ValueError(f"{operation}: only a fused model has a kv_cache. Leave out fuse=False.")
     rounding, recipe = _checked_activations(operation, activations), None
@@ -104,9 +110,12 @@ def from_pretrained(
     from fewbits.torch import pretrained
 
     try:
-        found = _files.locate(name, [_files.GENERATION_CONFIG], options.checked(operation))
+        extras = _files.TOKENIZER if plan else [_files.GENERATION_CONFIG]
+        found = _files.locate(name, extras, options.checked(operation))
         source = pretrained.open_model(found)
-        model = pretrained.load(name, source, recipe, choice, dtype, model_class, rounding)
+        model = pretrained.load(
+            name, source, recipe, choice, dtype, model_class, rounding, calibration=plan
+        )
     except ValueError as error:
         raise ValueError(f"{operation}: {str(error).removeprefix(operation + ': ')}") from None
     if fuse:

@@ -1,16 +1,20 @@
-"""`quantize_`, which quantizes and packs the weights of a torch model in place."""
+"""Quantizing and packing the weights of a torch model in place, one at a time."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fewbits.arrays.libraries import imported
+from fewbits.arrays.quantized import Quantized
 from fewbits.checkpoints import accuracy, global_scales, models
 from fewbits.formats import schemes
 from fewbits.formats.activations import (
@@ -33,8 +37,10 @@ from fewbits.torch.weight import (
     pieces,
     repack,
     scheme_of,
-    standing_for,
 )
+
+# As `quantize`, after the number of the matrix in its stack.
+Quantizer: TypeAlias = Callable[..., Quantized]
 
 
 class Schemes(NamedTuple):
@@ -44,6 +50,9 @@ class Schemes(NamedTuple):
     rule: ScaleRule | None
     tied: Scheme | None
     activations: str | None = None
+    # The scheme that stands in for another in rows of some length, as a file's format may demand.
+    fitted: Callable[[Scheme, int], Scheme] = lambda scheme, _: scheme
+    own: Mapping[str, Scheme] = MappingProxyType({})  # for single weights, by name
 
     @staticmethod
     def of(
@@ -61,10 +70,10 @@ class Schemes(NamedTuple):
         return Schemes(record, rule, for_tied, rounding)
 
     def scheme_of(self, uses: Sequence[Use]) -> Scheme:
-        if {isinstance(use.module, nn.Embedding) for use in uses} != {True, False}:
-            return self.scheme
-        is_float = isinstance(self.scheme.element, Format) and not self.activations
-        return self.tied or (TIED if is_float else schemes.SCHEMES["q8_0"])
+        if _is_tied_table(uses):
+            is_float = isinstance(self.scheme.element, Format) and not self.activations
+            return self.tied or (TIED if is_float else schemes.SCHEMES["q8_0"])
+        return self.own.get(uses[0].name) or self.fitted(self.scheme, uses[0].inputs)
 
     def already(self, weight: Tensor, uses: Sequence[Use]) -> str | None:
         """Why a weight is in a good scheme already, if it is. A tied table may have either."""
@@ -82,16 +91,36 @@ class Schemes(NamedTuple):
         return global_scales.shared(map(dense_values, weights), self.scheme)
 
     def apply(
-        self, weight: Tensor, uses: Sequence[Use], global_scale: float | None, measure: bool = False
+        self,
+        weight: Tensor,
+        uses: Sequence[Use],
+        global_scale: float | None,
+        measure: bool = False,
+        quantizer: Quantizer | None = None,
     ) -> tuple[PackedWeight, float | None]:
         """The packed weight, in blocks along its inputs, and with `measure` its error."""
         scheme, is_flipped = self.scheme_of(uses), uses[0].is_flipped
         dense = dense_values(weight).mT if is_flipped else dense_values(weight)
-        rule = self.rule if scheme == self.scheme else None
-        q = quantize(dense, scheme, scale_rule=rule, global_scale=global_scale)
-        result = standing_for(q, is_flipped, weight.dtype)
+        rule = self.rule if scheme == self.scheme or self.rule == "search" else None
+        if _is_tied_table(uses) and not self.tied:
+            rule = None  # which lets `save_pretrained` write it as its values
+        if quantizer and dense.ndim > 2 and schemes.has_global_scale(scheme):
+            global_scale = global_scale or global_scales.shared([dense], scheme)
+        options: dict[str, Any] = {"scale_rule": rule, "global_scale": global_scale}
+        matrices = list(dense) if dense.ndim > 2 else [dense]
+        if quantizer:
+            made = [quantizer(i, x, scheme, **options) for i, x in enumerate(matrices)]
+        else:
+            q = quantize(dense, scheme, **options)
+            made = list(q) if dense.ndim > 2 else [q]
+        result = PackedWeight([(q,) for q in made], dense.ndim > 2, is_flipped, weight.dtype)
         repack(result, activations=self.activations)
-        return result, accuracy.relative(accuracy.squares(q, dense)) if measure else None
+        sums = sum(map(accuracy.squares, made, matrices), np.zeros(2)) if measure else None
+        return result, None if sums is None else accuracy.relative(sums)
+
+
+def _is_tied_table(uses: Sequence[Use]) -> bool:
+    return {isinstance(use.module, nn.Embedding) for use in uses} == {True, False}
 
 
 def trim_memory() -> None:
@@ -115,81 +144,73 @@ def _reason_to_skip(uses: list[Use], recipe: Schemes, choice: Choice) -> str | N
     return "it is on the meta device" if weight.is_meta else choice.reason_to_keep(uses)
 
 
-def _convert(
-    uses: list[Use], recipe: Schemes, skipped: str | None, global_scale: float | None
-) -> LayerReport:
-    first, error, kernel, scheme = uses[0], None, None, None
-    shape, before = tuple(first.weight.shape), first.weight.nbytes
-    if not skipped:
-        weight = first.weight
+class Conversion:
+    """The work on one model. `pending` has the weights that are still to be converted, by name.
+
+    Args:
+        release: is called after each, to drop the pages of a file that it brought in.
+    """
+
+    def __init__(
+        self,
+        operation: str,
+        model: nn.Module,
+        recipe: Schemes,
+        choice: Choice,
+        release: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.operation, self.model, self.recipe, self.release = operation, model, recipe, release
+        weights = uses_of(model)
+        reasons = [_reason_to_skip(uses, recipe, choice) for uses in weights]
+        if all(reasons):
+            raise nothing_to_do(operation, reasons)
+        pairs = list(zip(weights, reasons, strict=True))
+        self.pending = {uses[0].name: uses for uses, why in pairs if not why}
+        self._reports = {uses[0].name: _report(uses, why) for uses, why in pairs}
+        self._scales: dict[str, float] = {}
+
+    def _global_scale(self, name: str) -> float | None:
+        """That of the layers which vLLM joins. It is found when the first of them is converted."""
+        for names in () if name in self._scales else self.recipe.joined(self.pending.values()):
+            if name in names:
+                scale = self.recipe.shared_scale(self.pending[x][0].weight for x in names)
+                self._scales |= dict.fromkeys(names, scale)
+        return self._scales.get(name)
+
+    def convert(self, name: str, quantizer: Quantizer | None = None) -> None:
+        uses, recipe, error = self.pending[name], self.recipe, None
+        weight = uses[0].weight
         if isinstance(weight, PackedWeight) and recipe.already(weight, uses):
             repack(weight, activations=recipe.activations)
             overwrite(weight, weight)  # which compiled graphs must not miss
         else:
-            weight, error = recipe.apply(weight, uses, global_scale, measure=True)
+            weight, error = recipe.apply(weight, uses, self._global_scale(name), True, quantizer)
         row = torch.empty(pieces(weight)[0].shape[1], dtype=weight.dtype, device=weight.device)
         kernel = explain(project, row, weight._matrices[0]).kernel
-        install_all(uses, weight)
-        scheme = scheme_of(weight).name
-    tied = tuple(use.name for use in uses[1:])
-    after = first.weight.nbytes
-    return LayerReport(first.name, shape, before, after, error, kernel, skipped, tied, scheme)
+        install_all(self.pending.pop(name), weight)
+        done: dict[str, Any] = {"error": error, "kernel": kernel, "scheme": scheme_of(weight).name}
+        self._reports[name] = replace(self._reports[name], bytes_after=weight.nbytes, **done)
+        self.release()
+
+    def run(self, first: Callable[[Conversion], None] = lambda _: None) -> Report:
+        """Convert whatever `first` leaves pending."""
+        try:
+            first(self)
+            for name in list(self.pending):
+                self.convert(name)
+        finally:
+            if imported("transformers"):
+                from fewbits.torch.model import adopt
+
+                adopt(self.model)
+        trim_memory()
+        layers, parameters = tuple(self._reports.values()), self.model.parameters()
+        rest = sum(p.nbytes for p in parameters if not nn.parameter.is_lazy(p) and p.ndim < 2)
+        sizes = sum(x.bytes_before for x in layers), sum(x.bytes_after for x in layers)
+        return Report(self.recipe.scheme.name, rest + sizes[0], rest + sizes[1], layers)
 
 
-def quantize_(
-    model: nn.Module,
-    scheme: str | Scheme,
-    *,
-    filter: Callable[[str, nn.Module], bool] | None = None,
-    exclude: str | Sequence[str] = (),
-    scale_rule: ScaleRule | None = None,
-    tied_scheme: str | Scheme | None = None,
-    activations: str | None = None,
-) -> Report:
-    """Quantize and pack a model's weights in place, one at a time, so a failure leaves it usable.
-
-    It converts `nn.Linear`, transformers' `Conv1D` and stacked experts, and the output head along
-    with any embedding that is tied to it. Activations keep their dtype. The weights are frozen, but
-    gradients reach the inputs and biases. Layers that vLLM joins, such as q, k and v, share any
-    global scale.
-
-    Args:
-        scheme, scale_rule: as for `fewbits.quantize`.
-        filter: given a layer's name and the layer, whether to convert it. It can also choose
-            routers and untied embeddings, which are otherwise left as they are.
-        exclude: globs, such as "lm_head" or "layers.0", for any run of a name's dotted parts.
-        tied_scheme: for a table that an embedding and the head share, which rounding hurts most.
-            By default it takes a byte per value: "q8_0" beside integers, codebooks or int8
-            activations, and otherwise `Scheme("e3m4", (1, None), "e8m0")`. `scale_rule` applies to
-            it only if it is the same as `scheme`.
-        activations: "int8" lets the products round their input, as for `fewbits.pack`. Weights
-            that are in the scheme already keep their codes.
-
-    Raises:
-        ValueError: no layer is left to convert.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")
-    recipe = Schemes.of("quantize_", scheme, scale_rule, tied_scheme, activations)
-    choice = Choice.of("quantize_", filter, exclude)
-    weights = uses_of(model)
-    choice.warn_of_typos("quantize_", weights)
-    reasons = [_reason_to_skip(uses, recipe, choice) for uses in weights]
-    if all(reasons):
-        raise nothing_to_do("quantize_", reasons)
-    pairs = list(zip(weights, reasons, strict=True))
-    chosen = {uses[0].name: uses for uses, why in pairs if not why}
-    scales: dict[str, float] = {}
-    for names in recipe.joined(chosen.values()):
-        scales |= dict.fromkeys(names, recipe.shared_scale(chosen[x][0].weight for x in names))
-    try:
-        layers = tuple(_convert(uses, recipe, why, scales.get(uses[0].name)) for uses, why in pairs)
-    finally:
-        if imported("transformers"):
-            from fewbits.torch.model import adopt
-
-            adopt(model)
-    trim_memory()
-    rest = sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p) and p.ndim < 2)
-    sizes = sum(x.bytes_before for x in layers), sum(x.bytes_after for x in layers)
-    return Report(recipe.scheme.name, rest + sizes[0], rest + sizes[1], layers)
+def _report(uses: list[Use], skipped: str | None) -> LayerReport:
+    weight, tied = uses[0].weight, tuple(use.name for use in uses[1:])
+    sizes = weight.nbytes, weight.nbytes
+    return LayerReport(uses[0].name, tuple(weight.shape), *sizes, skipped=skipped, tied=tied)

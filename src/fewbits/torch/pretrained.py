@@ -27,8 +27,10 @@ from fewbits.formats.activations import require_integer_dots, why_no_integer_dot
 from fewbits.formats.schemes import Scheme
 from fewbits.ops.convert.interop import to_torch
 from fewbits.torch import extensions, gguf_models, settings
-from fewbits.torch.converting import Schemes, nothing_to_do, trim_memory
+from fewbits.torch.calibration.calibrating import Calibration
+from fewbits.torch.converting import Conversion, Schemes, nothing_to_do, trim_memory
 from fewbits.torch.model import adopt
+from fewbits.torch.originals import Originals
 from fewbits.torch.survey import Choice, Use, install_all, packed_uses, uses_of
 from fewbits.torch.weight import PackedWeight, oriented, overwrite, repack, standing_for
 
@@ -90,7 +92,10 @@ class _Loader:
         schemes: Schemes | None,
         choice: Choice,
         activations: str | None,
+        is_calibrated: bool,
     ) -> None:
+        self._is_calibrated = is_calibrated
+        self._originals: Originals | None = None  # of the weights that wait to be calibrated
         self._schemes, self._choice, self._activations = schemes, choice, activations
         self.faults: list[str] = []  # raised within transformers, they would become long reports
         self._joined: dict[str, tuple[str, ...]] = {}
@@ -108,8 +113,11 @@ class _Loader:
         reasons = {name: self._choice.reason_to_keep(uses) for name, uses in groups.items()}
         if self._schemes and all(reasons.values()):
             raise nothing_to_do("from_pretrained", list(reasons.values()))
-        chosen = (uses for name, uses in groups.items() if not reasons[name])
-        if self._schemes:
+        chosen = [uses for name, uses in groups.items() if not reasons[name]]
+        if self._is_calibrated:
+            room = sum(8 * use.weight.numel() + 64 for uses in chosen for use in uses)
+            self._originals = Originals({x.memory for w in self._files for x in w.parts}, room)
+        elif self._schemes:
             for names in self._schemes.joined(chosen):
                 self._joined |= dict.fromkeys(names, tuple(names))
         conversions: dict[str, Callable[[Tensor], Tensor]] = {}
@@ -127,7 +135,9 @@ class _Loader:
                 f"{uses[0].name} has shape {tuple(x.shape)}, but the model needs {tuple(shape)}."
             )
             return torch.empty(shape, dtype=x.dtype)
-        if schemes and not schemes.already(x, uses):
+        if schemes and self._originals and not isinstance(x, PackedWeight):
+            x = self._originals.keep(x)
+        elif schemes and not self._originals and not schemes.already(x, uses):
             is_joined = uses[0].name in self._joined
             x = (
                 self._with_others(schemes, x, uses)
@@ -165,6 +175,8 @@ class _Loader:
     def forget(self) -> None:
         for weight in self._files:
             weight.forget()
+        if self._originals:
+            self._originals.release()
         trim_memory()
 
     def finish(self, model: nn.Module) -> None:
@@ -175,6 +187,8 @@ class _Loader:
             install_all(uses, weight)
         for x in (*(p for p in model.parameters() if p.ndim < 2), *model.buffers()):
             x.data = x.data.clone()
+        if self._originals:
+            self._originals.close()
         adopt(model)
         self.forget()
 
@@ -210,6 +224,7 @@ def load(
     model_class: Any,
     activations: str | None = None,
     may_be_dense: bool = False,
+    calibration: Calibration | None = None,
 ) -> Any:
     kind, config = settings.architecture(name, source.folder, model_class)
     if schemes is None and source.checkpoint.convention is None and not may_be_dense:
@@ -222,7 +237,7 @@ def load(
     floats = ("bfloat16", "float16", "float32")
     wide = (w.kind for w in weights if w.kind in floats and len(w.shape) < 3)
     dtype = dtype or config.dtype or getattr(torch, str(next(wide, "bfloat16")))
-    loader = _Loader(weights, schemes, choice, activations)
+    loader = _Loader(weights, schemes, choice, activations, calibration is not None)
     unreadable: list[str] = []
     try:
         model, outcome = kind.from_pretrained(
@@ -256,4 +271,7 @@ def load(
         model._weight_conversions = None  # or saving would bring back the GGUF file's names
     loader.finish(model)
     model.config.name_or_path = model.name_or_path = os.fspath(name)
+    if calibration and schemes:
+        conversion = Conversion("from_pretrained", model, schemes, choice, loader.forget)
+        conversion.run(partial(calibration.run, partial(tokenizer, name, source)))
     return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from fewbits.formats.schemes import Scheme, in_words
@@ -48,15 +49,25 @@ class Report:
         for layer in self.layers:
             name = " = ".join(re.sub(r"\.\d+\.", ".*.", x) for x in (layer.name, *layer.tied))
             outcome = f"skipped: {layer.skipped}" if layer.skipped else str(layer.kernel)
-            groups.setdefault((name, "x".join(map(str, layer.shape)), outcome), []).append(layer)
-        rows = [["weight", "count", "shape", "MB before", "MB after", "worst error", "kernel"]]
-        for (name, shape, outcome), alike in groups.items():
+            scheme = in_words(Scheme.named(layer.scheme)) if layer.scheme else ""
+            groups.setdefault((name, "x".join(map(str, layer.shape)), scheme, outcome), []).append(
+                layer
+            )
+        rows = [
+            ["weight", "count", "shape", "scheme", "MB before", "MB after", "worst error", "kernel"]
+        ]
+        counts = Counter(name for name, *_ in groups)
+        for (name, shape, scheme, outcome), alike in groups.items():
             sizes = sum(x.bytes_before for x in alike), sum(x.bytes_after for x in alike)
             errors = [x.error for x in alike if x.error is not None]
             worst = f"{max(errors, key=lambda e: (e != e, e)):.2%}" if errors else ""
-            name = alike[0].name if len(alike) == 1 and not alike[0].tied else name
+            if len(alike) == 1 and not alike[0].tied:
+                name = alike[0].name
+            elif counts[name] > 1 and alike[0].scheme not in (None, self.scheme):
+                numbers = (found[1] for x in alike if (found := re.search(r"\.(\d+)\.", x.name)))
+                name = name.replace("*", f"{{{','.join(numbers)}}}", 1)
             megabytes = (f"{n / 1e6:.2f}" for n in sizes)
-            rows.append([name, str(len(alike)), shape, *megabytes, worst, outcome])
+            rows.append([name, str(len(alike)), shape, scheme, *megabytes, worst, outcome])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), outcome])
@@ -64,10 +75,10 @@ class Report:
         ]
         converted = len(self.layers) - len(self.skipped)
         total = f"{self.bytes_before / 1e6:.1f} MB became {self.bytes_after / 1e6:.1f} MB"
-        others = {x.scheme for x in self.layers if x.scheme and x.scheme != self.scheme}
-        names = (in_words(TIED) if x == TIED.name else x for x in (self.scheme, *others))
-        now = " or, if tied, ".join(names)
-        lines.append(f"{converted} of {len(self.layers)} weights are now {now}: {total}.")
+        used = dict.fromkeys([self.scheme, *(x.scheme for x in self.layers if x.scheme)])
+        lines.append(
+            f"{converted} of {len(self.layers)} weights are now {' or '.join(used)}: {total}."
+        )
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -107,6 +107,16 @@ def _tables(
     return found
 
 
+def quantized_values(model: Any) -> dict[str, Quantized]:
+    """The packed weights, under the names that a checkpoint has for them."""
+    config, state = models.unquantized(model.config.to_dict()), _under_published_names(model)
+    state = _with_llama4_layers(state) if llama4.applies(config) else state
+    values = (
+        (name, _value(name, x, config)) for name, x in state.items() if isinstance(x, PackedWeight)
+    )
+    return {name: q for name, q in values if isinstance(q, Quantized)}
+
+
 def prepare(model: Any, is_portable: bool | None = False, activations: str | None = None) -> Saved:
     """Plan a model's files. `is_portable` is the `portable` of `save_pretrained`."""
     config, state = models.unquantized(model.config.to_dict()), _under_published_names(model)

@@ -47,6 +47,10 @@ class Use(NamedTuple):
         is_llama4 = _is_llama4_experts(self.module)
         return is_conv1d(self.module) or bool(getattr(self.module, "is_transposed", is_llama4))
 
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1 - self.is_flipped]
+
     def obstacle(self) -> str | None:
         """Why this place cannot hold a packed weight, or None if it can."""
         module, weight = self.module, self.weight

@@ -31,9 +31,20 @@ class _Blocks:
         self.length = f.unhinted(step.block[-1])
         *self.outer, self.start = *place[:-1], place[-1] * self.length
         self.count = minimum(f.unhinted(step.source.shape[-1]) - self.start, self.length)
+        self.weights = step.weights and strided(f, "weights", step.weights)
+
+    def _place(self, j: Tile) -> list[Tile]:
+        return [*self.outer, self.start + minimum(self.count - 1, j)]
+
+    def _weight(self, j: Tile) -> Tile:
+        inside = (j < self.count).to(F32)
+        if not self.weights:
+            return inside
+        codes = self.weights.pointer.load(self.weights.offsets(self._place(j)))
+        return inside * fit.in_float32(GpuIsa(self.f.gpu), codes, FLOAT32)
 
     def _value(self, j: Tile) -> Tile:
-        offsets = self.array.offsets([*self.outer, self.start + minimum(self.count - 1, j)])
+        offsets = self.array.offsets(self._place(j))
         return fit.in_float32(
             GpuIsa(self.f.gpu), self.array.pointer.load(offsets), self.source.dtype
         )
@@ -44,7 +55,7 @@ class _Blocks:
 
     def fold(self, step: Callable[[_State, Tile, Tile], _State], initial: _State) -> _State:
         def each(state: _State, j: Tile) -> _State:
-            return step(state, self._value(j), (j < self.count).to(F32))
+            return step(state, self._value(j), self._weight(j))
 
         return self._loop(self.length, each, initial)
 

@@ -40,9 +40,12 @@ def _total(terms: Values) -> Values:
 def _nearest(values: Values, element: DType) -> Values:
     if isinstance(element, Codebook):
         return element.values.astype(_f32)[numbers.nearest_codes(values, element)]
-    unit = _f32(getattr(element, "unit", 1))
     lowest, highest = span(element)
-    return np.asarray(np.rint(np.fmin(np.fmax(values, lowest), highest) / unit) * unit)
+    inside = np.fmin(np.fmax(values, lowest), highest)
+    if isinstance(element, Format):
+        wide = inside.astype(np.float64)
+        return numbers.round_to(wide, element, Rounding("nearest", "none"), wide).astype(_f32)
+    return np.asarray(np.rint(inside / _f32(element.unit)) * _f32(element.unit))
 
 
 def _stored(values: Values, fmt: DType, largest: float = 1) -> Values:
@@ -107,10 +110,41 @@ def _settle(x: Values, inside: Values, method: Method, given: list[Values]) -> l
     return [whole[0] + 16 * whole[1]] if method.shares_bytes else whole
 
 
+def _refine(x: Values, weights: Values, method: Method, given: list[Values]) -> list[Values]:
+    has_second = bool(method.offset or method.has_zero_point)
+    scale, unit = given[0], given[1 + has_second]
+    second, offset_unit = given[1] if has_second else 0 * unit, given[3] if given[3:] else _f32(1)
+    size = 1 / (scale * unit)
+
+    def error_of(scale: Values, second: Values) -> Values:
+        step, zero = scale * unit, second * method.has_zero_point
+        offset = second * offset_unit if method.offset else np.zeros_like(step)
+        values = (_nearest((x - offset) * (1 / step) + zero, method.element) - zero) * step + offset
+        miss = (values - x) * size * weights
+        return np.where(step == 0, np.inf, _total(miss * miss))
+
+    least = error_of(scale, second)
+    for number, own in enumerate(method.rounds):
+        signs = (1, -1) if method.is_signed and not (number or has_second) else (1,)
+        pivots = [_f32(i * method.anchor / 2) for i in range(3 if has_second else 1)]
+        centre, old_second = scale, second
+        for sign, pivot, i in product(signs, pivots, range(own.candidates)):
+            old, moved = sign * centre, old_second
+            new = _nearest(old * (_f32(i) * _f32(own.step) + _f32(own.first)), method.scale)
+            if method.has_zero_point:
+                moved = _nearest(pivot - (pivot - moved) * old / new, method.element)
+            elif method.offset:
+                moved = _nearest(moved + pivot * (old - new) * unit / offset_unit, method.offset)
+            is_best = (error := error_of(new, moved)) < least
+            pairs = (error, least), (new, scale), (moved, second)
+            least, scale, second = (np.where(is_best, *pair) for pair in pairs)
+    return [scale + 16 * second] if method.shares_bytes else [scale, second][: 1 + has_second]
+
+
 def _numbers(x: Values, inside: Values, method: Method, given: list[Values]) -> list[Values]:
     """The values that each grid gets, for blocks that are the rows of `x`."""
-    if method.kind == "settle":
-        return _settle(x, inside, method, given)
+    if method.kind in ("settle", "refine"):
+        return (_settle if method.kind == "settle" else _refine)(x, inside, method, given)
     low, half = _extent(x, method)
     scale = half / _f32(method.anchor / 2)
     if method.kind == "search":
@@ -128,18 +162,20 @@ def _choose(step: Choose, slots: Slots) -> None:
     source, block = np.atleast_1d(slots[step.slot].numpy(step.source)), step.block or (1,)
     wide = numbers.values_of(source, step.source.dtype).astype(np.float64)
     values = np.where(np.isinf(wide), wide, np.clip(wide, -FLOAT32.max, FLOAT32.max)).astype(_f32)
-    x, inside = (
-        _as_blocks(values, block, "edge"),
-        _as_blocks(np.ones_like(values), block, "constant"),
-    )
+    weights = slots["weights"].numpy(step.weights) if step.weights else np.ones_like(values)
+    x, inside = _as_blocks(values, block, "edge"), _as_blocks(weights, block, "constant")
     given = []
     for slot, grid in step.reads.items():
-        entries = np.atleast_1d(slots[slot].numpy(grid.spec)).astype(_f32)
+        stored = np.atleast_1d(slots[slot].numpy(grid.spec))
+        entries = numbers.values_of(stored, grid.spec.dtype).astype(_f32)
         for axis, (length, size) in enumerate(zip(source.shape, block, strict=True)):
             entries = entries.take(np.arange(0, length, size) // (grid.block or (1,))[axis], axis)
         given.append(entries.reshape(-1, 1))
     found = _numbers(x, inside, step.method, given)
     for (slot, grid), column in zip(step.writes.items(), found, strict=True):
+        if isinstance(grid.spec.dtype, Format):  # which NumPy may lack
+            wide = column.astype(np.float64)
+            column = numbers.narrow(wide, grid.spec.dtype, Rounding("nearest", "none"), wide)
         slots[slot].numpy(grid.spec)[...] = column.reshape(grid.spec.shape)
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.encode import encode
 from fewbits.backends.shared.types import F32, I32, U8, U32, sint
 from fewbits.backends.shared.values import Isa, V, minimum, select
 from fewbits.formats.codebooks import Codebook
-from fewbits.formats.dtypes import DType, Format, Integer
+from fewbits.formats.dtypes import FLOAT32, DType, Format, Integer
 from fewbits.formats.elements import span
 from fewbits.formats.rounding import NOISE_BITS, Rounding
 
@@ -58,7 +59,10 @@ def _magic(values: V) -> float:
 
 
 def nearest(isa: Isa[V], values: V, element: DType) -> V:
-    """The nearest value of an integer or a codebook, in float32."""
+    """The element's nearest finite value, in float32. NaN gives the lowest."""
+    if isinstance(element, Format):
+        codes = encode(isa, _clamped(values, *span(element)), element, Rounding("nearest", "none"))
+        return decode(isa, codes, element, FLOAT32)
     if isinstance(element, Codebook):
         ladder = _ladder(element)
         return isa.look_up(ladder.values, _rank(isa, values, ladder.midpoints))

@@ -18,7 +18,7 @@ from fewbits.backends.shared.types import F32, I32, U8
 from fewbits.backends.shared.values import Isa, V, absolute, maximum, minimum, select
 from fewbits.formats.dtypes import FLOAT32, DType, Format, working_format
 from fewbits.formats.rounding import Rounding
-from fewbits.plan.fitting import Method, Sweep
+from fewbits.plan.fitting import Method, Round, Sweep
 
 State: TypeAlias = Sequence[V]
 
@@ -33,7 +33,8 @@ class BlockLanes(Protocol[V]):
     def fold(self, step: Callable[[State[V], V, V], State[V]], initial: State[V]) -> State[V]:
         """`state = step(state, value, weight)`, for each value of the blocks in turn.
 
-        The weight is 1. Past the end of a short block it is 0, and one of its values is repeated.
+        The weight is the column's, or 1 if there are none. Past the end of a short block it is 0,
+        and one of the block's values is repeated.
         """
 
     def repeat(
@@ -143,6 +144,65 @@ def _settle(isa: Isa[V], blocks: BlockLanes[V], method: Method, given: State[V])
     return [codes[0] | codes[1] << 4] if method.shares_bytes else codes
 
 
+def _refine(isa: Isa[V], blocks: BlockLanes[V], method: Method, given: State[V]) -> list[V]:
+    """The numbers with the least weighted error: the given ones, or others near them.
+
+    `second` is the offset or the zero point. As the scale changes it moves so that the lowest code,
+    the middle or the highest keeps its value.
+    """
+    has_second = bool(method.offset or method.has_zero_point)
+    scale, unit = given[0], given[1 + has_second]
+    zero = unit * 0.0
+    second = given[1] if has_second else zero
+    offset_unit = given[3] if len(given) > 3 else zero + 1.0
+    size = 1.0 / (scale * unit)  # errors are measured in the first steps, so squares stay in range
+
+    def error_of(scale: V, second: V) -> V:
+        step, offset = scale * unit, second * offset_unit
+        inverse = 1.0 / step
+
+        def add(sums: State[V], x: V, weight: V) -> State[V]:
+            if method.has_zero_point:
+                value = (nearest(isa, x * inverse + second, method.element) - second) * step
+            elif method.offset:
+                value = nearest(isa, (x - offset) * inverse, method.element) * step + offset
+            else:
+                value = nearest(isa, x * inverse, method.element) * step
+            miss = (value - x) * size * weight
+            return [sums[0] + miss * miss]
+
+        return select(step.eq(0.0), math.inf, blocks.fold(add, [zero])[0])
+
+    def candidate(own: Round, centre: State[V], pivot: V, state: State[V], i: V) -> State[V]:
+        old, second = centre
+        new = nearest(isa, old * (i * own.step + own.first), method.scale)
+        if method.has_zero_point:
+            second = nearest(isa, pivot - (pivot - second) * old / new, method.element)
+        elif method.offset:
+            second = nearest(isa, second + pivot * (old - new) * unit / offset_unit, method.offset)
+        return _keep_best(state, error_of(new, second), new, second)
+
+    def sweep(own: Round, centre: State[V], state: State[V], i: V) -> State[V]:
+        start = centre if has_second else [centre[0] * (1.0 - 2.0 * i), centre[1]]
+        each = partial(candidate, own, start, i * (method.anchor / 2))
+        return blocks.repeat(own.candidates, each, state)
+
+    state: State[V] = [error_of(scale, second), scale, second]
+    for number, own in enumerate(method.rounds):
+        ways = 3 if has_second else 1 + (method.is_signed and not number)
+        state = blocks.repeat(ways, partial(sweep, own, state[1:]), state)
+    formats = method.scale, method.element if method.has_zero_point else method.offset
+    codes = [_exactly(isa, x, dtype) for x, dtype in zip(state[1:], formats, strict=True) if dtype]
+    return [codes[0] | codes[1] << 4] if method.shares_bytes else codes
+
+
+def _exactly(isa: Isa[V], values: V, dtype: DType) -> V:
+    """The codes of values that the type holds."""
+    if isinstance(dtype, Format):
+        return encode(isa, values, dtype, Rounding("nearest", "none"))
+    return values.to(I32).to(U8)
+
+
 def _stored(isa: Isa[V], values: V, fmt: DType, largest: float = 1) -> V:
     """Codes of a float format, for values so small that `largest` times as much is finite."""
     assert isinstance(fmt, Format)
@@ -153,8 +213,8 @@ def _stored(isa: Isa[V], values: V, fmt: DType, largest: float = 1) -> V:
 
 def choose(isa: Isa[V], blocks: BlockLanes[V], method: Method, given: State[V]) -> list[V]:
     """The codes that each grid gets. `given` are the decoded entries of the grids that it reads."""
-    if method.kind == "settle":
-        return _settle(isa, blocks, method, given)
+    if method.kind in ("settle", "refine"):
+        return (_settle if method.kind == "settle" else _refine)(isa, blocks, method, given)
     low, half, flag = _extent(isa, blocks, method)
     scale = half / (method.anchor / 2)
     if method.kind == "search":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.arrays import buffers, transfers
+from fewbits.arrays import buffers, quantized, transfers
 from fewbits.arrays.adopting import adopt_grid, checked_global
 from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, as_buffer, publish
 from fewbits.arrays.operands import Operand, Scales, grid_slot
@@ -27,13 +27,15 @@ from fewbits.formats.packing import Bits
 from fewbits.formats.rounding import Mode
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.ops import outputs
-from fewbits.ops.convert import cast
+from fewbits.ops.convert import cast, feedback
 from fewbits.ops.matmul.pack import Packed, as_operand, unpacked, without_order
 from fewbits.ops.seeds import noise_key
 from fewbits.plan import fitting
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
 from fewbits.plan.dispatch import Operation
+
+_LEAST_IMPORTANCE = 1e-4  # of the median
 
 
 def _fits(scheme: Scheme) -> tuple[Fit, Fit | None]:
@@ -97,6 +99,13 @@ def _describe_fitting(name: str, x: Spec, scheme: Scheme, mode: Mode) -> fitting
     return fitting.describe(scheme, *_encoding(name, x, scheme, mode))
 
 
+def _describe_refining(
+    name: str, x: Spec, scheme: Scheme, mode: Mode, searches: bool
+) -> fitting.Fitting:
+    call = fitting.describe_refining(scheme, *_encoding(name, x, scheme, mode))
+    return call if searches else replace(call, choices=())
+
+
 def _describe_dequantize(name: str, q: Operand, dtype: DType) -> Cast:
     codes = q.codes
     out = outputs.result_spec(name, dtype, codes.shape, codes.library, codes.device, None)
@@ -107,6 +116,7 @@ _KERNELS = [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL]
 QUANTIZE = Operation("quantize", _describe_quantize, _KERNELS, host)
 _FITTING_KERNELS = [gpu_fit.KERNEL, *cpu_fit.KERNELS, reference_fit.KERNEL]
 FIT = Operation("quantize", _describe_fitting, _FITTING_KERNELS, host)
+REFINE = Operation("quantize", _describe_refining, _FITTING_KERNELS, host)
 DEQUANTIZE = Operation("dequantize", _describe_dequantize, cast.KERNELS, host)
 
 
@@ -159,6 +169,8 @@ def quantize(
     rounding: Mode = "nearest",
     seed: int | None = None,
     global_scale: Array | None = None,
+    importance: Array | None = None,
+    hessian: Array | None = None,
 ) -> Quantized:
     """Store `x` as narrow codes, `x / scale`, with one scale for each block.
 
@@ -175,17 +187,25 @@ def quantize(
             "q5_1", "q2_k" to "q6_k", "iq4_nl" and "iq4_xs".
         scale: scales to use instead, if the scheme has no other grid: a positive number, or a grid
             as for `Quantized`. The values of an array on a GPU are not checked.
-        scale_rule: how an e8m0 scale is chosen: "floor" (OCP's), "ceil", "rceil" (never clips) or
-            "even". The default has the least error: "rceil" for 8 bits, and "even" for fewer.
+        scale_rule: "search" tries many scales and offsets for each block, in any scheme, and keeps
+            those with the least squared error. Otherwise, how an e8m0 scale is chosen: "floor"
+            (OCP's), "ceil", "rceil" (never clips, the default for 8 bits) or "even" (for fewer).
         rounding, seed: as for `cast`, for the codes. Codebooks take "nearest" and "stochastic".
         global_scale: for "nvfp4", the one to use. By default it is the largest finite magnitude
             over 6 * 448, or absent if `scale` is given.
+        importance: (K,), what each column's squared error weighs in the search, which it implies.
+            For a weight, that is the mean square of each input.
+        hessian: (K, K), `inputs.T @ inputs` for a weight (N, K). Each rounding error is then made
+            up for in the columns not yet rounded, as in GPTQ, so that the products lose least. It
+            implies a search, unless `scale` or another rule is given, or blocks span several rows.
 
     >>> q = quantize(np.array([[1.0, -3.5], [0.0, 0.0]]), "fp8")
     >>> q.data.tolist(), q.scale.tolist()
     ([[128.0, -448.0], [0.0, 0.0]], [[0.0078125], [1.0]])
     >>> fb.dequantize(quantize([7.9, 1.0], "mxfp4", scale_rule="floor")).tolist()
     [6.0, 1.0]
+    >>> fb.dequantize(quantize([1.4, 1.4], "int8", scale=1, hessian=np.ones((2, 2)))).tolist()
+    [2.0, 1.0]
     """
     source, record = as_buffer("quantize", x), schemes.resolve_scheme("quantize", scheme)
     mode = rules.checked_mode("quantize", rounding)
@@ -196,20 +216,74 @@ def quantize(
         )
     rule = schemes.resolve_rule("quantize", record, scale_rule)
     factor = None if global_scale is None else _checked_global(global_scale, record, source.spec)
-    has_scale, has_global = scale is not None, factor is not None
-    if has_scale and len(grids := schemes.grids_of(record)) > 1:
+    if scale is not None and len(grids := schemes.grids_of(record)) > 1:
         raise ValueError(
             f"quantize: scale is given, but {record} needs {' and '.join(list(grids)[1:])} too. "
             "Leave it out, or wrap codes and grids of your own in a Quantized."
         )
+    chooses = scale is None and (scale_rule is None or rule == "search")
+    if importance is not None and not chooses:
+        raise ValueError("quantize: importance guides a search. Leave out scale and scale_rule.")
+    if hessian is not None and mode != "nearest":
+        raise ValueError(f"quantize: hessian rounds to nearest, but rounding is {mode!r}.")
+    weights, matrix = (
+        _statistics("importance", importance, source, 1),
+        _statistics("hessian", hessian, source, 2),
+    )
+    start = schemes.resolve_rule("quantize", record, None) if rule == "search" else rule
+    q = _plain(source, record, mode, key, start, scale, factor)
+    if not (source.spec.size and source.spec.shape):
+        return q
+    factors = None if matrix is None else feedback.factored(matrix)
+    is_by_row = max(schemes.block_shape(record, 2)[:1]) == 1
+    if rule == "search" or weights is not None or (factors and chooses and is_by_row):
+        weights = factors.importance if factors and weights is None else weights
+        _refine(source, q, mode, key, np.ones(q.shape[-1]) if weights is None else weights)
+    if factors:
+        values = transfers.fetch("quantize", cast.cast(x, FLOAT32))
+        moved = feedback.adjusted(values, quantized.moved(q, "numpy", "cpu"), factors)
+        placed = transfers.place(moved, source.spec.library, source.spec.device)
+        _refine(as_buffer("quantize", placed), q, mode, key, None)
+    return q
+
+
+def _statistics(name: str, given: Array | None, source: Buffer, rank: int) -> Any:
+    """An argument that describes the columns, on the host. It has `rank` axes of their number."""
+    if given is None:
+        return None
+    array, shape = transfers.fetch("quantize", given), source.spec.shape[-1:] * rank
+    if array.shape != shape or not shape:
+        raise ValueError(
+            f"quantize: {name} has shape {array.shape}, but x of shape {source.spec.shape} needs {shape}."
+        )
+    array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+    if (
+        not np.isfinite(array).all()
+        or (array.diagonal() if rank == 2 else array).min(initial=0) < 0
+    ):
+        where = " on its diagonal" * (rank == 2)
+        raise ValueError(f"quantize: {name} must be finite, and not negative{where}.")
+    return array
+
+
+def _plain(
+    source: Buffer,
+    scheme: Scheme,
+    mode: Mode,
+    key: Any,
+    rule: ScaleRule | None,
+    scale: Array | None,
+    factor: Number | None,
+) -> Quantized:
     slots: Slots = {"source": source, "key": key, "factor": factor or 1.0}
-    if schemes.needs_range(record) and not has_scale:
-        fitted, plan = FIT.plan(source.spec, record, mode)
+    if schemes.needs_range(scheme) and scale is None:
+        fitted, plan = FIT.plan(source.spec, scheme, mode)
         results = {slot: buffers.allocate(spec) for slot, spec in fitted.results.items()}
         plan.run(slots | results)
     else:
-        call, plan = QUANTIZE.plan(source.spec, record, mode, rule, has_scale, has_global)
-        given = None if scale is None else _checked_scales(scale, record, source.spec)
+        are_given = scale is not None, factor is not None
+        call, plan = QUANTIZE.plan(source.spec, scheme, mode, rule, *are_given)
+        given = None if scale is None else _checked_scales(scale, scheme, source.spec)
         results = {slot: buffers.allocate(spec) for slot, spec in call.results.items()}
         if given is not None:
             _copy_scales(given, results["grid"], call)
@@ -219,8 +293,36 @@ def quantize(
             found: Any = slots["factor"]  # a GPU's kernel leaves it in the GPU's memory
             factor = Resident(found.address, found.owner) if isinstance(found, Buffer) else found
     data, *stored = map(publish, results.values())
-    by_role = dict(zip(schemes.stored_grids(record), stored, strict=True))
-    return assembled(data, by_role, record, source.spec.shape, factor)
+    by_role = dict(zip(schemes.stored_grids(scheme), stored, strict=True))
+    return assembled(data, by_role, scheme, source.spec.shape, factor)
+
+
+def _refine(source: Buffer, q: Quantized, mode: Mode, key: Any, importance: Any) -> None:
+    """Search for better grids, if there is any `importance`, and make the codes again, in place."""
+    spec, factor = source.spec, global_factor(q) or 1.0
+    _, plan = REFINE.plan(spec, q.scheme, mode, importance is not None)
+    grids = {role: as_buffer("quantize", grid) for role, grid in grids_in(q).items()}
+    slots: Slots = {
+        "source": source,
+        "out": as_buffer("quantize", q.data),
+        "key": key,
+        "factor": factor,
+    }
+    slots |= {grid_slot(role): grid for role, grid in grids.items()}
+    if importance is not None:
+        # An input that was never seen to matter still counts for a little.
+        shares = importance.astype(np.float64) / (importance.max() or 1)
+        weights = np.sqrt(
+            np.maximum(shares, _LEAST_IMPORTANCE * (np.median(shares) or shares.mean() or 1))
+        )
+        for slot, x in (("weights", weights), ("unit", [factor])):
+            slots[slot] = as_buffer(
+                "quantize", transfers.place(np.array(x, np.float32), spec.library, spec.device)
+            )
+        slots |= {
+            f"old_{role}": grids.get(role, grids["scale"]) for role in schemes.grids_of(q.scheme)
+        }
+    plan.run(slots)
 
 
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:

@@ -39,6 +39,7 @@ class _Parameters(Record):
     """Followed by the axes of each grid, counted in blocks, and then the tiling of the blocks."""
 
     source = Nested(Strides)
+    weights = Nested(Strides)
     columns = Field()
     block = Field()
 
@@ -51,8 +52,9 @@ def _lanes(target: Target) -> int:
 class _Staged:
     """Blocks that lie transposed in scratch. `counts` has the length of each, as a float."""
 
-    def __init__(self, values: Value, longest: Value, counts: Value) -> None:
+    def __init__(self, values: Value, weights: Value | None, longest: Value, counts: Value) -> None:
         self.f, self.values, self.longest, self.counts = values.f, values, longest, counts
+        self.weights = weights  # which lie as the values do
 
     @property
     def first(self) -> Value:
@@ -62,7 +64,11 @@ class _Staged:
         type = self.counts.type
 
         def each(state: _State, j: Value) -> _State:
-            weight = select(j.to(F32) < self.counts, self.counts.constant(1), 0.0)
+            weights = self.weights
+            own = (
+                self.counts.constant(1) if weights is None else (weights + j * type.size).load(type)
+            )
+            weight = select(j.to(F32) < self.counts, own, 0.0)
             return step(state, (self.values + j * type.size).load(type), weight)
 
         return self._loop(self.longest, each, initial)
@@ -84,12 +90,18 @@ class _Staged:
 
 
 def _stage(
-    target: Target, dtype: DType, starts: Value, counts: Value, parameters: _Parameters, out: Value
+    target: Target,
+    dtype: DType,
+    starts: Value,
+    counts: Value,
+    step: Value,
+    block: Value,
+    out: Value,
 ) -> None:
     """Transpose blocks into `out`, a square at a time, given each one's address and length."""
-    f, side, step = out.f, target.vector_bits // 32, parameters.source.column
+    f, side = out.f, target.vector_bits // 32
     type, line = code_type(dtype)[side], 4 * _lanes(target)
-    with f.loop(0, _lanes(target), side) as first, f.loop(0, parameters.block, side) as j:
+    with f.loop(0, _lanes(target), side) as first, f.loop(0, block, side) as j:
         square = f.stack(F32[side * side])
         with f.loop(0, side) as i:
             start, count = (
@@ -113,7 +125,10 @@ def _stage(
 def choose(
     f: Function, target: Target, dtype: DType, method: Method, reads: tuple[DType, ...], writes: int
 ) -> None:
-    """Choose the numbers of one tile of blocks. The arguments are the source and the grids."""
+    """Choose the numbers of one tile of blocks. The arguments are the source and the grids.
+
+    To refine, the weights follow.
+    """
     arguments, fixed, task, scratch = f.parameters(PTR, PTR, I64, PTR)
     parameters, lanes, size = _Parameters(fixed), _lanes(target), scales.GridAxes.layout.size
     axes = [scales.GridAxes(parameters.end + i * size) for i in range(len(reads) + writes)]
@@ -140,8 +155,20 @@ def choose(
                 entry = grid + (down * own.row.stride + own.column.offset(across))
                 (entries + i * kind.itemsize).store(entry.load(type[1]))
             given.append(decode(target, entries.load(type), kind, FLOAT32))
-        _stage(target, dtype, starts, counts, parameters, scratch)
-        blocks = _Staged(scratch, parameters.block, counts.load(I64[lanes]).to(I32).to(F32))
+        _stage(target, dtype, starts, counts, strides.column, parameters.block, scratch)
+        weights = None
+        if method.kind == "refine":
+            base, steps = (arguments + 8 * len(bases)).load(PTR), parameters.weights
+            with f.loop(0, lanes) as i:
+                down, across = ((places + (16 * i + at)).load(I64) for at in (0, 8))
+                (starts + 8 * i).store(
+                    base + (down * steps.row + across * parameters.block * steps.column)
+                )
+            weights = scratch + 4 * lanes * (parameters.block + 15 & -16)
+            _stage(target, FLOAT32, starts, counts, steps.column, parameters.block, weights)
+        blocks = _Staged(
+            scratch, weights, parameters.block, counts.load(I64[lanes]).to(I32).to(F32)
+        )
         found = fit.choose(Vectors(target), blocks, method, given)
         for grid, own, codes in zip(grids[len(reads) :], axes[len(reads) :], found, strict=True):
             (entries := f.stack(codes.type)).store(codes)
@@ -160,16 +187,17 @@ def _launch(step: Choose, target: Target) -> CpuLaunch:
     tall = -(-max(_TILE // length, _lanes(target)) // wide)
     strides = [source.strides, *(grid.spec.strides for grid in grids.values())]
     tiling = Tiling(last.spec.shape, (tall, wide), strides)
+    weights = strides_of((step.weights or source).strides)
     parameters = _Parameters.template(
-        source=strides_of(source.strides), columns=source.shape[-1], block=length
+        source=strides_of(source.strides), weights=weights, columns=source.shape[-1], block=length
     )
     for grid in grids.values():
         parameters += scales.GridAxes.of(grid.spec.strides, (1, grid.block[-1] // last.block[-1]))
     reads = tuple(grid.spec.dtype for grid in step.reads.values())
     task = choose(target, source.dtype, method, reads, len(step.writes))
-    arguments = tuple(map(Address, (step.slot, *grids)))
-    cost = source.size * (0.2 if method.kind == "range" else 1.5)
-    scratch = 4 * _lanes(target) * round_up(length, 16)
+    arguments = tuple(map(Address, (step.slot, *grids, *(["weights"] if step.weights else []))))
+    cost = source.size * {"range": 0.2, "refine": 5}.get(method.kind, 1.5)
+    scratch = 4 * _lanes(target) * round_up(length, 16) * (2 if step.weights else 1)
     return launch(task, tiling.tasks, arguments, (*parameters, tiling.pack()), cost, scratch)
 
 

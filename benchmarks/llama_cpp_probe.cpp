@@ -1,6 +1,6 @@
 // What llama.cpp makes of a file. Standard input is the argument, and standard output the answer.
 //   probe FILE tokens    text in, its token numbers out
-//   probe FILE logits    token numbers in, the float32 logits after each out
+//   probe FILE logits    up to 512 token numbers in, the float32 logits after each out
 #include <cstdio>
 #include <iostream>
 #include <iterator>
@@ -25,10 +25,12 @@ int main(int, char **argv) {
     llama_context_params settings = llama_context_default_params();
     settings.type_k = settings.type_v = GGML_TYPE_F32;
     settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    settings.n_threads = settings.n_threads_batch = 1;
+    settings.n_threads = settings.n_threads_batch = 2;
     llama_context *context = llama_init_from_model(model, settings);
-    for (llama_token id; std::cin >> id;) {
-        if (llama_decode(context, llama_batch_get_one(&id, 1))) return 1;
-        fwrite(llama_get_logits_ith(context, -1), 4, llama_vocab_n_tokens(vocabulary), stdout);
-    }
+    std::vector<llama_token> ids(std::istream_iterator<llama_token>(std::cin), {});
+    std::vector<int8_t> wanted(ids.size(), 1);
+    llama_batch batch = llama_batch_get_one(ids.data(), ids.size());
+    batch.logits = wanted.data();
+    if (llama_decode(context, batch)) return 1;
+    fwrite(llama_get_logits(context), 4, ids.size() * llama_vocab_n_tokens(vocabulary), stdout);
 }
