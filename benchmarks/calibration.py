@@ -49,7 +49,7 @@ def _rows(title, name, folder):
         wanted = [_logits(original, ids[:-1]).log_softmax(-1) for ids in rows]
     # The text that calibration="self" would sample, which both sides are given.
     draft = fbt.from_pretrained(name, "iq4_nl", activations="int8", kv_cache="q8_0")
-    sampled = [batch.kwargs for batch in batches.sampled(draft, 0, lambda _: None)]
+    sampled = [batch.kwargs for batch in batches.sampled(draft, tokenizer, 0, lambda _: None)]
     text = "".join(tokenizer.decode(ids) for batch in sampled for ids in batch["input_ids"])
     llama_cpp.convert(files.locate(name, files.TOKENIZER).folder, dense := folder / "dense.gguf")
     matrix = _importance_matrix(dense, text)

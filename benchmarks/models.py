@@ -13,6 +13,7 @@ import transformers
 import fewbits.torch as fbt
 from benchmarks.timing import median_and_spread
 from fewbits.formats.schemes import SCHEMES
+from fewbits.torch.evaluation import built_in_text
 from fewbits.torch.generation import token_times
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"

@@ -166,7 +166,7 @@ class CheckpointConversion:
         return (writing.fitting(scheme, length) if self._gguf else None) or scheme
 
     def selects(self, selection: Selection, name: str, shape: Shape) -> bool:
-        """Whether a dense matrix would be given the selection's scheme, or what stands in for it."""
+        """Whether a dense matrix would get the selection's scheme, or what stands in for it."""
         weight = Weight(name, shape, "float32", (), lambda: np.empty(0))
         fits = not self._gguf or writing.fitting(selection.scheme, shape[-1])
         return bool(fits) and not selection.reason(weight, self._config, has_layers=True)

@@ -86,7 +86,8 @@ def _show(report: dict[str, Any]) -> None:
     table = terminal.table("model", "size", "bits each", *headings, numeric_from=1)
     for row in filter(None, [report["original"], *report["models"]]):
         table.add_row(*list(_cells(row))[: 3 + shown])
-    where = f"On {report['tokens']:,} tokens of {terminal.printable(report['text'])}, in {report['dtype']}."
+    text = terminal.printable(report["text"])
+    where = f"On {report['tokens']:,} tokens of {text}, in {report['dtype']}."
     terminal.show(table, f"{where} After ± comes the standard error.")
 
 

@@ -244,8 +244,8 @@ def resolve_scheme(operation: str, scheme: object) -> Scheme:
     if found is None:
         if mixture := re.fullmatch(r"(q\d_k)_(s|m|x?l)", str(scheme).lower()):
             raise ValueError(
-                f"{operation}: {shown} is one of llama.cpp's mixtures of types. Use {mixture[1]}, and "
-                "a budget of bits to give some layers a wider one."
+                f"{operation}: {shown} is one of llama.cpp's mixtures of types. Use {mixture[1]}, "
+                "and a budget of bits to give some layers a wider one."
             )
         error = ValueError if isinstance(scheme, str) else TypeError
         raise error(

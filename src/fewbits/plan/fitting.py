@@ -7,7 +7,7 @@ that divides by them. Most schemes take one such choice. One with super-blocks t
                   └── range ──► super_scale and super_offset, which span those of a super-block
     source ── settle ──► the integer scale and offset, near the best, that give the least error
 
-`scale_rule="search"` adds one more choice to any scheme: "refine" tries numbers near the stored ones.
+`scale_rule="search"` adds a choice to any scheme: "refine" tries numbers near the stored ones.
 """
 
 from __future__ import annotations

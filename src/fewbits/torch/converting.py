@@ -192,6 +192,13 @@ class Conversion:
         self._reports[name] = replace(self._reports[name], bytes_after=weight.nbytes, **done)
         self.release()
 
+    def adopt(self) -> None:
+        """Set up a transformers model for packed weights."""
+        if imported("transformers"):
+            from fewbits.torch.model import adopt
+
+            adopt(self.model)
+
     def run(self, first: Callable[[Conversion], None] = lambda _: None) -> Report:
         """Convert whatever `first` leaves pending."""
         try:
@@ -199,10 +206,7 @@ class Conversion:
             for name in list(self.pending):
                 self.convert(name)
         finally:
-            if imported("transformers"):
-                from fewbits.torch.model import adopt
-
-                adopt(self.model)
+            self.adopt()
         trim_memory()
         layers, parameters = tuple(self._reports.values()), self.model.parameters()
         rest = sum(p.nbytes for p in parameters if not nn.parameter.is_lazy(p) and p.ndim < 2)

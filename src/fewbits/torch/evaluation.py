@@ -37,7 +37,7 @@ def built_in_text() -> str:
 
 
 def windows(model: Any, tokenizer: Any, text: str, length: int, tokens: int) -> list[Tensor]:
-    """Rows of up to `length` tokens, spread evenly over the text. Each starts with BOS, if any does."""
+    """Rows of up to `length` tokens, spread evenly over the text, with BOS if it is usual."""
     length = min(length, generation.context_of(model) or length, tokens + 1)
     count, size = -(-tokens // max(length - 1, 1)), _CHARACTERS * length
     starts = (
@@ -76,7 +76,8 @@ def measure(
         theirs = ours if original is None else theirs
         if ours.shape != theirs.shape:
             raise ValueError(
-                f"evaluate: the model has {ours.shape[1]} tokens, but the original has {theirs.shape[1]}."
+                f"evaluate: the model has {ours.shape[1]} tokens, but the original has "
+                f"{theirs.shape[1]}."
             )
         for a, b, wanted in zip(
             *(x.split(_RUN) for x in (ours, theirs, ids[1:, None])), strict=True

@@ -19,8 +19,8 @@ from fewbits.torch.survey import Choice, uses_of
 def _tokenizer_of(model: nn.Module) -> Any:
     if not (name := getattr(model, "name_or_path", None)):
         raise ValueError(
-            "quantize_: calibration holds texts, but the model was not loaded from a place that has "
-            "a tokenizer. Pass batches, such as tokenizer(text, return_tensors='pt')."
+            "quantize_: calibration holds texts, but the model was not loaded from a place that "
+            "has a tokenizer. Pass batches, such as tokenizer(text, return_tensors='pt')."
         )
     from fewbits.torch import pretrained
 

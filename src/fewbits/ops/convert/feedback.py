@@ -39,7 +39,7 @@ class Factored(NamedTuple):
 
 
 def factored(hessian: NDArray[Any]) -> Factored:
-    """Cholesky's factor, a batch of rows at a time and in place. NumPy's takes six times the room."""
+    """Cholesky's factor, a batch of rows at a time. NumPy's takes six times the room."""
     diagonal = hessian.diagonal().astype(np.float64)
     order, mean = np.argsort(diagonal, kind="stable"), diagonal.mean() or 1.0
     u = np.empty(hessian.shape, np.float32)

@@ -254,7 +254,8 @@ def _statistics(name: str, given: Array | None, source: Buffer, rank: int) -> An
     array, shape = transfers.fetch("quantize", given), source.spec.shape[-1:] * rank
     if array.shape != shape or not shape:
         raise ValueError(
-            f"quantize: {name} has shape {array.shape}, but x of shape {source.spec.shape} needs {shape}."
+            f"quantize: {name} has shape {array.shape}, but x of shape {source.spec.shape} "
+            f"needs {shape}."
         )
     array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
     if (

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fewbits.formats.spelling import shown
 
 SELF = "self"
-_ROWS, _LENGTH = 48, 256  # of sampled text
+_ROWS, _LENGTH = 96, 128  # of sampled text
 _WINDOW, _MOST_TOKENS = 512, 1 << 15  # of given text, of which a longer one is sampled
 _PIECE = 1 << 14  # characters that are tokenized at a time
 _BATCH_TOKENS, _MOST_BATCHES = 2048, 1024
@@ -130,15 +130,19 @@ def can_sample(model: Any) -> bool:
     return is_able and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
 
 
-def sampled(model: Any, seed: int, advance: Callable[[float], None]) -> list[Batch]:
-    """Text that the model samples, from BOS or from a random token. torch's seed is not used."""
+def sampled(model: Any, tokenizer: Any, seed: int, advance: Callable[[float], None]) -> list[Batch]:
+    """Text that the model samples, each row from a random token. torch's seed is not used.
+
+    The rows are many and short, since a first token is treated unlike any other, and all later ones
+    attend to it. BOS takes its place as often as the tokenizer, which may be None, suggests.
+    """
     import transformers
 
     generator, length = torch.Generator().manual_seed(seed), _context(model, _LENGTH)
     config = model.config.get_text_config()
     start = torch.randint(config.vocab_size, (_ROWS, 1), generator=generator)
     if isinstance(bos := getattr(config, "bos_token_id", None), int) and bos < config.vocab_size:
-        start[::2] = bos
+        start[:: 2 if tokenizer is None else 1 if bos in tokenizer("")["input_ids"] else 8] = bos
 
     def draw(_: Tensor, scores: Tensor) -> Tensor:
         totals = scores.softmax(-1).cumsum(-1)

@@ -97,7 +97,7 @@ def _pieces(batches: Sequence[Batch]) -> Iterator[Batch]:
 def sensitivities(
     model: nn.Module, paths: Sequence[str], batches: Sequence[Batch], seed: int
 ) -> dict[str, float]:
-    """For each layer, the sum over tokens of its output's squared gradient times its input's square.
+    """For each layer, its output's squared gradient times its input's square, summed over tokens.
 
     A stack of experts is taken as one layer, by its output's square.
     """

@@ -6,7 +6,7 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from numbers import Real
@@ -57,6 +57,7 @@ class Calibration(NamedTuple):
                 "a causal language model can. Give calibration texts, or batches of its inputs."
             )
         spendable = self._budget(conversion)
+        conversion.adopt()
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
         with bar, _plainly(model):
             draft = _draft(conversion) if self.source == SELF or self.bits else None
@@ -82,8 +83,9 @@ class Calibration(NamedTuple):
         )
         if self.bits * count < least:
             raise ValueError(
-                f"{conversion.operation}: bits is {self.bits}, but {conversion.recipe.scheme} alone takes "
-                f"{math.ceil(100 * least / count) / 100} here. Start from a narrower scheme."
+                f"{conversion.operation}: bits is {self.bits}, but {conversion.recipe.scheme} "
+                f"alone takes {math.ceil(100 * least / count) / 100} here. "
+                "Start from a narrower scheme."
             )
         return self.bits * count
 
@@ -93,7 +95,10 @@ class Calibration(NamedTuple):
         if isinstance(self.source, str):
             task = bar.add_task("sampling", total=1)
             fuse_(draft, kv_cache="q8_0")
-            return batches.sampled(draft, self.seed, partial(bar.advance, task))
+            found = None
+            with suppress(ValueError, OSError):  # a model need not have one to sample
+                found = tokenizer()
+            return batches.sampled(draft, found, self.seed, partial(bar.advance, task))
         if isinstance(self.source[0], str):
             return batches.of_texts(
                 conversion.operation, conversion.model, tokenizer(), self.source, self.seed
@@ -128,7 +133,7 @@ def _oriented(use: Use) -> Tensor:
 
 
 def _draft(conversion: Conversion) -> nn.Module:
-    """A copy that is plainly rounded, and about as small as the result. It shares all other weights."""
+    """A plainly rounded copy, about as small as the result. It shares all other weights."""
     model, names = conversion.model, set(conversion.pending)
     shared = chain(
         model.parameters(), model.buffers(), (weight for weight, _ in packed_uses(model))

@@ -21,7 +21,7 @@ def calibrated(
     rule: ScaleRule | None,
     plan: Calibration,
 ) -> dict[str, Quantized]:
-    """By the checkpoint's names. Loading may rename and stack layers, so they are selected afresh."""
+    """By the checkpoint's names. Loading may rename and stack layers, so they are chosen anew."""
     source = pretrained.open_model(conversion.files)
 
     def is_chosen(path: str, layer: nn.Module) -> bool:

@@ -1,8 +1,8 @@
 """Running a model on every batch at once, and stopping before each layer that is to be quantized.
 
 Each run is a coroutine, so the model's own code carries the activations from layer to layer, and we
-need to know nothing of its blocks. Every batch has two runs. The *exact* one passes a layer while that
-is still dense, and the *rounded* one once it has been quantized.
+need to know nothing of its blocks. Every batch has two runs. The *exact* one passes a layer
+while that is still dense, and the *rounded* one once it has been quantized.
 """
 
 from __future__ import annotations

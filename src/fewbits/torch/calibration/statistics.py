@@ -79,8 +79,11 @@ def summed(name: str, parts: Iterable[Rows]) -> Statistics | None:
             difference.nan_to_num_(), (gain * is_same_token).to(rounded.dtype), out=drift[rows]
         )
     hessian, cross = (matmul(a, x, transpose_a=True, out_dtype="float32") for a in (x, drift))
+    # A repeated row tells nothing new. Unlike rows all but never have the same projection.
+    direction = torch.arange(width, device=x.device).float().sin()
+    distinct = len(torch.unique(matmul(x, direction)))
     del x, drift
-    return _regularized(hessian, cross, int(lengths.count_nonzero()))
+    return _regularized(hessian, cross, distinct)
 
 
 def _regularized(hessian: Tensor, cross: Tensor, rows: int) -> Statistics:
