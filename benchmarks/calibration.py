@@ -11,7 +11,6 @@ import transformers
 
 import fewbits.torch as fbt
 from benchmarks import llama_cpp, models
-from fewbits.checkpoints import files
 from fewbits.torch import evaluation, generation
 from fewbits.torch.calibration import batches
 
@@ -47,11 +46,13 @@ def _rows(title, name, folder):
     rows = evaluation.windows(original, tokenizer, evaluation.built_in_text(), 512, _TOKENS)
     with torch.inference_mode():
         wanted = [_logits(original, ids[:-1]).log_softmax(-1) for ids in rows]
+    for part in (original, tokenizer):  # the converter takes GPT-2 only as it is saved today
+        part.save_pretrained(folder)
+    llama_cpp.convert(folder, dense := folder / "dense.gguf")
     # The text that calibration="self" would sample, which both sides are given.
     draft = fbt.from_pretrained(name, "iq4_nl", activations="int8", kv_cache="q8_0")
     sampled = [batch.kwargs for batch in batches.sampled(draft, tokenizer, 0, lambda _: None)]
     text = "".join(tokenizer.decode(ids) for batch in sampled for ids in batch["input_ids"])
-    llama_cpp.convert(files.locate(name, files.TOKENIZER).folder, dense := folder / "dense.gguf")
     matrix = _importance_matrix(dense, text)
 
     def ours(scheme, calibration=None):
@@ -84,7 +85,7 @@ def _rows(title, name, folder):
 
 
 def measure_quality():
-    for title, name in (("SmolLM2-135M", models.SMOL), ("GPT-2", models.GPT2)):
+    for title, name in (("GPT-2", models.GPT2), ("SmolLM2-135M", models.SMOL)):
         with tempfile.TemporaryDirectory() as folder:
             yield from _rows(title, name, Path(folder))
 

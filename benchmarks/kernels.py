@@ -2,9 +2,18 @@
 
 import re
 
-from benchmarks import attention, cases, elementwise, integers, layouts, optimizers, timing
+from benchmarks import (
+    attention,
+    cases,
+    elementwise,
+    integers,
+    layouts,
+    optimizers,
+    timing,
+    training,
+)
 
-_PARTS = (cases, integers, elementwise, attention, optimizers, layouts)
+_PARTS = (cases, integers, elementwise, attention, optimizers, training, layouts)
 CASES = {name: make for part in _PARTS for name, make in part.CASES.items()}
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 
 import fewbits as fb
@@ -12,38 +13,39 @@ from benchmarks.cases import Case, normal
 _OPTIONS = {"SGD": {"lr": 1e-3, "momentum": 0.9}, "AdamW": {"lr": 1e-3}}
 
 
-def _optimizer(library, name, sizes, dtype="bf16", **options):
+def optimizer(library, name, sizes, dtype="bf16", **options):
     params = []
     for size in sizes:
         param, grad = (
-            fb.to_torch(fb.cast(fb.cast(normal(size, seed=i), "bf16"), dtype)) for i in (0, 1)
+            fb.to_torch(fb.cast(fb.cast(normal(*np.ravel(size).tolist(), seed=i), "bf16"), dtype))
+            for i in (0, 1)
         )
         params.append(torch.nn.Parameter(param))
         params[-1].grad = grad
     return getattr(library.optim, name)(params, **_OPTIONS[name], **options)
 
 
-def _error(name, steps=100):
+def error(name, steps=100, **options):
     """The relative error in how far the parameters move on average, against a float64 run."""
     distances = []
-    for optimizer in (
-        _optimizer(fbt, name, [1 << 16]),
-        _optimizer(torch, name, [1 << 16], "float64"),
+    for each in (
+        optimizer(fbt, name, [(256, 256)], **options),
+        optimizer(torch, name, [(256, 256)], "float64"),
     ):
-        (param,) = optimizer.param_groups[0]["params"]
+        (param,) = each.param_groups[0]["params"]
         start = param.detach().double().clone()
         for _ in range(steps):
-            optimizer.step()
+            each.step()
         distances.append(((start - param.detach()) * param.grad.sign()).mean().item())
     return abs(distances[0] / distances[1] - 1)
 
 
 def step(name, sizes, target):
     peers = {
-        f"torch, {way}": _optimizer(torch, name, sizes, **{way: True}).step
+        f"torch, {way}": optimizer(torch, name, sizes, **{way: True}).step
         for way in ("fused", "foreach")
     }
-    case = Case(_optimizer(fbt, name, sizes).step, _error(name), [(target, peers)])
+    case = Case(optimizer(fbt, name, sizes).step, error(name), [(target, peers)])
     if len(sizes) == 1:
         case.amount, case.limits = (
             sizes[0] * {"SGD": 10, "AdamW": 14}[name],

@@ -21,6 +21,7 @@ from benchmarks import (
     rules,
     startup,
     sweep,
+    training,
 )
 from fewbits.cli.machine import processor_name
 
@@ -58,6 +59,7 @@ def measure(pattern, rounds):
         "model quality": models.measure_quality,
         "calibrated quality": calibration.measure_quality,
         "calibration cost": calibration.measure_cost,
+        "LoRA": lambda: training.measure_lora(rounds),
         "under load": lambda: contention.measure(rounds),
     }
     chosen = {name: run for name, run in sections.items() if re.search(pattern, name)}

@@ -156,6 +156,13 @@ def _calibrating(records):
         yield r["name"], *times, _megabytes(r["peak_bytes"]), _megabytes(r["weight_bytes"])
 
 
+def _lora(records):
+    yield "A step of LoRA on SmolLM2-135M, 4 x 256 tokens", "Time", "Peak memory"
+    yield "lrr"
+    for r in records:
+        yield r["name"], f"{r['seconds']:.2f} s ±{r['spread']:.0%}", _megabytes(r["peak_bytes"])
+
+
 def _under_load(records):
     yield "Tokens per second under load", "All threads", "One thread", "Ratio", "Target"
     yield "lrrrr"
@@ -180,6 +187,7 @@ TABLES = {
     "model quality": _model_quality,
     "calibrated quality": _calibrated,
     "calibration cost": _calibrating,
+    "LoRA": _lora,
     "under load": _under_load,
 }
 

@@ -20,6 +20,7 @@ from fewbits.ops.attention import attention
 from fewbits.ops.control import explain, get_num_threads, set_num_threads, use
 from fewbits.ops.convert.blocked import Blocked, from_layout, to_layout
 from fewbits.ops.convert.cast import cast, round_to
+from fewbits.ops.convert.fake import fake_quantize
 from fewbits.ops.convert.interop import to_numpy, to_torch
 from fewbits.ops.convert.quantize import dequantize, quantize
 from fewbits.ops.functions.fill import arange, full, ones, zeros
@@ -54,7 +55,7 @@ __all__ = [  # noqa: RUF022
     "PerformanceWarning",
     "Quantized", "Scheme", "arange", "cast", "dequantize", "explain", "full", "fuse",
     "get_num_threads", "linear", "load", "matmul", "ones", "pack", "quantize", "round_to", "save",
-    "set_num_threads", "to_numpy", "to_torch", "use", "zeros",
+    "set_num_threads", "to_numpy", "to_torch", "use", "zeros", "fake_quantize",
     "attention", "adamw_step", "momentum_sgd_update", "sgd_step",
     "Blocked", "Layout", "from_layout", "to_layout",
     # reductions

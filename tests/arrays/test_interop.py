@@ -92,7 +92,7 @@ def test_writing_to_a_tensor_is_seen_by_autograd():
 
 def test_a_gradient_is_never_dropped_in_silence():
     x = torch.ones(2, 2, requires_grad=True)
-    for call in (lambda: fb.quantize(x, "fp8"), lambda: fb.add(x.detach(), x), lambda: fb.pack(x)):
+    for call in (lambda: fb.quantize(x, "fp8"), lambda: fb.pack(x)):
         with pytest.raises(ValueError, match=r"requires a gradient.*To train") as error:
             call()
         assert "detach" not in str(error.value)
@@ -122,7 +122,7 @@ def test_a_tensor_without_memory_is_refused():
     with pytest.raises(ValueError, match="memory is freed"):
         fb.cast(x, "bf16")
     with pytest.raises(TypeError, match="tracer"):
-        jax.jit(lambda x: fb.cast(x, "bf16"))(jnp.ones(2))
+        jax.jit(fb.pack)(jnp.ones((2, 2)))
 
 
 def test_to_torch_raises_rather_than_copy():

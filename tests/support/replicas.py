@@ -45,15 +45,15 @@ def replicated(rank):
     assert (mine != flat(model().parameters())).float().mean() > 0.9
 
 
-def sharded(rank):
+def sharded(rank, **options):
     """The shards round as one machine does that is given the same gradients."""
     whole, parts = model(), fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
-    alone, optimizer = (fbt.optim.AdamW(x.parameters(), update="kahan") for x in (whole, parts))
+    alone, optimizer = (fbt.optim.AdamW(x.parameters(), **options) for x in (whole, parts))
     for step in range(6):
         if step == 3:
             saved = copy.deepcopy(get_optimizer_state_dict(parts, optimizer))
             parts.zero_grad()
-            optimizer = fbt.optim.AdamW(parts.parameters(), update="kahan")
+            optimizer = fbt.optim.AdamW(parts.parameters(), **options)
             set_optimizer_state_dict(parts, optimizer, saved)
         backward(parts, 2 * step + rank)
         for param, shard in zip(whole.parameters(), parts.parameters(), strict=True):
@@ -69,6 +69,7 @@ if __name__ == "__main__":
     rank = int(sys.argv[2])
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
     replicated(rank)
-    sharded(rank)
+    sharded(rank, update="kahan")
+    sharded(rank, state_dtype="int8")
     dist.barrier()
     dist.destroy_process_group()

@@ -104,7 +104,7 @@ def test_dead_inputs_and_a_layer_that_is_never_called():
 
 def test_a_failure_leaves_a_model_that_runs():
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
-    with pytest.raises(ValueError, match="inputs of 0.weight are not finite"):
+    with pytest.raises(ValueError, match=r"inputs of 0\.weight are not finite"):
         fbt.quantize_(model, "q4_0", calibration=[torch.full((4, 32), torch.nan)])
     with pytest.raises(ValueError, match="32"):
         fbt.quantize_(model, "q4_0", calibration=[torch.ones(4, 32), torch.ones(4, 31)])

@@ -138,7 +138,7 @@ def test_state_that_does_not_fit_is_refused_whole():
     optimizer = fbt.optim.AdamW(parameters(torch.bfloat16))
     params = train(optimizer, range(2))
     later, reshaped = (copy.deepcopy(optimizer.state_dict()) for _ in range(2))
-    later["param_groups"][0]["fewbits_version"], reshaped["state"][1]["exp_avg"] = 2, torch.ones(3)
+    later["param_groups"][0]["fewbits_version"], reshaped["state"][1]["exp_avg"] = 3, torch.ones(3)
     for saved, message in [
         (later, "Upgrade fewbits"),
         (reshaped, "exp_avg of parameter 1"),
@@ -270,7 +270,7 @@ def test_a_long_list_that_was_seen_before_is_still_refused(change, message):
 def test_only_public_names_of_torch_are_used():
     root = Path(fb.__file__).parent
     files = [*root.glob("ops/**/*.py"), root / "arrays/buffers.py", root / "torch/optim.py"]
-    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]\w*|_dynamo|\._current_level")
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]\w*|\b_dynamo|\._current_level")
     assert [file.name for file in files if private.search(file.read_text())] == []
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from fewbits.arrays.adopting import (
     in_one_byte,
 )
 from fewbits.arrays.buffers import Array, Number, Resident, Spec, as_buffer, as_numpy, device_of
-from fewbits.arrays.libraries import Library, library_of
+from fewbits.arrays.libraries import Library, imported, library_of
 from fewbits.arrays.operands import Operand, OperandData, Scales
 from fewbits.errors import require_version
 from fewbits.formats.dtypes import FLOATS, numpy_dtype
@@ -133,6 +133,8 @@ class Quantized:
             raise TypeError(f"Quantized: {scheme} has no global factors. Leave them out.")
         self._grids, self._scheme, self._shape = own, scheme, like.shape
         self._globals = factor, divisor
+        if imported("jax"):
+            _register_with_jax()
 
     @property
     def data(self) -> Array:
@@ -330,7 +332,7 @@ def moved(q: Quantized, library: Library, device: str) -> Quantized:
 def _public_scalar(number: Number | None) -> Array | None:
     if isinstance(number, Resident):
         return number.owner.reshape(())
-    return None if number is None else np.float32(number)
+    return np.float32(number) if isinstance(number, float) else number
 
 
 def global_factor(q: Quantized) -> float | None:
@@ -349,6 +351,8 @@ def assembled(
     q = object.__new__(Quantized)
     q._data, q._grids, q._scheme, q._shape = data, grids, scheme, shape
     q._globals = global_scale, None
+    if imported("jax"):
+        _register_with_jax()
     return q
 
 
@@ -380,11 +384,53 @@ def mapped(q: Quantized, change: Callable[[Array], Array]) -> Quantized:
     return with_arrays(q, change(q.data), {role: change(x) for role, x in q._grids.items()})
 
 
+def _number(factor: Any) -> Number:
+    """A global factor, which a compiler may have left as an array."""
+    return factor if isinstance(factor, Resident) else 1.0 if factor is None else float(factor)
+
+
+# What a `Quantized` is apart from its arrays and its scheme: its grids' roles, the length of its
+# rows or None if it has no axes, which global factors it has, and any order.
+Outline: TypeAlias = tuple[tuple[Role, ...], int | None, tuple[bool, ...], tuple[int, ...] | None]
+
+
+def taken_apart(q: Quantized) -> tuple[list[Any], Outline]:
+    """Its arrays and numbers, which a compiler may replace with its own. It checks nothing."""
+    factors = [x.owner if isinstance(x, Resident) else x for x in q._globals]
+    order = None if q._order is None else tuple(q._order.tolist())
+    length = q._shape[-1] if q._shape else None
+    outline = tuple(q._grids), length, tuple(x is not None for x in factors), order
+    return [q._data, *q._grids.values(), *(x for x in factors if x is not None)], outline
+
+
+def put_together(parts: Sequence[Any], scheme: Scheme, outline: Outline) -> Quantized:
+    """The inverse of `taken_apart`. The arrays may have gained or lost leading axes."""
+    (roles, length, has_factors, order), q = outline, object.__new__(Quantized)
+    q._data, q._scheme, factors = parts[0], scheme, list(parts[1 + len(roles) :])
+    q._grids = dict(zip(roles, parts[1:], strict=False))
+    q._shape = () if length is None else (*getattr(parts[0], "shape", ())[:-1], length)
+    factor, divisor = (factors.pop(0) if has else None for has in has_factors)
+    q._globals, q._order = (factor, divisor), None if order is None else np.array(order, np.int32)
+    return q
+
+
+@cache
+def _register_with_jax() -> None:
+    """As a pytree, a `Quantized` can be passed to a JAX transformation, or be returned from one."""
+
+    def flatten(q: Quantized) -> tuple[list[Any], tuple[Scheme, Outline]]:
+        parts, outline = taken_apart(q)
+        return parts, (q.scheme, outline)
+
+    tree = imported("jax").tree_util
+    tree.register_pytree_node(Quantized, flatten, lambda rest, parts: put_together(parts, *rest))
+
+
 def operand_of(operation: str, q: Quantized) -> OperandData:
     """`q` as a product's operand. Its arrays are read afresh, as their owner may resize them."""
     codes = as_buffer(operation, q._data)
     stored = {role: as_buffer(operation, grid) for role, grid in q._grids.items()}
-    factor, divisor = (1.0 if number is None else number for number in q._globals)
+    factor, divisor = map(_number, q._globals)
     specs = (grid.spec for grid in stored.values())
     described = _scaled_operand(operation, q._scheme, q._shape, codes.spec, *specs)
     grids = tuple(stored.get(role, stored["scale"]) for role in described.roles)

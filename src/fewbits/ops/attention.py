@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fewbits.arrays.buffers import Array, Spec, allocate, as_buffer, publish
-from fewbits.arrays.libraries import library_of
 from fewbits.backends.cpu.attention import kernels as cpu
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.gpu import attention as gpu
@@ -25,6 +24,7 @@ from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import FusedValue
 from fewbits.ops.matmul.pack import as_operand
 from fewbits.ops.seeds import noise_key
+from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
 from fewbits.plan import dispatch
@@ -101,11 +101,15 @@ def _backward(
         evaluate(row_dots, (d_out, result), delta.owner.reshape(result.shape[:-1]))
     slots |= zip(call.writes, found, strict=True)
     plan.run(slots | numbers.slots() | {"out": seen, "statistics": kept, "delta": delta})
-    return [*(x.owner.flatten(-5, -3) for x in found), None]
+    merged = (
+        x.owner.reshape(*x.spec.shape[:-5], math.prod(x.spec.shape[-5:-2]), *x.spec.shape[-2:])
+        for x in found
+    )
+    return [*(x if need else None for x, need in zip(merged, needed, strict=False)), None]
 
 
 def _with_gradients(inputs: Sequence[Any], options: Options, numbers: AttentionNumbers) -> Array:
-    if any(library_of(x) != "torch" for x in inputs if x is not None):
+    if not all(gradients.can_keep(x) and hasattr(x, "reshape") for x in inputs if x is not None):
         raise TypeError(
             "attention: a gradient is wanted, so every array must be a plain torch tensor. "
             "Dequantize or convert the others. For inference, call it under torch.no_grad()."
@@ -149,6 +153,7 @@ def _checked_window(window: Any) -> SlidingWindow | None:
     return left, right
 
 
+@partial(stageable, keeps_results=True)
 def attention(
     q: Array,
     k: Array,

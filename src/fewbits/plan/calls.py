@@ -401,7 +401,20 @@ class Attention:
 
 
 # The part that an array plays in an optimizer's step. "max_variance" is AMSGrad's `max_exp_avg_sq`.
-Role: TypeAlias = Literal["param", "grad", "momentum", "variance", "max_variance", "compensation"]
+Role: TypeAlias = Literal[
+    "param", "grad", "momentum", "variance", "max_variance", "compensation",
+    "momentum_scale", "variance_scale", "max_variance_scale",
+]  # fmt: skip
+# State may take a byte for each value of a matrix, with an int16 scale for each block of a row. A
+# value's *level* is the 11 bits of a bfloat16 after its sign: the exponent, and 3 of the mantissa. Its
+# byte holds how far that is above the scale, or 0 if it is not. So a change of scale rounds nothing.
+# A momentum's byte has 7 such bits and the sign, and its 0 stands for zero.
+SCALE_ROLES: dict[Role, Role] = {
+    "momentum": "momentum_scale",
+    "variance": "variance_scale",
+    "max_variance": "max_variance_scale",
+}
+STATE_BLOCK = 32
 UpdateMode: TypeAlias = Literal["stochastic", "kahan", "nearest"]
 
 
@@ -413,11 +426,16 @@ class Rule(NamedTuple):
     decay: Literal["coupled", "decoupled"] | None = None
     nesterov: bool = False
     fp32_update: bool = False
-    formats: tuple[tuple[Role, Format], ...] = ()  # of a parameter, its gradient, and its state
+    formats: tuple[tuple[Role, DType], ...] = ()  # of a parameter, its gradient, and its state
 
     @property
     def work(self) -> Format:
         return working_format(self.formats[0][1])
+
+    @property
+    def in_bytes(self) -> dict[Role, Role]:
+        """The roles that take a byte for each value, with those of their scales."""
+        return {role: scale for role, scale in SCALE_ROLES.items() if scale in dict(self.formats)}
 
     @property
     def is_capturable(self) -> bool:
@@ -436,6 +454,14 @@ class Rule(NamedTuple):
         """What is added to the key, and where in that random word the role's 16 bits are."""
         salt = GOLDEN >> 32 << 32 if role in ("variance", "max_variance") else 0
         return salt, 16 if role in ("momentum", "max_variance") else 0
+
+    @staticmethod
+    def draw_for_byte(role: Role) -> tuple[int, int]:
+        """Where a byte's random bits are in the parameter's word, and how many.
+
+        A variance changes by a hundredth of a level in a step, and so needs more than a momentum.
+        """
+        return (16, 5) if role == "momentum" else (21, 11)
 
 
 class Rates(NamedTuple):

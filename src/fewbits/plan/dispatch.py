@@ -100,6 +100,7 @@ class _Request(NamedTuple):
     forced: str | None = None
     asking: Literal["kernel", "plan"] | None = None
     about: Device | Gpu | None = None  # a device to explain for, in place of the arrays' own
+    rehearses: bool = False  # whether plans are empty, so that results have only their shapes
 
     def device_for(self, home: Spec, host: Callable[[], Device]) -> Device:
         where = self.about or (home.site.gpu if home.on_gpu else host())
@@ -177,6 +178,8 @@ class Operation(Generic[Call]):
 
     def _dispatch(self, mode: _Request, *signature: object) -> tuple[Call, Plan]:
         call = self.describe(self.name, *signature)
+        if mode.rehearses:
+            return call, Plan([])
         device = mode.device_for(call.home, self.host)
         kernel, refused = self._choose(call, device, mode)
         is_staged = bool(kernel and device.gpu and not kernel.on_gpu)
@@ -251,8 +254,17 @@ def forcing(name: str) -> AbstractContextManager[None]:
 
 def same_back_end() -> AbstractContextManager[None]:
     """For another operation within one: of a forced kernel, only the back end applies."""
-    forced = _mode.get().forced
-    return _switched(_Request(forced=forced and forced.partition(".")[0]))
+    forced, rehearses = _mode.get().forced, is_rehearsing()
+    return _switched(_Request(forced=forced and forced.partition(".")[0], rehearses=rehearses))
+
+
+def rehearsing() -> AbstractContextManager[None]:
+    """Within the block, calls check their arguments and allocate their results, but run nothing."""
+    return _switched(_Request(rehearses=True))
+
+
+def is_rehearsing() -> bool:
+    return _mode.get().rehearses
 
 
 def is_steered() -> bool:
@@ -261,7 +273,7 @@ def is_steered() -> bool:
 
 
 def is_asking() -> bool:
-    return _mode.get().asking is not None
+    return _mode.get().asking is not None or is_rehearsing()
 
 
 def dry_run(

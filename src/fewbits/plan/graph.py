@@ -24,12 +24,17 @@ StepKind: TypeAlias = Literal[
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """One elementwise function: in NumPy for the reference, and in lanes for the CPU and GPU."""
+    """One elementwise function: in NumPy for the reference, and in lanes for the CPU and GPU.
+
+    `derivative(g, y, *operands)` is traced. Given the result `y` and its gradient `g`, it returns
+    each operand's gradient, or None for one that gets none. With no derivative, all are zero.
+    """
 
     name: str
     reference: Callable[..., Any]
     lower: Callable[..., Any]  # takes an `Isa` first
     precision: Precision = "exact"
+    derivative: Callable[..., Any] | None = None
 
 
 class Step(NamedTuple):

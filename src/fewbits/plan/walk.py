@@ -123,7 +123,10 @@ def _joined(grid: Grid, rows: int, columns: int) -> Grid | None:
 def step_walk(specs: Sequence[Spec]) -> Walk:
     """An optimizer's walk. Its operands are the parameter, gradient, state and row-major index."""
     shape = specs[0].shape
-    return _plain_walk(shape, [*(x.strides for x in specs), contiguous(UINT8, shape).strides], 1, 0)
+    strides = [*(x.strides for x in specs), contiguous(UINT8, shape).strides]
+    if any(x.dtype.itemsize == 1 for x in specs):  # state in blocks, which follow a matrix's rows
+        return Walk(shape, tuple(strides), (1, 1))
+    return _plain_walk(shape, strides, 1, 0)
 
 
 def _strides_of(call: Evaluate) -> list[Shape]:

@@ -22,27 +22,32 @@ from fewbits.formats.activations import checked_activations as _checked_activati
 from fewbits.formats.schemes import ScaleRule, Scheme
 from fewbits.torch import optim
 from fewbits.torch.calibration.calibrating import Calibration as _Calibration
-from fewbits.torch.converting import Schemes as _Recipe
+from fewbits.torch.converting import Schemes as _Schemes
 from fewbits.torch.functional import scaled_dot_product_attention
 from fewbits.torch.fusion import classes as _classes
 from fewbits.torch.fusion import model as _fusion
 from fewbits.torch.fusion.model import FusionReport, fuse_
 from fewbits.torch.layers import _revived as _revived
+from fewbits.torch.losses import linear_cross_entropy
 from fewbits.torch.quantizing import quantize_
 from fewbits.torch.report import LayerReport, Report
 from fewbits.torch.survey import Choice as _Choice
+from fewbits.torch.training import Recipe, train_in_
 from fewbits.torch.weight import PackedWeight
 
 __all__ = [
     "FusionReport",
     "LayerReport",
     "PackedWeight",
+    "Recipe",
     "Report",
     "from_pretrained",
     "fuse_",
+    "linear_cross_entropy",
     "optim",
     "quantize_",
     "scaled_dot_product_attention",
+    "train_in_",
 ]
 
 
@@ -102,7 +107,7 @@ def from_pretrained(
         raise ValueError(f"{operation}: only a fused model has a kv_cache. Leave out fuse=False.")
     rounding, recipe = _checked_activations(operation, activations), None
     if scheme is not None:
-        recipe = _Recipe.of(operation, scheme, scale_rule, tied_scheme, rounding)
+        recipe = _Schemes.of(operation, scheme, scale_rule, tied_scheme, rounding)
     options = _hub.Options(revision, token, cache_dir, local_files_only, subfolder, gguf_file)
     choice = _Choice.of(operation, filter, exclude)
     if importlib.util.find_spec("transformers") is None:

@@ -53,6 +53,7 @@ class Schemes(NamedTuple):
     # The scheme that stands in for another in rows of some length, as a file's format may demand.
     fitted: Callable[[Scheme, int], Scheme] = lambda scheme, _: scheme
     own: Mapping[str, Scheme] = MappingProxyType({})  # for single weights, by name
+    apart: frozenset[str] = frozenset()  # weights that were trained with global scales of their own
 
     @staticmethod
     def of(
@@ -171,7 +172,13 @@ class Conversion:
 
     def _global_scale(self, name: str) -> float | None:
         """That of the layers which vLLM joins. It is found when the first of them is converted."""
-        for names in () if name in self._scales else self.recipe.joined(self.pending.values()):
+        for names in (
+            ()
+            if name in self._scales
+            else self.recipe.joined(
+                x for key, x in self.pending.items() if key not in self.recipe.apart
+            )
+        ):
             if name in names:
                 scale = self.recipe.shared_scale(self.pending[x][0].weight for x in names)
                 self._scales |= dict.fromkeys(names, scale)

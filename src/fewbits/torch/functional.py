@@ -9,7 +9,6 @@ from fewbits.ops.attention import Causal, attention
 from fewbits.torch.products import autocast
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -24,7 +23,7 @@ def scaled_dot_product_attention(
 
     As in torch, `is_causal` aligns top-left, autocast applies, and dropout follows
     `torch.manual_seed`, although it drops other weights. Heads are grouped whatever
-    `enable_gqa` says. `torch.compile` breaks its graph here.
+    `enable_gqa` says.
     """
     query, key, value = map(autocast, (query, key, value))
     causal: Causal = "top_left" if is_causal else False

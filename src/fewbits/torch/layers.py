@@ -205,6 +205,8 @@ def install(module: Any, name: str, weight: PackedWeight) -> None:
     if not isinstance(module, PackedLayer):
         with unfused(module):
             module.__class__ = _packed_class(module.__class__)
+    if hasattr(vars(module).get("forward"), "recipe"):  # from `train_in_`
+        del vars(module)["forward"]
     module._hold(name, weight)
 
 

@@ -14,16 +14,18 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fewbits.arrays.libraries import imported
 from fewbits.errors import require_version
-from fewbits.formats.dtypes import is_integer
+from fewbits.formats.dtypes import is_integer, resolve
 from fewbits.ops.optimizers import batches as steps
 from fewbits.ops.optimizers import steps as optimizers
-from fewbits.plan.calls import Rates, Role, Rule, UpdateMode
+from fewbits.plan.calls import SCALE_ROLES, Rates, Role, Rule, UpdateMode
+from fewbits.torch import byte_state
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
-_VERSION_KEY, _VERSION = "fewbits_version", 1  # in each group, which every checkpointer keeps
+# In each group, which every checkpointer keeps. Version 2 added state in bytes, and a group without
+# any is still written as 1.
+_VERSION_KEY, _VERSION = "fewbits_version", 2
 _State = dict[str, Any]
 
 
@@ -57,11 +59,11 @@ class _Fused(torch.optim.Optimizer):
         *arguments: Any,
         update: UpdateMode = "stochastic",
         seed: int = 0,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(params, *arguments, **options)
-        own = {"update": update, "seed": seed, "state_dtype": state_dtype, _VERSION_KEY: _VERSION}
+        own = {"update": update, "seed": seed, "state_dtype": state_dtype, _VERSION_KEY: 1}
         self.defaults.update(own)
         for group in self.param_groups:
             group.update(own | group)
@@ -78,11 +80,15 @@ class _Fused(torch.optim.Optimizer):
         if not is_integer(group["seed"]):
             raise TypeError(f"{name}: seed is {group['seed']!r}, but must be an integer.")
         group["seed"] = operator.index(group["seed"])
-        if group["state_dtype"] not in (None, torch.bfloat16, torch.float32):
-            raise TypeError(
-                f"{name}: state_dtype is {group['state_dtype']!r}, but must be torch.bfloat16, "
-                "torch.float32 or None."
-            )
+        if (given := group["state_dtype"]) is not None:
+            found = resolve(name, given).name if isinstance(given, str | torch.dtype) else None
+            if found not in (byte_state.NAME, "bfloat16", "float32"):
+                raise TypeError(
+                    f"{name}: state_dtype is {given!r}, but must be 'int8', torch.bfloat16, "
+                    "torch.float32 or None."
+                )
+            group["state_dtype"] = found if found == byte_state.NAME else getattr(torch, found)
+        group[_VERSION_KEY] = _VERSION if group["state_dtype"] == byte_state.NAME else 1
         if group.get("differentiable") or group.get("capturable"):
             raise ValueError(f"{name}: its step is not differentiable or capturable. Use torch's.")
 
@@ -121,14 +127,18 @@ class _Fused(torch.optim.Optimizer):
         params, is_kahan = group["params"], group["update"] == "kahan"
         grads = [p.grad for p in params]
         states = list(map(self.state.get, params, repeat({})))
-        alike = defaultdict[tuple[int, bool, bool], list[int]](list)
+        alike = defaultdict[tuple[int, bool, bool, bool], list[int]](list)
+        has_bytes = group["state_dtype"] == byte_state.NAME
         for i, grad in enumerate(grads):
             if grad is not None:
                 is_bare = states[i].get("momentum_buffer") is None  # a first step is not dampened
                 is_compensated = is_kahan and params[i].itemsize == 2
-                alike[states[i].get("step", 0), is_compensated, is_bare].append(i)
-        for (taken, is_compensated, _), picks in alike.items():
+                in_bytes = has_bytes and byte_state.suits(params[i])
+                alike[states[i].get("step", 0), is_compensated, in_bytes, is_bare].append(i)
+        for (taken, is_compensated, in_bytes, _), picks in alike.items():
             names = self._names(group)
+            if in_bytes:
+                names |= {SCALE_ROLES[role]: key + byte_state.SUFFIX for role, key in names.items()}
             if is_compensated:
                 names["compensation"] = "compensation"
             some, own, state = ([xs[i] for i in picks] for xs in (params, grads, states))
@@ -151,9 +161,11 @@ class _Fused(torch.optim.Optimizer):
         if rule.update == "kahan" and "compensation" not in names:
             rule = rule._replace(update="stochastic")
         firsts = [0] * len(params)
-        if (sharded := _sharded_type()) and sharded in map(type, params):
+        if (sharded := byte_state.sharded_type()) and sharded in map(type, params):
             firsts = [_first_index(p) if isinstance(p, sharded) else 0 for p in params]
             columns = {role: list(map(_local, xs, params)) for role, xs in columns.items()}
+        if "momentum_scale" in names and any(param.ndim > 2 for param in params):
+            columns = {role: [x.flatten(1) for x in xs] for role, xs in columns.items()}
         noise = optimizers.step_key(name, group["seed"], count)
         return steps.Update(rule, rates, noise, columns, tuple(zip(numbers, firsts, strict=True)))
 
@@ -179,6 +191,7 @@ class _Fused(torch.optim.Optimizer):
         state = dict(saved["state"])
         for group, mine, theirs in zip(merged, self.param_groups, groups, strict=True):
             wanted = group["state_dtype"] = mine["state_dtype"] or group["state_dtype"]
+            self._check(group)
             for key, param in zip(theirs["params"], mine["params"], strict=True):
                 if key in state:
                     state[key] = dict(_adopted_state(name, key, state[key], param, wanted))
@@ -202,39 +215,52 @@ def _require_version(name: str, groups: list[_State]) -> None:
 
 
 def _adopted_state(
-    name: str, key: object, saved: _State, param: Tensor, wanted: torch.dtype | None
+    name: str, key: object, saved: _State, param: Tensor, wanted: torch.dtype | str | None
 ) -> Iterator[tuple[str, Any]]:
     # torch's SGD counts no steps, but a buffer shows that it has taken one.
     yield "step", int(saved.get("step", saved.get("momentum_buffer") is not None))
+    in_bytes = wanted == byte_state.NAME and byte_state.suits(param)
     for entry, value in saved.items():
-        if entry == "step" or value is None:
+        if entry == "step" or value is None or entry.endswith(byte_state.SUFFIX):
             continue
-        if isinstance(value, Tensor):
-            if value.shape != param.shape:
-                raise ValueError(
-                    f"{name}: {entry} of parameter {key} has shape {tuple(value.shape)}, but the "
-                    f"parameter has {tuple(param.shape)}."
-                )
+        if not isinstance(value, Tensor):
+            yield entry, value
+            continue
+        scale = saved.get(entry + byte_state.SUFFIX)
+        has_scale = scale is not None and scale.shape == byte_state.scale_shape(value)
+        if value.shape != param.shape or has_scale == value.is_floating_point():
+            raise ValueError(
+                f"{name}: {entry} of parameter {key} has shape {tuple(value.shape)}, but the "
+                f"parameter has {tuple(param.shape)}."
+                if value.shape != param.shape
+                else f"{name}: {entry} of parameter {key} is {value.dtype}, and its scales do not fit."
+            )
+        if scale is not None and in_bytes:
+            entries = {entry: value, entry + byte_state.SUFFIX: scale}
+        elif in_bytes and entry != "compensation":
+            entries = byte_state.narrowed(entry, value, param)
+        else:
+            value = value if scale is None else byte_state.widened(entry, value, scale)
             narrow = torch.bfloat16 if value.itemsize == 2 else torch.float32
             dtype = narrow if param.itemsize == 2 else param.dtype
-            dtype = dtype if entry == "compensation" else wanted or dtype
-            value = _Kept(value.detach().to(param.device, dtype, copy=True))
-        yield entry, value
+            is_asked = isinstance(wanted, torch.dtype) and entry != "compensation"
+            entries = {entry: value.to(wanted if is_asked else dtype)}
+        for own, x in entries.items():
+            order = torch.preserve_format if x.is_floating_point() else torch.contiguous_format
+            yield own, _Kept(x.detach().to(param.device, copy=True, memory_format=order))
 
 
 def _zeros(param: Tensor, group: _State, name: str) -> Tensor:
+    asked = None if name == "compensation" else group["state_dtype"]
+    if asked == byte_state.NAME and byte_state.suits(param):
+        return byte_state.zeros(param, name)
     default = torch.bfloat16 if param.itemsize == 2 else param.dtype
-    dtype = default if name == "compensation" else group["state_dtype"] or default
-    return torch.zeros_like(param, dtype=dtype)
-
-
-def _sharded_type() -> Any:
-    return getattr(imported("torch.distributed.tensor"), "DTensor", None)
+    return torch.zeros_like(param, dtype=asked if isinstance(asked, torch.dtype) else default)
 
 
 def _local(x: Any, param: Any) -> Any:
     """This rank's part of a parameter, its gradient or its state."""
-    if not isinstance(x, _sharded_type()):
+    if not isinstance(x, byte_state.sharded_type()):
         return x
     if x.placements != param.placements:
         x = x.redistribute(placements=param.placements)
@@ -272,6 +298,7 @@ class Adam(_Fused, torch.optim.Adam):
         seed: with the step and a parameter's index, it decides the rounding. Replicas need the
             same one, and so it is not drawn from torch's generator.
         state_dtype: by default bfloat16 for 16-bit parameters, and otherwise the parameter's.
+            "int8" gives each value of a matrix a byte, with a scale for every 32.
     """
 
     _read = optimizers.read_adam

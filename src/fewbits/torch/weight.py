@@ -67,6 +67,9 @@ class PackedWeight(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(piece.nbytes for piece in pieces(self))
 
+    def _is_stored_as(self, scheme: Scheme) -> bool:
+        return all(piece.scheme == scheme for piece in pieces(self))
+
     def dequantize(self) -> Tensor:
         each = [torch.cat([to_torch(dequantize(p, self.dtype)) for p in m]) for m in self._matrices]
         dense = torch.stack(each) if self._is_stack else each[0]

@@ -10,6 +10,8 @@ from places import Place, assert_same, on
 
 import fewbits as fb
 from fewbits.backends.gpu import launch
+from fewbits.ops.optimizers import batches
+from fewbits.plan.calls import Rates, Rule
 
 
 @on("sm_90", "cupy sm_75")
@@ -57,6 +59,28 @@ def test_many_parameters(gpu, kernel, name, update, rng):
         ]
     for got, wanted in zip(*(sum(columns, []) for columns in (placed, hosted)), strict=True):  # noqa: RUF017
         assert_same(gpu.get(got), wanted)
+
+
+@pytest.mark.every_triton
+@on("sm_90", "cupy gfx942")
+@pytest.mark.parametrize("shape", [(37, 70), (3, 16)])
+def test_state_in_bytes(gpu, shape, rng):
+    blocks = shape[0], -(-shape[1] // 32)
+    hosted = {role: rng.standard_normal(shape).astype("bfloat16") for role in ("param", "grad")}
+    hosted |= {role: np.zeros(shape, np.int8) for role in ("momentum", "variance")}
+    hosted |= {f"{role}_scale": np.zeros(blocks, np.int16) for role in ("momentum", "variance")}
+    placed = {role: gpu.put(x) for role, x in hosted.items()}
+    rates = Rates(0.1, 0, keep=0.9, take=0.1, unbias=1, keep2=0.99, take2=0.01, unbias2=1, eps=1e-8)
+    for key in range(2):
+        for arrays, kernel in ((placed, gpu.using("gpu")), (hosted, fb.use("reference"))):
+            columns = {role: [x] for role, x in arrays.items()}
+            with kernel:
+                batches.run(
+                    "step",
+                    [batches.Update(Rule("adam", "stochastic"), rates, key, columns, ((0, 0),))],
+                )
+    for role, wanted in hosted.items():
+        assert_same(gpu.get(placed[role]), wanted)
 
 
 @on("sm_90")

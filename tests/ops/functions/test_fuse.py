@@ -254,7 +254,11 @@ ERRORS = [
     (ValueError, "norm: ord is 'fro'", lambda: fb.norm(X, "fro")),
     (ValueError, "a step that is not 0", lambda: fb.arange(0, 5, 0)),
     (TypeError, "must be numbers", lambda: fb.arange(5, "bf16")),
-    (ValueError, "requires a gradient", lambda: fb.exp(torch.ones(1, requires_grad=True))),
+    (
+        ValueError,
+        "requires a gradient",
+        lambda: fb.exp(torch.ones(1, requires_grad=True), out=torch.ones(1)),
+    ),
     (TypeError, "cannot branch.*fb.where", lambda: fb.fuse(lambda x: x if x > 0 else 0)(X)),
     (TypeError, "cannot branch", lambda: fb.fuse(lambda x, n: max(x, n))(X, 1)),
     (TypeError, "cannot index", lambda: fb.fuse(lambda x: x[0])(X)),

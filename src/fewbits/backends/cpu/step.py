@@ -12,16 +12,17 @@ from fewbits.arrays.buffers import Spec
 from fewbits.backends.cpu import memory, tiers
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Target, routine
-from fewbits.backends.cpu.jit.ir import Function, Value, Variable
+from fewbits.backends.cpu.jit.ir import Function, Value, Variable, shuffle
+from fewbits.backends.cpu.jit.ir import reduce as reduce_lanes
 from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
-from fewbits.backends.shared.values import select
+from fewbits.backends.shared.values import maximum, select
 from fewbits.formats.dtypes import BFLOAT16
 from fewbits.plan.blocks import Block, Scalar, Slots
-from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
+from fewbits.plan.calls import STATE_BLOCK, OptimizerStep, Rates, Role, Rule
 from fewbits.plan.launches import Commands, InPython
 from fewbits.plan.walk import step_walk
 
@@ -70,7 +71,7 @@ def _stepped(
         index, width = first.f.vector(U32, numbers) * along + first, len(numbers)
         return arithmetic.step(isa, rule, some, lambda name: rates[name].splat(width), index, key)
 
-    if any(fmt != BFLOAT16 for _, fmt in rule.formats):
+    if any(fmt != BFLOAT16 for _, fmt in arithmetic.as_floats(rule).formats):
         return part(codes, range(lanes))
     # Taken as the two halves of words, bfloat16 codes widen and narrow with no shuffle.
     halves = ({role: x.view(U32) >> 16 * i & 0xFFFF for role, x in codes.items()} for i in (0, 1))
@@ -82,7 +83,8 @@ def _stepped(
 def step(f: Function, target: Target, rule: Rule) -> None:
     arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
     number, entry = _find(parameters, task)
-    lanes, count = target.vector_bits // 16, len(rule.formats)
+    lanes = STATE_BLOCK if rule.in_bytes else target.vector_bits // 16
+    scales, count = rule.in_bytes.values(), len(rule.formats)
     addresses = arguments + (_KEY + 8 + number * (8 * count))
     shape = parameters + entry.shape
     bases = [*((addresses + 8 * i).load(PTR) for i in range(count)), entry.first_index]
@@ -95,23 +97,42 @@ def step(f: Function, target: Target, rule: Rule) -> None:
     sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
     is_dense = reduce(and_, map(Value.eq, alongs, sizes))
 
+    def moved(starts: Sequence[Value], j: Value, steps: Sequence[Value]) -> list[Value]:
+        """By `j` columns, which for a scale is that many blocks' worth."""
+        roles = (*(role for role, _ in rule.formats), None)
+        each = zip(roles, starts, steps, strict=False)
+        return [at + (j // STATE_BLOCK if role in scales else j) * step for role, at, step in each]
+
+    def largest(levels: Value) -> Value:
+        return reduce_lanes(levels, maximum).splat(lanes)
+
     def one_vector(starts: list[Value], j: Value, steps: Sequence[Value], left: Value) -> None:
         places, codes = {}, {}
-        for (role, fmt), start, along in zip(rule.formats, starts, steps, strict=False):
-            at = start + j * along
+        for (role, fmt), at, along in zip(
+            rule.formats, moved(starts, j, steps), steps, strict=False
+        ):
+            places[role] = at, along
+            if role in scales:
+                continue
             for offset in range(0, lanes * fmt.itemsize, 64):
                 (at + (_PREFETCH_AHEAD + offset)).prefetch()
-            places[role] = at, along
             codes[role] = memory.load(at, code_type(fmt)[lanes], along, left)
+        for role, scale in rule.in_bytes.items():
+            codes[role] = arithmetic.widened(
+                role, codes[role], places[scale][0].load(U16).splat(lanes)
+            )
         first = (starts[-1] + j * alongs[-1]).to(U32)
         results = _stepped(target, rule, codes, rates, first, alongs[-1].to(U32), key)
+        for role, scale in rule.in_bytes.items():
+            results[role], new = arithmetic.narrowed(role, results[role], largest)
+            places[scale][0].store(shuffle(new, new, [0]))
         for role, result in results.items():
             memory.store(places[role][0], result, places[role][1], left)
 
     whole = select(is_dense, tile.columns & -lanes, 0)
     with f.loop(tile.row, tile.row + tile.rows) as row:
-        moves = zip(tile.origins, downs, alongs, strict=True)
-        starts = [origin + (row * down + tile.column * along) for origin, down, along in moves]
+        rows = [origin + row * down for origin, down in zip(tile.origins, downs, strict=True)]
+        starts = moved(rows, tile.column, alongs)
         with f.loop(0, whole, lanes) as j:
             one_vector(starts, j, sizes, f.value(lanes, I64))
         with f.loop(whole, tile.columns, lanes) as j:

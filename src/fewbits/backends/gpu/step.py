@@ -22,10 +22,10 @@ from fewbits.backends.gpu.language import Program, Tile, TileVariable
 from fewbits.backends.gpu.launch import GpuLaunch, float_argument
 from fewbits.backends.gpu.memory import extent_of, linear_index, strided, tiled
 from fewbits.backends.shared import step as arithmetic
-from fewbits.backends.shared.types import F64, I64, U32, U64, code_type, float_type
+from fewbits.backends.shared.types import F64, I64, U16, U32, U64, code_type, float_type
 from fewbits.backends.shared.values import select
 from fewbits.plan.blocks import Slots
-from fewbits.plan.calls import OptimizerStep, Role, Rule
+from fewbits.plan.calls import STATE_BLOCK, OptimizerStep, Role, Rule
 from fewbits.plan.launches import Command, Commands, InPython, Plan, Start, bound
 from fewbits.plan.walk import step_walk
 
@@ -45,13 +45,28 @@ def _update(f: Program, rule: Rule, codes: _Codes, index: Tile, salt: Tile) -> _
 
 def _single_tensor(rule: Rule, specs: tuple[Spec, ...], gpu: Gpu) -> GpuLaunch:
     walk, f = step_walk(specs), Program("step", gpu, extent_of(*specs))
-    window = tiled(f, walk.shape, tile_for(walk, _TILE, source=1))
+    shape = (
+        (_TILE // STATE_BLOCK, STATE_BLOCK) if rule.in_bytes else tile_for(walk, _TILE, source=1)
+    )
+    window = tiled(f, walk.shape, shape)
+    blocks = (
+        window._replace(columns=window.columns.in_runs(STATE_BLOCK)) if rule.in_bytes else window
+    )
     described = zip(rule.formats, specs, walk.strides, strict=False)
     arrays = {role: strided(f, role, spec, strides) for (role, _), spec, strides in described}
     index = linear_index(window.indices()[0], walk.strides[-1]).to(U32)
-    codes = {role: array.load(window) for role, array in arrays.items()}
+    codes = {role: arrays[role].load(window) for role, _ in arithmetic.as_floats(rule).formats}
+    for role, scale in rule.in_bytes.items():
+        codes[role] = arithmetic.widened(role, codes[role], arrays[scale].load(blocks))
     index += f.argument("first", U64).to(U32)
-    for role, result in _update(f, rule, codes, index, f.argument("salt", U64)).items():
+    results = _update(f, rule, codes, index, f.argument("salt", U64))
+    for role, scale in rule.in_bytes.items():
+        results[role], new = arithmetic.narrowed(
+            role, results[role], lambda x: x.to(U32).reduce_rows("max").to(U16)
+        )
+        arrays[scale].store(blocks, new.to(arrays[scale].pointer.element))
+        results[role] = results[role].to(arrays[role].pointer.element)
+    for role, result in results.items():
         arrays[role].store(window, result)
     return GpuLaunch.of(f, specs[0])
 
@@ -81,6 +96,8 @@ def _multi_tensor(rule: Rule, count: int, tiles: int, home: Spec, gpu: Gpu) -> G
 
 def _shares(specs: tuple[Spec, ...]) -> bool:
     """Whether a parameter is small and dense enough to share a launch."""
+    if any(spec.dtype.itemsize == 1 for spec in specs):
+        return False
     walk = step_walk(specs)
     dense = [strides[-1] for strides in walk.strides] == [*(s.dtype.itemsize for s in specs), 1]
     return specs[0].size == 1 or (dense and walk.shape[-1] == specs[0].size < _SMALL)

@@ -44,6 +44,13 @@ def i0(x: Values) -> Values:
     return np.where(np.isinf(x), np.inf, np.i0(x))
 
 
+def i1(x: Values) -> Values:
+    """By the midpoint rule, which converges geometrically for a periodic integrand."""
+    cosines = np.cos(np.linspace(0, np.pi, 256, endpoint=False) + np.pi / 512)
+    mean: Values = sum(np.sinh(x * c) * c / 256 for c in cosines)  # type: ignore[assignment]
+    return mean
+
+
 def integer_power(base: Values, power: Values) -> Values:
     result = np.power(base, np.where(power < 0, power & 1, power))
     return np.where((power < 0) & (abs(base) != 1), 0, result)

@@ -184,9 +184,11 @@ def arctanh(isa: Isa[V], x: V) -> V:
     return exact.copy_sign(log1p(isa, 2.0 * size / (1.0 - size)) * 0.5, x)
 
 
-def i0(isa: Isa[V], x: V) -> V:
-    """The Bessel function I0, by its series of positive terms. Past 100, float32 has overflowed."""
+def bessel(isa: Isa[V], x: V, order: int = 0) -> V:
+    """I0 or I1, by its series of positive terms. Past 100, float32 has overflowed."""
     quarter, total = minimum(x * x, 1e4) * 0.25, x.constant(1.0)
     for k in range(110, 0, -1):
-        total = isa.multiply_add(total, quarter * (1 / k**2), 1.0)
+        total = isa.multiply_add(total, quarter * (1 / (k * (k + order))), 1.0)
+    if order:
+        return total * x * 0.5
     return select(exact.is_infinite(x), math.inf, total)

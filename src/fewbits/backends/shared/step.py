@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.encode import encode, random_word
 from fewbits.backends.shared.exact import bits_of, is_finite, larger
-from fewbits.backends.shared.types import F32, F64, U64
-from fewbits.backends.shared.values import Isa, V, select
-from fewbits.formats.dtypes import FLOAT16, FLOAT32, Format
+from fewbits.backends.shared.types import F32, F64, U8, U16, U32, U64
+from fewbits.backends.shared.values import Isa, V, maximum, select
+from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, Format
 from fewbits.formats.rounding import NOISE_BITS, for_store
 from fewbits.plan.calls import Role, Rule
 
@@ -20,12 +20,15 @@ def step(
     """One optimizer step on lanes of elements. It returns the codes of each role that changes.
 
     `number` gives a field of `Rates` by name, in the rule's `work`. `index` is the elements' 32-bit
-    row-major index, which with `key` decides stochastic rounding.
+    row-major index, which with `key` decides stochastic rounding. State in bytes comes and goes as
+    bfloat16: see `widened` and `narrowed`.
     """
-    formats, work = dict(rule.formats), rule.work
+    formats, work = dict(as_floats(rule).formats), rule.work
     old = {role: decode(isa, codes[role], fmt, work) for role, fmt in formats.items()}
 
     def stored(role: Role, values: V) -> V:
+        if role in rule.in_bytes:
+            return _to_level(values, random_word(index.to(U64), key), *rule.draw_for_byte(role))
         if not rule.is_stochastic(role):
             return encode(isa, values, formats[role], for_store(formats[role]))
         salt, shift = rule.draw(role)
@@ -50,6 +53,34 @@ def step(
     # Kahan summation: keep what rounding the parameter lost, to add it in the next step.
     left = (param - decode(isa, results["param"], formats["param"], work)) + pending
     return results | {"compensation": stored("compensation", select(is_finite(left), left, 0.0))}
+
+
+def as_floats(rule: Rule) -> Rule:
+    """The rule with bfloat16 in place of any bytes and their scales."""
+    own = (pair for pair in rule.formats if pair[0] not in rule.in_bytes.values())
+    return rule._replace(formats=tuple((r, BFLOAT16 if r in rule.in_bytes else x) for r, x in own))
+
+
+def _to_level(values: V, word: V, shift: int, bits: int) -> V:
+    """Round stochastically to a bfloat16 code whose last 4 bits are zero."""
+    noise = (word >> shift & (1 << bits) - 1) << 20 - bits | 1 << 19 - bits
+    return select(values.ne(values), 0x7FC0, values.view(U32) + noise >> 16 & 0xFFF0).to(U16)
+
+
+def widened(role: Role, codes: V, scale: V) -> V:
+    """The bfloat16 codes of state in bytes."""
+    codes, scale = codes.to(U8).to(U16), scale.to(U16)
+    if role != "momentum":
+        return codes + scale << 4
+    return select((codes & 127).eq(0), 0, (codes & 127) + scale << 4 | (codes & 128) << 8)
+
+
+def narrowed(role: Role, codes: V, largest: Callable[[V], V]) -> tuple[V, V]:
+    """The inverse of `widened`: bytes, and scales. `largest` gives each lane its block's maximum."""
+    levels, most = (codes & 0x7FFF) >> 4, 127 if role == "momentum" else 255
+    scale = maximum(largest(levels), most) - most
+    above = maximum(levels, scale) - scale
+    return (above | codes >> 8 & 128 if role == "momentum" else above).to(U8), scale
 
 
 def _sgd(
@@ -78,6 +109,7 @@ def _caffe2(
 ) -> dict[Role, V]:
     """Caffe2's SGD, with every operation rounded to `fmt`. Only FMAs need more than float32."""
     fmt = FLOAT32 if rule.fp32_update else dict(rule.formats)["param"]
+    assert isinstance(fmt, Format)
 
     def rounded(x: V) -> V:
         return decode(isa, encode(isa, x, fmt, for_store(fmt)), fmt, FLOAT32)

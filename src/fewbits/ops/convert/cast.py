@@ -14,6 +14,7 @@ from fewbits.formats.dtypes import DType, Format, resolve
 from fewbits.formats.rounding import Mode, Rounding
 from fewbits.ops import gradients, outputs
 from fewbits.ops.seeds import noise_key
+from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.recorder import Traced
 from fewbits.plan.calls import Cast
 from fewbits.plan.dispatch import Operation
@@ -49,6 +50,7 @@ CAST = Operation("cast", _describe_cast, KERNELS, host)
 ROUND_TO = Operation("round_to", _describe_round_to, KERNELS, host)
 
 
+@stageable
 def cast(
     x: Array,
     dtype: object,
@@ -102,6 +104,7 @@ def cast(
     return outputs.delivered(out) if given else publish(result)
 
 
+@stageable
 def round_to(
     x: Array,
     format: object,

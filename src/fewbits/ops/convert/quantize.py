@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ from fewbits.ops import outputs
 from fewbits.ops.convert import cast, feedback
 from fewbits.ops.matmul.pack import Packed, as_operand, unpacked, without_order
 from fewbits.ops.seeds import noise_key
-from fewbits.plan import fitting
+from fewbits.ops.staging import stageable
+from fewbits.plan import dispatch, fitting
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
 from fewbits.plan.dispatch import Operation
@@ -160,6 +162,7 @@ def _checked_global(global_scale: Array, scheme: Scheme, x: Spec) -> Number:
     return number
 
 
+@partial(stageable, has_own_lengths=True)
 def quantize(
     x: Array,
     scheme: str | Scheme,
@@ -232,7 +235,7 @@ def quantize(
     )
     start = schemes.resolve_rule("quantize", record, None) if rule == "search" else rule
     q = _plain(source, record, mode, key, start, scale, factor)
-    if not (source.spec.size and source.spec.shape):
+    if not (source.spec.size and source.spec.shape) or dispatch.is_rehearsing():
         return q
     factors = None if matrix is None else feedback.factored(matrix)
     is_by_row = max(schemes.block_shape(record, 2)[:1]) == 1
@@ -326,6 +329,7 @@ def _refine(source: Buffer, q: Quantized, mode: Mode, key: Any, importance: Any)
     plan.run(slots)
 
 
+@partial(stageable, has_own_lengths=True)
 def dequantize(q: Quantized | Packed, dtype: object = "float32") -> Array:
     """The values of a `Quantized` or a `Packed`, computed in float32 and stored as `dtype`.
 

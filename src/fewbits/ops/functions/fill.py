@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from fewbits.formats.promotion import INT64, UINT64
 from fewbits.ops import outputs
 from fewbits.ops.convert.cast import ON_HOST
 from fewbits.ops.functions import ufuncs
+from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
 from fewbits.ops.tracing.recorder import Kind, Traced, as_scalar, from_big_integer
@@ -84,6 +86,7 @@ def _fill(operation: str, shape: Any, value: Array, dtype: object, like: Array |
     return publish(result)
 
 
+@partial(stageable, has_own_lengths=True)
 def full(
     shape: int | Sequence[int], value: Array, dtype: object, *, like: Array | None = None
 ) -> Array:
@@ -95,6 +98,7 @@ def full(
     return _fill("full", shape, value, dtype, like)
 
 
+@partial(stageable, has_own_lengths=True)
 def zeros(shape: int | Sequence[int], dtype: object, *, like: Array | None = None) -> Array:
     """An array of zeros. See `full`.
 
@@ -107,6 +111,7 @@ def zeros(shape: int | Sequence[int], dtype: object, *, like: Array | None = Non
     return _fill("zeros", shape, 0.0, record, like)
 
 
+@partial(stageable, has_own_lengths=True)
 def ones(shape: int | Sequence[int], dtype: object, *, like: Array | None = None) -> Array:
     """An array of ones. See `full`.
 
@@ -122,6 +127,7 @@ def _arange(start: Traced, step: Traced, length: int) -> Any:
     return ufuncs.add(ufuncs.multiply(index, step), start)
 
 
+@partial(stageable, has_own_lengths=True)
 def arange(
     start: float,
     stop: float | None = None,

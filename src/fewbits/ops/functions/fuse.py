@@ -18,6 +18,7 @@ from fewbits.ops.convert.cast import cast
 from fewbits.ops.functions import reductions, ufuncs
 from fewbits.ops.functions.ufuncs import Ufunc
 from fewbits.ops.matmul.pack import Packed
+from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable, pruned, trace
 from fewbits.ops.tracing.recorder import Traced
@@ -168,7 +169,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It makes one pass over memory, computes in float32 (float64 where a type promotes to that), and
     narrows each result once. It may return a tuple, `cast` along the way, and hold reductions if
-    they are all over the same axes.
+    they are all over the same axes. Its gradient is derived from it, and is fused likewise.
 
     The function is traced once for each set of shapes and types, with stand-ins for the arrays and
     numbers that it is passed. So new numbers compile nothing, but it cannot branch on them. Its
@@ -206,7 +207,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         # A constant could refer to the function, and would then keep its own plan for ever.
         return evaluate(traceable, traced, owner=held if len(traced) == len(items) else None)
 
-    return fused
+    return stageable(fused)
 
 
 def activation_graph(operation: str, function: Callable[..., Any], work: Format) -> Graph:

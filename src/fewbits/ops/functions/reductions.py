@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -20,6 +22,7 @@ from fewbits.backends.shared.types import Type
 from fewbits.formats.dtypes import BOOL, FLOAT32, FLOAT64, DType, Format, Integer, is_integer
 from fewbits.formats.promotion import INT32, INT64, as_float, of_sum, promote
 from fewbits.ops.functions import ufuncs as u
+from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import asked_type, evaluate
 from fewbits.ops.tracing.graphs import Traceable
 from fewbits.ops.tracing.recorder import Kind, Traced
@@ -40,7 +43,27 @@ _FROM_KEY = Primitive(
     lambda _, key: exact.flip_negatives(key).view(Type("float", key.type.bits)),
 )
 _INVERT = Primitive("invert", np.invert, lambda _, x: ~x)
-_DECAY = Primitive("exp", np.exp, exponentials.decay, "single")
+_DECAY = Primitive("exp", np.exp, exponentials.decay, "single", lambda g, y, _: g * y)
+# The root of a sum of squares has a kink at zero, where torch takes its gradient to be zero.
+_ROOT = Primitive(
+    "sqrt", np.sqrt, lambda _, x: x.sqrt(), "exact", lambda g, y, _: u.where(y == 0, 0, g / (2 * y))
+)
+
+
+def _of_extreme(g: Any, y: Any, x: Any) -> Any:
+    """The values of `x` that tie for the extreme share its gradient."""
+    hits = (x == y) | (u.isnan(x) & u.isnan(y))
+    return u.where(
+        hits, g / _total(hits.held_in(INT32), y.recorder.axes).held_in(g.work).typed(g.work), 0
+    )
+
+
+# Its derivative is given the float that the key was made from, and not the key.
+EXTREME = replace(_FROM_KEY, derivative=_of_extreme)
+
+
+def _root(x: Traced) -> Traced:
+    return x.recorder.apply(_ROOT, x.kind, [x])
 
 
 def _as_float(x: Traced, work: DType | None = None) -> Traced:
@@ -92,17 +115,18 @@ def _mean(x: Traced, axis: Axes, skip_nan: bool, asked: DType | None) -> Any:
 def _var(x: Traced, ddof: Traced, axis: Axes, skip_nan: bool) -> Any:
     """The variance, in two passes and in float64, where no square overflows."""
     x = _as_float(x, FLOAT64)
-    squares = u.square(u.subtract(x, _mean(x, axis, skip_nan, FLOAT64)))
-    squares = u.where(u.isnan(x), 0, squares) if skip_nan else squares
-    total = _total(squares, axis)
+    deviations = u.subtract(x, _mean(x, axis, skip_nan, FLOAT64))
+    total = _total(u.square(u.where(u.isnan(x), 0, deviations) if skip_nan else deviations), axis)
     return u.divide(total, u.maximum(u.subtract(_count(x, axis, skip_nan), ddof), 0))
 
 
 def _std(*arguments: Any) -> Any:
-    return u.sqrt(_var(*arguments))
+    return _root(_var(*arguments))
 
 
-def _largest(x: Traced, axis: Axes, nan: str = "any", least: bool = False) -> Traced:
+def _largest(
+    x: Traced, axis: Axes, nan: str = "any", least: bool = False, unkey: Primitive = EXTREME
+) -> Traced:
     """The maximum along `axis`, or with `least` the minimum, found on integer keys.
 
     `nan` says whether a NaN "wins", "loses", or may do either. An empty axis gives the lowest key.
@@ -120,7 +144,7 @@ def _largest(x: Traced, axis: Axes, nan: str = "any", least: bool = False) -> Tr
     key = recorder.reduce("max", key, axis, integer)
     key = recorder.apply(_INVERT, key.kind, [key]) if least else key
     if isinstance(work, Format):
-        return recorder.apply(_FROM_KEY, kind, [key], work)
+        return recorder.apply(unkey, kind, [key], work)
     return key.held_in(work).typed(kind.dtype)
 
 
@@ -152,14 +176,14 @@ def _norm(x: Traced, axis: Axes, order: float) -> Any:
         is_empty = 0 in x.recorder.sweep(x, axis)
         return _total(size, axis) if is_empty else _largest(size, axis, "wins")
     if order == 2:
-        return u.sqrt(_total(u.square(size), axis))
+        return _root(_total(u.square(size), axis))
     terms = size if order else u.not_equal(x, 0).held_in(FLOAT64).typed(size.kind.dtype)
     return _total(terms, axis)
 
 
 def _softmax_parts(x: Traced, axis: Axes, nan: str = "any") -> tuple[Traced, Traced, Traced]:
     """The maximum along `axis`, `exp(x - maximum)`, and the sum of those exponentials."""
-    row_max = _largest(x, axis, nan)
+    row_max = _largest(x, axis, nan, unkey=_FROM_KEY)  # which cancels, and so needs no gradient
     powers = x.recorder.apply(_DECAY, x.kind, [u.subtract(x, row_max)])
     return row_max, powers, _total(powers, axis).held_in(x.work)
 
@@ -199,7 +223,7 @@ def _normalized(x: Traced, eps: Traced, *rest: Any) -> Any:
     return (u.add(x, given.pop(0)) if has_bias else x).typed(dtype)
 
 
-def _cumsum(x: Traced, axis: Axes, asked: DType | None) -> Traced:
+def running_sums(x: Traced, axis: Axes, asked: DType | None) -> Traced:
     x = _summand(x, asked, wide=True)
     x.recorder.sweep(x, axis)
     return x.recorder.record("scan", x.work, x.kind, [x], "sum")
@@ -255,7 +279,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Array])
 def _published(function: _Function, name: str, doc: str) -> _Function:
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}"
-    return function
+    return stageable(function)
 
 
 def _reduction(
@@ -325,6 +349,7 @@ all = _reduction("all", "Whether no value is zero.", _any, True)
 logsumexp = _reduction("logsumexp", "`log(sum(exp(x)))`, which does not overflow.", _logsumexp)
 
 
+@stageable
 def norm(
     x: Array,
     ord: float | None = None,
@@ -345,6 +370,7 @@ def norm(
     return evaluate(Traceable("norm", _reduced, options), (x,), out, dtype)
 
 
+@partial(stageable, has_own_lengths=True)
 def cumsum(
     x: Array, axis: int | None = None, *, dtype: object = None, out: Array | None = None
 ) -> Array:
@@ -354,9 +380,12 @@ def cumsum(
     1000.0
     """
     options = (_hashable(axis), asked_type("cumsum", dtype, out))
-    return evaluate(Traceable("cumsum", _cumsum, options, flattens=axis is None), (x,), out, dtype)
+    return evaluate(
+        Traceable("cumsum", running_sums, options, flattens=axis is None), (x,), out, dtype
+    )
 
 
+@stageable
 def softmax(x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | None = None) -> Array:
     """`exp(x) / sum(exp(x))`, in float32. A row with NaN, +inf or nothing but -inf gives NaN.
 
@@ -366,6 +395,7 @@ def softmax(x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | Non
     return evaluate(Traceable("softmax", _softmax, (_hashable(axis),)), (x,), out, dtype)
 
 
+@stageable
 def log_softmax(
     x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | None = None
 ) -> Array:
@@ -382,6 +412,7 @@ def _layer(
     return evaluate(Traceable(name, _normalized, options), (x, eps, *given), out, dtype)
 
 
+@stageable
 def rms_norm(
     x: Array,
     weight: Array | None = None,
@@ -399,6 +430,7 @@ def rms_norm(
     return _layer("rms_norm", x, weight, None, eps, axis, out, dtype)
 
 
+@stageable
 def layer_norm(
     x: Array,
     weight: Array | None = None,

@@ -7,43 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fewbits.arrays.buffers import Array
-from fewbits.arrays.libraries import imported, library_of
+from fewbits.arrays.libraries import library_of
 from fewbits.arrays.quantized import Quantized, parts_of
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, resolve
 from fewbits.ops import gradients
 from fewbits.ops.convert.blocked import Blocked
-from fewbits.ops.functions import ufuncs
-from fewbits.ops.functions.fuse import fuse
-from fewbits.plan import dispatch
-
-
-def _silu_slope(z: Any) -> Any:
-    return ufuncs.sigmoid(z) + ufuncs.silu(z) * ufuncs.sigmoid(-z)
-
-
-def _gelu_slope(z: Any) -> Any:
-    density = ufuncs.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-    return 0.5 + 0.5 * ufuncs.erf(z * math.sqrt(0.5)) + z * density
-
-
-def _gelu_tanh_slope(z: Any) -> Any:
-    near, gain = ufuncs.clip(z, -30, 30), math.sqrt(8 / math.pi)
-    u = gain * near * (1 + 0.044715 * near * near)
-    return ufuncs.sigmoid(u) * (1 + ufuncs.sigmoid(-u) * gain * near * (1 + 0.134145 * near * near))
-
-
-SLOPES: dict[Any, Callable[[Any], Any]] = {
-    ufuncs.relu: lambda z: z > 0,
-    ufuncs.silu: _silu_slope,
-    ufuncs.gelu: _gelu_slope,
-    ufuncs.gelu_tanh: _gelu_tanh_slope,
-}
-
-
-@fuse
-def _through(upstream: Any, z: Any, slope: Callable[[Any], Any]) -> Any:
-    gain = slope(z)  # relu's is boolean: where it is false, not even an infinity passes
-    passed = ufuncs.where(gain, upstream, 0) if gain.dtype == bool else upstream * gain
-    return passed.astype(upstream.dtype if upstream.dtype.itemsize > 1 else "bf16")
+from fewbits.ops.convert.cast import cast
+from fewbits.ops.functions import derivatives
+from fewbits.ops.matmul.pack import Packed
+from fewbits.ops.tracing.captured import value_of
+from fewbits.plan.graph import Graph
 
 
 class _ShapeAndDtype(NamedTuple):
@@ -59,13 +32,17 @@ def _tensors_within(x: object) -> list[Array]:
     return [p for p in parts if library_of(p) == "torch" and not p.is_inference()]
 
 
+def _as_rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 class DifferentiableProduct(NamedTuple):
-    """A product that torch can differentiate. `multiply` is `matmul`; the rest are its options."""
+    """A product that can be differentiated. `multiply` is `matmul`; the rest are its options."""
 
     multiply: Callable[..., Array]
     flips: tuple[bool, bool]
     scale: Any
-    slope: Callable[[Any], Any] | None
+    activation: Graph | None
 
     def __call__(
         self, forward: Callable[..., Array], a: Array, b: Array, bias: Array | None
@@ -74,10 +51,10 @@ class DifferentiableProduct(NamedTuple):
             # An operand is saved only for the other's gradient, or to recompute the activation.
             kept = [a, b]
             for i, x in enumerate((a, b)):
-                if not (self.slope or wants[1 - i]):
+                if not (self.activation or wants[1 - i]):
                     kept[i] = _ShapeAndDtype(tuple(x.shape), getattr(x, "dtype", None))
             held = [part for x in kept for part in _tensors_within(x)]
-            return forward(a, b, bias), (*kept, bias if self.slope else None, *held)
+            return forward(a, b, bias), (*kept, bias if self.activation else None, *held)
 
         wants = gradients.wanted(a), gradients.wanted(b)
         return gradients.differentiable(keeping, self._backward, a, b, bias)
@@ -85,21 +62,26 @@ class DifferentiableProduct(NamedTuple):
     def _backward(
         self, needed: Sequence[bool], upstream: Array, a: Any, b: Any, bias: Array | None, *_: Array
     ) -> list[Array | None]:
-        torch, (flip_a, flip_b) = imported("torch"), self.flips
-        is_double = torch.float64 in (getattr(x, "dtype", None) for x in (a, b, upstream))
-        wide = torch.float64 if is_double else torch.float32
-        with dispatch.same_back_end():
-            if self.slope:
-                options = {"transpose_a": flip_a, "transpose_b": flip_b, "scale": self.scale}
-                z = self.multiply(a, b, bias=bias, out_dtype=wide, **options)
-                upstream = _through(upstream, z, self.slope)
-            d_bias = upstream.to(wide) if needed[2] else None
-            # As matrices: a vector on the left is a row, and on the right it is a row transposed.
-            flip_a, flip_b = flip_a and len(a.shape) > 1, flip_b or len(b.shape) == 1
-            upstream = upstream if len(b.shape) > 1 else upstream[..., None]
-            upstream = upstream if len(a.shape) > 1 else upstream[..., None, :]
-            d_a = self._gradient(upstream, a, flip_a, b, not flip_b, wide) if needed[0] else None
-            d_b = self._gradient(upstream.mT, b, not flip_b, a, flip_a, wide) if needed[1] else None
+        flip_a, flip_b = self.flips
+        known = [resolve("matmul", x.dtype) for x in (upstream, a, b) if getattr(x, "dtype", None)]
+        wide = FLOAT64 if FLOAT64 in known else FLOAT32
+        if graph := self.activation:
+            options = {"transpose_a": flip_a, "transpose_b": flip_b, "scale": self.scale}
+            z = self.multiply(a, b, bias=bias, out_dtype=graph.outputs[0].dtype, **options)
+            sweep, dtype = (
+                derivatives.Sweep.of(z.shape, ()),
+                known[0] if known[0].bits > 8 else BFLOAT16,
+            )
+            numbers = [value_of(graph.steps[i]) for i in graph.numbers("constant")]
+            given = graph.without_constants(), sweep, [z], numbers, [upstream], [dtype]
+            (upstream,) = derivatives.gradients("matmul", *given)
+        d_bias = cast(upstream, wide) if needed[2] else None
+        # As matrices: a vector on the left is a row, and on the right it is a row transposed.
+        flip_a, flip_b = flip_a and len(a.shape) > 1, flip_b or len(b.shape) == 1
+        upstream = upstream if len(b.shape) > 1 else upstream[..., None]
+        upstream = upstream if len(a.shape) > 1 else upstream[..., None, :]
+        d_a = self._gradient(upstream, a, flip_a, b, not flip_b, wide) if needed[0] else None
+        d_b = self._gradient(upstream.mT, b, not flip_b, a, flip_a, wide) if needed[1] else None
         return [d_a, d_b, d_bias]
 
     def _gradient(
@@ -110,14 +92,12 @@ class DifferentiableProduct(NamedTuple):
         Each operand is (..., rows, K), or the transpose if flagged: `own` by `is_flipped`, and
         `other` by `flip`.
         """
-        is_plain = library_of(other) == "torch"
+        is_plain = not isinstance(other, Quantized | Packed | Blocked)
         if len(other.shape) == 1:
             other = other[None]
-        if (
-            is_plain and len(own.shape) <= 2 < upstream.ndim
-        ):  # fold the batch axes into the summed axis
-            other = (other.mT if flip else other).flatten(0, -2)
-            upstream, flip = upstream.mT.flatten(0, -2).mT, False
+        if is_plain and len(own.shape) <= 2 < upstream.ndim:  # batch axes join the summed one
+            other = _as_rows(other.mT if flip else other)
+            upstream, flip = _as_rows(upstream.mT).mT, False
         is_summed = math.prod(upstream.shape[:-2]) != math.prod(own.shape[:-2])
         options = {"scale": self.scale, "out_dtype": wide if is_summed else own.dtype}
         if is_flipped:

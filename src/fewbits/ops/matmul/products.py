@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
@@ -28,6 +28,7 @@ from fewbits.ops.functions import ufuncs
 from fewbits.ops.functions.fuse import activation_graph
 from fewbits.ops.matmul import backward
 from fewbits.ops.matmul.pack import Packed, as_operand, order_of, without_order
+from fewbits.ops.staging import stageable
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Operation
@@ -144,12 +145,11 @@ def _function_of(name: str, activation: Activation) -> Callable[[Any], Any]:
     return function
 
 
-def _activation(name: str, activation: Activation, a: Operand, b: Operand) -> Graph:
+def _activation(name: str, activation: Activation, plain: Iterable[DType]) -> Graph:
     """A function of the caller's is traced on every call, so that it may read changing numbers."""
     function = _function_of(name, activation)
-    work = working_format(*(operand.codes.dtype for operand in (a, b) if not operand.scales))
     trace = _known_graph if isinstance(function, ufuncs.Ufunc) else activation_graph
-    return trace(name, function, work)
+    return trace(name, function, working_format(*plain))
 
 
 def _number(name: str, scale: Array, like: Spec) -> Number:
@@ -178,16 +178,6 @@ def _detached_number(number: Number, out: Buffer) -> Number:
     return Resident(*outputs.detached(as_buffer("matmul", number.owner), out)[1:])
 
 
-def _slope(name: str, activation: Activation | None) -> Callable[[Any], Any] | None:
-    function = _function_of(name, activation) if activation is not None else None
-    if function is not None and function not in backward.SLOPES:
-        raise ValueError(
-            f"{name}: a gradient is wanted, but only {', '.join(_ACTIVATIONS)} have one. "
-            "Apply the function to the result, in torch."
-        )
-    return backward.SLOPES.get(function)
-
-
 def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
     """Check the operands while gradients are still enabled, to refuse a scale that needs one."""
     for x in operands:
@@ -195,7 +185,7 @@ def _require_differentiable(name: str, operands: Sequence[Array]) -> None:
             as_buffer(name, x.storage)
         elif isinstance(x, Quantized | Packed):
             as_operand(name, x)
-        elif library_of(x) != "torch":
+        elif not gradients.can_keep(x):
             raise TypeError(
                 f"{name}: a gradient is wanted, so a plain operand must be a torch tensor. "
                 "Convert it with to_torch."
@@ -246,11 +236,16 @@ def _product(
         else:
             kept = transfers.own_copy(scale)
         flips = flip_a, flip_b
-        product = backward.DifferentiableProduct(matmul, flips, kept, _slope(name, activation))
+        dtypes = (resolve(name, x.dtype) for x in (left, right) if hasattr(x, "dtype"))
+        graph = None if activation is None else _activation(name, activation, dtypes)
+        product, on_tape = (
+            backward.DifferentiableProduct(matmul, flips, kept, graph),
+            gradients.can_keep(None),
+        )
 
         def forward(a: Array, b: Array, bias: Array | None) -> Array:
             result = _product(operation, a, b, *flips, scale, bias, activation, out_dtype, None)
-            if library_of(result) != "torch" or not result.is_floating_point():
+            if not (on_tape or (library_of(result) == "torch" and result.is_floating_point())):
                 raise TypeError(
                     f"{name}: a gradient is wanted, so the result must be a torch tensor of floats."
                 )
@@ -258,7 +253,8 @@ def _product(
 
         return product(forward, left, right, bias)
     a, b = as_operand(name, left), as_operand(name, right)
-    graph = None if activation is None else _activation(name, activation, a.operand, b.operand)
+    plain = (x.operand.codes.dtype for x in (a, b) if not x.operand.scales)
+    graph = None if activation is None else _activation(name, activation, plain)
     alpha = scale if type(scale) is float else _number(name, scale, a.codes.spec)
     if a.codes.spec.on_gpu and isinstance(bias, int | float | np.generic):
         home = a.codes.spec
@@ -281,6 +277,7 @@ def _product(
     return outputs.delivered(out) if given else buffers.publish(result)
 
 
+@stageable
 def matmul(
     a: Array,
     b: Array,
@@ -320,6 +317,7 @@ def matmul(
     return _product(MATMUL, a, b, *flips, scale, bias, activation, out_dtype, out)
 
 
+@stageable
 def linear(
     x: Array,
     weight: Array,

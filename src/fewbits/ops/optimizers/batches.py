@@ -15,13 +15,22 @@ from fewbits.backends.cpu import step as cpu
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.gpu import step as gpu
 from fewbits.backends.reference import step as reference
-from fewbits.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, working_format
+from fewbits.formats.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    Format,
+    Integer,
+    working_format,
+)
 from fewbits.formats.rounding import GOLDEN
 from fewbits.ops import outputs
 from fewbits.ops.optimizers import tensor_lists
 from fewbits.ops.seeds import noise_key
 from fewbits.plan.blocks import Slots
-from fewbits.plan.calls import OptimizerStep, Rates, Role, Rule
+from fewbits.plan.calls import SCALE_ROLES, STATE_BLOCK, OptimizerStep, Rates, Role, Rule
 from fewbits.plan.dispatch import Operation
 
 _SPEC, _ADDRESS = itemgetter(0), itemgetter(1)  # of a Buffer
@@ -41,7 +50,8 @@ def argument_name(rule: Rule, role: Role) -> str:
     """The name that torch, and so the caller, has for the array in this role."""
     momentum = "exp_avg" if rule.kind == "adam" else "momentum_buffer"
     names = {"momentum": momentum, "variance": "exp_avg_sq", "max_variance": "max_exp_avg_sq"}
-    return names.get(role, role)
+    own = role.removesuffix("_scale")
+    return names.get(own, own) + role.removeprefix(own)
 
 
 def _allowed(rule: Rule, role: Role, param: Format) -> list[Format]:
@@ -59,11 +69,19 @@ def _checked(name: str, rule: Rule, specs: Mapping[Role, Spec], number: int) -> 
     if not isinstance(param.dtype, Format) or param.dtype not in kinds:
         raise TypeError(f"{name}: parameter {number} is {param.dtype}, but must be one of {kinds}.")
     for role, spec in specs.items():
-        what = f"{argument_name(rule, role)} of parameter {number}"
-        if spec.shape != param.shape:
-            raise ValueError(f"{name}: {what} has shape {spec.shape}, but needs {param.shape}.")
-        allowed = _allowed(rule, role, param.dtype)
-        if not isinstance(spec.dtype, Format) or spec.dtype not in allowed:
+        what, shape = f"{argument_name(rule, role)} of parameter {number}", param.shape
+        allowed: Sequence[DType] = _allowed(rule, role, param.dtype)
+        if SCALE_ROLES.get(role) in specs:
+            allowed = [Integer(8, True)]
+            if len(shape) != 2 or param.dtype == FLOAT64:
+                raise ValueError(
+                    f"{name}: {what} is in bytes, which only a matrix of up to 32 bits can be."
+                )
+        elif role in SCALE_ROLES.values():
+            allowed, shape = [Integer(16, True)], (shape[0], -(-shape[1] // STATE_BLOCK))
+        if spec.shape != shape:
+            raise ValueError(f"{name}: {what} has shape {spec.shape}, but needs {shape}.")
+        if spec.dtype not in allowed:
             why = " In float16 it would underflow." if spec.dtype == param.dtype else ""
             raise TypeError(
                 f"{name}: {what} is {spec.dtype}, but beside {param.dtype} it must be "

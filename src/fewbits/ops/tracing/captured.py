@@ -23,11 +23,11 @@ def as_scalars(recorder: Recorder, first: int) -> tuple[list[Step], tuple[float,
     for i, step in enumerate(recorder.steps):
         if recorder.is_fused and step.kind == "constant" and i not in kept:
             steps[i] = step._replace(kind="scalar", detail=first + len(values))
-            values.append(_value(step))
+            values.append(value_of(step))
     return steps, tuple(values)
 
 
-def _value(constant: Step) -> float:
+def value_of(constant: Step) -> float:
     code = ">d" if constant.work == FLOAT64 else ">q"
     value: float = struct.unpack(code, constant.detail.to_bytes(8))[0]
     return value
@@ -47,6 +47,6 @@ def _worth_compiling_in(steps: Sequence[Step]) -> Iterator[int]:
             (right,) = steps[right].operands
         if steps[right].kind != "constant":
             continue
-        is_power_of_two = abs(math.frexp(_value(steps[right]))[0]) == 0.5
+        is_power_of_two = abs(math.frexp(value_of(steps[right]))[0]) == 0.5
         if isinstance(step.work, Integer) or (step.detail.name == "divide" and is_power_of_two):
             yield right

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.arrays.buffers import Buffer, Spec, allocate, as_buffer, publish
+from fewbits.arrays.buffers import Array, Buffer, Spec, allocate, as_buffer, publish
 from fewbits.backends.cpu.evaluate import kernels as cpu
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.gpu import evaluate as gpu
 from fewbits.backends.reference import evaluate as reference
 from fewbits.formats.dtypes import DType, resolve
 from fewbits.formats.rounding import for_store
-from fewbits.ops import outputs
+from fewbits.ops import gradients, outputs
 from fewbits.ops.tracing.graphs import Traceable, TracedCall, as_results, describe, stored_types
 from fewbits.ops.tracing.recorder import Kind, Recorder, Traced, as_scalar, require_fit
 from fewbits.plan.dispatch import Operation
@@ -70,8 +70,6 @@ def evaluate(
 ) -> Any:
     """Trace the function and run it as one kernel. With an `owner`, the plan lives as long."""
     name, record = traceable.name, None if dtype is None else resolve(traceable.name, dtype)
-    given: list[Any] = []
-    parameters: list[Spec | Kind] = []
     for x in arguments:
         if isinstance(x, Traced):
             if out is not None:
@@ -79,6 +77,55 @@ def evaluate(
                     f"{name}: out= cannot be used in a fused function. Return the value."
                 )
             return _inline(traceable, arguments, x.recorder, record)
+    if out is None and gradients.wanted(*arguments):
+        return _differentiable(traceable, arguments, record, owner)
+    return _run(traceable, arguments, out, record, owner)[0]
+
+
+def _differentiable(
+    traceable: Traceable, arguments: Sequence[Any], dtype: DType | None, owner: object
+) -> Any:
+    from fewbits.ops.functions import derivatives  # which are written in the functions that call us
+
+    ran: list[Any] = []
+
+    def forward(*arguments: Any) -> tuple[Any, Sequence[Any]]:
+        results, call, given = _run(traceable, arguments, None, dtype, owner)
+        ran.extend((call, [given[i] for i in call.scalars]))
+        return results, [given[i].owner for i in call.arrays]
+
+    def backward(needed: Sequence[bool], upstream: Any, *arrays: Array) -> list[Array | None]:
+        (call, scalars), flowing = ran, upstream if isinstance(upstream, tuple) else (upstream,)
+        inputs, upstreams = (
+            [x if x is None else x.reshape(spec.shape) for x, spec in zip(*pair, strict=True)]
+            for pair in ((arrays, call.inputs), (flowing, call.outputs))
+        )
+        dtypes = [
+            spec.dtype if needed[i] else None
+            for i, spec in zip(call.arrays, call.inputs, strict=True)
+        ]
+        sweep = derivatives.Sweep.of(call.shape, call.axes)
+        found = derivatives.gradients(
+            call.name, call.graph, sweep, inputs, scalars, upstreams, dtypes
+        )
+        by_position = {
+            i: g.reshape(x.shape)
+            for i, g, x in zip(call.arrays, found, arrays, strict=True)
+            if g is not None
+        }
+        return [by_position.get(i) for i in range(len(needed))]
+
+    return gradients.differentiable(forward, backward, *arguments)
+
+
+def _run(
+    traceable: Traceable, arguments: Sequence[Any], out: Any, record: DType | None, owner: object
+) -> tuple[Any, TracedCall, list[Any]]:
+    """The results, the call, and its arguments as buffers and numbers."""
+    name = traceable.name
+    given: list[Any] = []
+    parameters: list[Spec | Kind] = []
+    for x in arguments:
         # Alone, a NumPy scalar is an array, so that its function is rounded as an array's is.
         scalar = None if len(arguments) == 1 and isinstance(x, np.generic) else as_scalar(name, x)
         given.append(scalar[1] if scalar else as_buffer(name, x))
@@ -108,4 +155,4 @@ def evaluate(
         outputs.warn_lost_nan(name, call.graph.lacking_nan)
     pairs = zip_longest(targets, outs)
     results = [publish(b) if x is None else outputs.delivered(x) for x, b in pairs]
-    return tuple(results) if call.several else results[0]
+    return (tuple(results) if call.several else results[0]), call, given

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fewbits.formats.spelling import shown
 
 SELF = "self"
-_ROWS, _LENGTH = 96, 128  # of sampled text
+_ROWS, _LENGTH = 128, 160  # of sampled text
 _WINDOW, _MOST_TOKENS = 512, 1 << 15  # of given text, of which a longer one is sampled
 _PIECE = 1 << 14  # characters that are tokenized at a time
 _BATCH_TOKENS, _MOST_BATCHES = 2048, 1024
