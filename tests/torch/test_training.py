@@ -241,7 +241,7 @@ def test_state_in_bytes_resumes_and_converts():
     for key in ("exp_avg_scale", "exp_avg_sq"):
         assert torch.equal(back.state[params[0]][key], whole.state[wanted[0]][key])
     del saved["state"][0]["exp_avg_scale"]
-    with pytest.raises(ValueError, match="scales do not fit"):
+    with pytest.raises(ValueError, match="scales that do not fit"):
         back.load_state_dict(saved)
 
 

@@ -282,7 +282,7 @@ def _torch_buffer(operation: str, x: Array) -> Buffer:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{operation}: got a tensor that requires a gradient, which this call does not "
-            "compute. To train through it, leave out out=, and round with round_to or fake_quantize. "
+            "compute. To train through it, leave out out=, or use round_to or fake_quantize. "
             "For inference or an optimizer's step, call it under torch.no_grad()."
         )
     if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:

@@ -406,8 +406,8 @@ Role: TypeAlias = Literal[
     "momentum_scale", "variance_scale", "max_variance_scale",
 ]  # fmt: skip
 # State may take a byte for each value of a matrix, with an int16 scale for each block of a row. A
-# value's *level* is the 11 bits of a bfloat16 after its sign: the exponent, and 3 of the mantissa. Its
-# byte holds how far that is above the scale, or 0 if it is not. So a change of scale rounds nothing.
+# value's *level* is the 11 bits of a bfloat16 after its sign: the exponent, and 3 of the mantissa.
+# Its byte holds how far that is above the scale, or else 0. So a change of scale rounds nothing.
 # A momentum's byte has 7 such bits and the sign, and its 0 stands for zero.
 SCALE_ROLES: dict[Role, Role] = {
     "momentum": "momentum_scale",

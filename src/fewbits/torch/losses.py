@@ -99,7 +99,8 @@ def linear_cross_entropy(
         target: (...), the integer class of each row.
         ignore_index, reduction: as in torch: "mean", "sum" or "none".
 
-    >>> round(linear_cross_entropy(torch.zeros(3, 8), torch.ones(2, 8), torch.tensor([0, 1, -100])).item(), 3)
+    >>> x, weight, target = torch.zeros(3, 8), torch.ones(2, 8), torch.tensor([0, 1, -100])
+    >>> round(linear_cross_entropy(x, weight, target).item(), 3)
     0.693
     """
     name = "linear_cross_entropy"
@@ -111,7 +112,7 @@ def linear_cross_entropy(
         raise TypeError(f"{name}: x and target must be tensors, and weight one too, or quantized.")
     if target.dtype not in (torch.int64, torch.int32) or not x.is_floating_point():
         raise TypeError(
-            f"{name}: x is {x.dtype} and target {target.dtype}, but needs floats and integer classes."
+            f"{name}: x is {x.dtype} and target {target.dtype}, but needs floats and classes."
         )
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{name}: reduction is {reduction!r}, but must be mean, sum or none.")

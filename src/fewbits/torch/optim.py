@@ -233,7 +233,7 @@ def _adopted_state(
                 f"{name}: {entry} of parameter {key} has shape {tuple(value.shape)}, but the "
                 f"parameter has {tuple(param.shape)}."
                 if value.shape != param.shape
-                else f"{name}: {entry} of parameter {key} is {value.dtype}, and its scales do not fit."
+                else f"{name}: {entry} of parameter {key} has scales that do not fit."
             )
         if scale is not None and in_bytes:
             entries = {entry: value, entry + byte_state.SUFFIX: scale}
@@ -253,7 +253,8 @@ def _adopted_state(
 def _zeros(param: Tensor, group: _State, name: str) -> Tensor:
     asked = None if name == "compensation" else group["state_dtype"]
     if asked == byte_state.NAME and byte_state.suits(param):
-        return byte_state.zeros(param, name)
+        codes: Tensor = byte_state.zeros(param, name)
+        return codes
     default = torch.bfloat16 if param.itemsize == 2 else param.dtype
     return torch.zeros_like(param, dtype=asked if isinstance(asked, torch.dtype) else default)
 

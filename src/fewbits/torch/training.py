@@ -92,7 +92,7 @@ def _rounded(
 
 
 def _mixed(rows: Tensor, size: int) -> Tensor:
-    """Each `size` rows times one orthogonal matrix. The signs of its columns are fixed, at random."""
+    """Each `size` rows times one orthogonal matrix. Its columns have fixed, random signs."""
     if size == 1:
         return rows
     signs = [
@@ -168,7 +168,8 @@ def train_in_(
         recipe: "fp8", "fp8-block", "mxfp8", "nvfp4", or a `Recipe`. None makes them plain again.
         filter, exclude: as for `quantize_`.
 
-    >>> train_in_(torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2)), "nvfp4", exclude="1")
+    >>> model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2))
+    >>> train_in_(model, "nvfp4", exclude="1")
     ['0']
     """
     if not isinstance(model, nn.Module):

@@ -76,7 +76,7 @@ def widened(role: Role, codes: V, scale: V) -> V:
 
 
 def narrowed(role: Role, codes: V, largest: Callable[[V], V]) -> tuple[V, V]:
-    """The inverse of `widened`: bytes, and scales. `largest` gives each lane its block's maximum."""
+    """The inverse of `widened`: bytes, and scales. `largest` finds each block's maximum."""
     levels, most = (codes & 0x7FFF) >> 4, 127 if role == "momentum" else 255
     scale = maximum(largest(levels), most) - most
     above = maximum(levels, scale) - scale

@@ -1,9 +1,9 @@
 """The backward pass of a graph, which is more graphs. They compute again what they need.
 
 The steps are visited from last to first, and each hands its gradient on to its operands. Where an
-operand was broadcast, that gradient must be summed. A kernel has only one set of reduced axes, so any
-other sum is put off until an input is reached. Until then a gradient is kept as *terms*, one for each
-shape. In all there are:
+operand was broadcast, that gradient must be summed. A kernel has only one set of reduced axes, so
+any other sum is put off until an input is reached. Until then a gradient is kept as *terms*, one
+for each shape. In all there are:
 
     one kernel      for the terms that need no sum, and for the rows' statistics that others need
     a kernel each   for every set of axes that terms are summed over, such as a norm's weight's
@@ -83,7 +83,7 @@ def _replayed(
 
 
 def _sources(graph: Graph, number: int) -> tuple[int, ...]:
-    """The steps to which one hands its gradient. An extreme is found on integers, which have none."""
+    """The steps to which one hands its gradient. An extreme's passes over its integer keys."""
     step = graph.steps[number]
     if step.detail is reductions.EXTREME:
         while not isinstance(graph.steps[step.operands[-1]].work, Format):
@@ -273,7 +273,7 @@ def gradients(
     upstreams: Sequence[Array | None],
     dtypes: Sequence[DType | None],
 ) -> list[Array | None]:
-    """The gradient of each input for which `dtypes` has a type. All arrays have the sweep's rank."""
+    """The gradient of each input that has a type in `dtypes`. All arrays have the same rank."""
     live = live_steps(graph.steps, (output.step for output in graph.outputs))
     if scans := [i for i in live if graph.steps[i].kind == "scan"]:
         return _around_scan(name, graph, scans[-1], sweep, inputs, scalars, upstreams, dtypes)
@@ -301,7 +301,7 @@ def _around_scan(
     upstreams: Sequence[Array | None],
     dtypes: Sequence[DType | None],
 ) -> list[Array | None]:
-    """A running sum's gradient runs the other way, which no sweep does. So the graph is cut there."""
+    """A running sum's gradient runs backwards, which no sweep does. So the graph is cut there."""
     steps, (_, work, (source,), _) = list(graph.steps), graph.steps[number]
     if "count" in (step.kind for step in steps):
         counted = Step("scalar", INT64, (), len(scalars))
