@@ -9,7 +9,10 @@ class NoKernelError(RuntimeError):
 
 
 class PerformanceWarning(UserWarning):
-    """A call fell back to a slow kernel: from a GPU to the CPU, or to the reference if large."""
+    """A call fell back to a slow kernel: from a GPU to the CPU, or to the reference if large.
+
+    It is also given when a GPU kernel fails its trial, and the next takes its place.
+    """
 
 
 def require_version(subject: str, version: int, newest: int) -> None:

@@ -27,13 +27,16 @@ from fewbits.ops.seeds import noise_key
 from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
+from fewbits.ops.trials import tried
 from fewbits.plan import dispatch
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import AttentionNumbers
 from fewbits.plan.dispatch import Operation
 from fewbits.plan.launches import Plan
 
-ATTENTION = Operation("attention", describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)
+ATTENTION = Operation(
+    "attention", describe, [*tried(*gpu.KERNELS), *cpu.KERNELS, reference.KERNEL], host
+)
 
 
 def merged_splits(parts: Any, row_max: Any, row_sum: Any) -> Any:
@@ -106,6 +109,14 @@ def _backward(
         for x in found
     )
     return [*(x if need else None for x, need in zip(merged, needed, strict=False)), None]
+
+
+def gradients_of(
+    inputs: Sequence[Any], options: Options, numbers: AttentionNumbers, d_out: Array
+) -> list[Array | None]:
+    """Both passes at once, without autograd. The inputs are q, k, v and the mask."""
+    kept = _forward(inputs, options, numbers, may_split=False)
+    return _backward(options, numbers, [True] * 3, d_out, *inputs, *kept)
 
 
 def _with_gradients(inputs: Sequence[Any], options: Options, numbers: AttentionNumbers) -> Array:

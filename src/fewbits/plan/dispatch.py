@@ -56,6 +56,8 @@ class Kernel(Generic[Call]):
     summarize: Callable[[Call, Device], str]
     # One that is for another architecture, or for another kind of call, is not worth listing.
     is_foreign: Callable[[Call, Device], bool] = lambda *_: False
+    # Why its trial on the call's GPU failed, or None if it has had none. The flag lets one run now.
+    trial: Callable[[Call, bool], list[str] | None] = lambda *_: []
 
     @cached_property
     def on_gpu(self) -> bool:
@@ -111,6 +113,10 @@ class _Answer(BaseException):
     """Carries an explanation out of an operation, before it allocates or writes anything."""
 
 
+class _Untried(Exception):
+    """Carries a plan past the cache, so that its kernel's trial is only put off."""
+
+
 _mode = ContextVar("fewbits dispatch", default=_Request())  # noqa: B039  (it is immutable)
 
 
@@ -146,12 +152,18 @@ class Operation(Generic[Call]):
 
     def plan(self, *signature: object) -> tuple[Call, Plan]:
         """The call's description and its plan, cached by signature."""
-        return self._planned(_mode.get(), thread_count(), *signature)
+        try:
+            return self._planned(_mode.get(), thread_count(), *signature)
+        except _Untried as untried:
+            return untried.args[0], untried.args[1]
 
     def plan_for(self, owner: object, *signature: object) -> tuple[Call, Plan]:
         """`plan`, cached only while `owner` lives. The signature must not keep it alive."""
         planned = self._owned.get(owner) or self._owned.setdefault(owner, self._new_cache())
-        return planned(_mode.get(), thread_count(), *signature)
+        try:
+            return planned(_mode.get(), thread_count(), *signature)
+        except _Untried as untried:
+            return untried.args[0], untried.args[1]
 
     def plan_like(self, outline: Hashable, length: str, *signature: object) -> tuple[Call, Plan]:
         """`plan`, for calls that differ only in a length, and so have the same `outline`.
@@ -208,6 +220,8 @@ class Operation(Generic[Call]):
             _warn_of_no_jit(device.cannot_jit)
         elif not mode.forced and (is_staged or (is_reference and call.work >= _LARGE)):
             self._warn_once(explanation([]))
+        if mode.forced != kernel.name and kernel.trial(call, False) is None:
+            raise _Untried(call, Plan(commands()))
         return call, Plan(commands())
 
     def _warn_once(self, explanation: Explanation) -> None:
@@ -233,6 +247,8 @@ class Operation(Generic[Call]):
                 reasons = [f"the arrays are on {where}, not the CPU", *reasons]
             if forced and not selects(forced, kernel.name):
                 reasons = [*reasons, f"use({forced!r}) rules it out"]
+            if not (reasons or mode.about or forced == kernel.name):
+                reasons = kernel.trial(call, not mode.asking) or []
             if not reasons:
                 return kernel, refused
             refused[kernel.name] = reasons

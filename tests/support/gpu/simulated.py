@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits.arrays import gpu_libraries
 from fewbits.backends.gpu import launch
+from fewbits.ops import probes, trials
 from fewbits.ops.control import OPERATIONS
 
 
@@ -250,8 +251,11 @@ def _forget():
 
 
 @contextlib.contextmanager
-def machine_with(*names, run):
-    """One GPU for each name. Without `run`, the real compiler and driver are used."""
+def machine_with(*names, run, tried=True):
+    """One GPU for each name. Without `run`, the real compiler and driver are used.
+
+    With `tried`, every kernel counts as having passed its trial.
+    """
     machine = Machine(names, run)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", _cupy(machine))
@@ -268,6 +272,10 @@ def machine_with(*names, run):
             ),
         }.items():
             patch.setattr(torch.cuda, name, function)
+        passed = (
+            (kind, name, f"cuda:{i}") for kind in probes.PROBES for name, i in machine.streams
+        )
+        patch.setattr(trials, "VERDICTS", {key: [] for key in passed} if tried else {})
         if run:
             patch.setattr(launch, "load", machine.load)
         _forget()

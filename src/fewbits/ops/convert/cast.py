@@ -16,11 +16,12 @@ from fewbits.ops import gradients, outputs
 from fewbits.ops.seeds import noise_key
 from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.recorder import Traced
+from fewbits.ops.trials import tried
 from fewbits.plan.calls import Cast
 from fewbits.plan.dispatch import Operation
 
 ON_HOST = [*cpu.CAST_KERNELS, reference.KERNEL]
-KERNELS = [gpu.KERNEL, *ON_HOST]
+KERNELS = [*tried(gpu.KERNEL), *ON_HOST]
 
 
 def _describe_cast(name: str, x: Spec, dtype: DType, rounding: Rounding, out: Spec | None) -> Cast:

@@ -32,6 +32,7 @@ from fewbits.ops.convert import cast, feedback
 from fewbits.ops.matmul.pack import Packed, as_operand, unpacked, without_order
 from fewbits.ops.seeds import noise_key
 from fewbits.ops.staging import stageable
+from fewbits.ops.trials import tried
 from fewbits.plan import dispatch, fitting
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fit, Quantize
@@ -114,9 +115,9 @@ def _describe_dequantize(name: str, q: Operand, dtype: DType) -> Cast:
     return Cast(codes, out, rules.for_store(dtype), q.scales)
 
 
-_KERNELS = [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL]
+_KERNELS = [*tried(gpu.KERNEL), *cpu.KERNELS, reference.KERNEL]
 QUANTIZE = Operation("quantize", _describe_quantize, _KERNELS, host)
-_FITTING_KERNELS = [gpu_fit.KERNEL, *cpu_fit.KERNELS, reference_fit.KERNEL]
+_FITTING_KERNELS = [*tried(gpu_fit.KERNEL), *cpu_fit.KERNELS, reference_fit.KERNEL]
 FIT = Operation("quantize", _describe_fitting, _FITTING_KERNELS, host)
 REFINE = Operation("quantize", _describe_refining, _FITTING_KERNELS, host)
 DEQUANTIZE = Operation("dequantize", _describe_dequantize, cast.KERNELS, host)

@@ -15,6 +15,7 @@ from fewbits.formats.dtypes import DType
 from fewbits.formats.layout import Layout, Placement, Shape
 from fewbits.formats.views import View
 from fewbits.ops import outputs
+from fewbits.ops.trials import tried
 from fewbits.plan.calls import LaidOut, Relayout
 from fewbits.plan.dispatch import Operation
 
@@ -50,7 +51,9 @@ def _describe(
     return Relayout(name, source, view, LaidOut(out, placement), nearest)
 
 
-RELAYOUT = Operation("to_layout", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)
+RELAYOUT = Operation(
+    "to_layout", _describe, [*tried(*gpu.KERNELS), *cpu.KERNELS, reference.KERNEL], host
+)
 
 
 def relayout(name: str, source: BlockedSource, layout: Layout, dtype: DType | None) -> Array:

@@ -26,6 +26,7 @@ from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import evaluate
 from fewbits.ops.tracing.graphs import Traceable
 from fewbits.ops.tracing.recorder import Kind, Traced, as_scalar, from_big_integer
+from fewbits.ops.trials import tried
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Cast, Fill
 from fewbits.plan.dispatch import Kernel, Operation
@@ -60,7 +61,7 @@ def _repeating(cast: Kernel[Cast]) -> Kernel[Fill]:
     )
 
 
-FULL = Operation("full", _describe, [gpu.KERNEL, *map(_repeating, ON_HOST)], host)
+FULL = Operation("full", _describe, [*tried(gpu.KERNEL), *map(_repeating, ON_HOST)], host)
 
 
 def _place(operation: str, like: Array | None) -> tuple[Library, str]:

@@ -35,6 +35,7 @@ from fewbits.formats.layout import Shape
 from fewbits.formats.packing import Panels
 from fewbits.formats.schemes import Role, Scheme
 from fewbits.ops.convert.blocked import Blocked, plain_buffer
+from fewbits.ops.trials import tried
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Pack
 from fewbits.plan.dispatch import Kernel, Operation
@@ -61,7 +62,7 @@ def _rows_for_a_gpu(kernel: Kernel[Pack]) -> Kernel[Pack]:
     return replace(kernel, prepare=prepare)
 
 
-_KERNELS = [gpu.KERNEL, *map(_rows_for_a_gpu, cpu.KERNELS), reference.KERNEL]
+_KERNELS = [*tried(gpu.KERNEL), *map(_rows_for_a_gpu, cpu.KERNELS), reference.KERNEL]
 PACK = Operation("pack", _describe, _KERNELS, host)
 
 

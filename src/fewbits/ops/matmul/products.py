@@ -29,6 +29,7 @@ from fewbits.ops.functions.fuse import activation_graph
 from fewbits.ops.matmul import backward
 from fewbits.ops.matmul.pack import Packed, as_operand, order_of, without_order
 from fewbits.ops.staging import stageable
+from fewbits.ops.trials import tried
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import Matmul
 from fewbits.plan.dispatch import Operation
@@ -130,7 +131,9 @@ def _describe(
     return Matmul(a, b, bias, activation, working_format(*plain), as_matrices(result), result)
 
 
-MATMUL = Operation("matmul", _describe, [*gpu.KERNELS, *cpu.KERNELS, reference.KERNEL], host)
+MATMUL = Operation(
+    "matmul", _describe, [*tried(*gpu.KERNELS), *cpu.KERNELS, reference.KERNEL], host
+)
 LINEAR = Operation("linear", _describe, MATMUL.kernels, host)
 
 

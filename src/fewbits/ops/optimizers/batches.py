@@ -29,6 +29,7 @@ from fewbits.formats.rounding import GOLDEN
 from fewbits.ops import outputs
 from fewbits.ops.optimizers import tensor_lists
 from fewbits.ops.seeds import noise_key
+from fewbits.ops.trials import tried
 from fewbits.plan.blocks import Slots
 from fewbits.plan.calls import SCALE_ROLES, STATE_BLOCK, OptimizerStep, Rates, Role, Rule
 from fewbits.plan.dispatch import Operation
@@ -122,7 +123,11 @@ def _batches(
 
 
 STEP: Operation[OptimizerStep] = Operation(
-    "step", lambda _, call: call, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], host, remembers=256
+    "step",
+    lambda _, call: call,
+    [*tried(gpu.KERNEL), *cpu.KERNELS, reference.KERNEL],
+    host,
+    remembers=256,
 )
 
 

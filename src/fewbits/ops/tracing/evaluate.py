@@ -19,6 +19,7 @@ from fewbits.formats.rounding import for_store
 from fewbits.ops import gradients, outputs
 from fewbits.ops.tracing.graphs import Traceable, TracedCall, as_results, describe, stored_types
 from fewbits.ops.tracing.recorder import Kind, Recorder, Traced, as_scalar, require_fit
+from fewbits.ops.trials import tried
 from fewbits.plan.dispatch import Operation
 
 
@@ -27,7 +28,9 @@ def _describe(name: str, in_place: bool, *signature: Any) -> TracedCall:
     return replace(call, in_place=True) if in_place else call
 
 
-EVALUATE = Operation("elementwise", _describe, [gpu.KERNEL, *cpu.KERNELS, reference.KERNEL], host)
+EVALUATE = Operation(
+    "elementwise", _describe, [*tried(gpu.KERNEL), *cpu.KERNELS, reference.KERNEL], host
+)
 
 
 def _inline(
