@@ -22,7 +22,7 @@ ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
 	matmul/test_matmul matmul/test_integer_products optimizers/test_steps test_fuzz
 
 .PHONY: test-quick test-oldest-triton
-.PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench
+.PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench gpu-report
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
@@ -67,12 +67,16 @@ bench: $(VENV)/.with-bench
 bench-page: $(VENV)/.with-plot
 	$(BIN)/python -m benchmarks --render
 
-# These two install nothing: they use the torch, Triton and CuPy that $(PYTHON) has.
+# These three install nothing: they use the torch, Triton and CuPy that $(PYTHON) has.
 gpu-test:
 	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 8 tests/backends/gpu --gpu
 
 gpu-bench:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+# Takes under 8 minutes, and writes gpu-report.json, or $(REPORT).
+gpu-report:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu_report $(REPORT)
 
 $(OLDEST_TRITON): | $(BIN)/uv
 	$(UV_INSTALL) --no-deps --target $@ triton==3.6.0

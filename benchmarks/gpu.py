@@ -245,7 +245,9 @@ def main():
             try:
                 print(row(name, make(), rounds=9), flush=True)
             except RuntimeError as error:  # such as _scaled_mm below 8.9, or too little memory
-                print(f"| {name} | not measured: {str(error).splitlines()[0]} | | | | | |")
+                print(
+                    f"| {name} | not measured: {str(error).splitlines()[0]} | | | | | |", flush=True
+                )
     print(f"\n{host_time()}")
 
 

@@ -15,9 +15,9 @@ import machines
 import numpy as np
 import places
 import support
+from codes import rounded_to_int8
 from conftest import running_on
 from harness import guarded
-from oracles import rounded_to_int8
 from scheme_cases import OWN
 
 import fewbits as fb

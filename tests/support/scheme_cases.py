@@ -1,7 +1,7 @@
 """Schemes of one's own, and arrays of any scheme whose products are exact."""
 
 import numpy as np
-from oracles import packed_codes
+from codes import packed_codes
 
 import fewbits as fb
 from fewbits.formats.schemes import SCHEMES, grids_of

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import dequantized
+from codes import dequantized
 from places import assert_same, assert_same_quantized, on
 from scheme_cases import EVERY
 

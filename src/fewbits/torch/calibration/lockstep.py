@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -48,6 +47,8 @@ class _Run:
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         self.layer: nn.Module | None = None  # before which it waits
         self.arguments: Sequence[Any] = ()
+        from greenlet import greenlet  # which only calibration needs
+
         self.mask, self.coroutine = batch.mask, greenlet(lambda: (batch.through(model), None)[1])
 
     def advance(self) -> None:
@@ -71,6 +72,8 @@ def in_lockstep(
 
     A layer that is called twice is known by its first call. Those never called are left out.
     """
+    from greenlet import getcurrent
+
     pending, scheduler = dict.fromkeys(layers), getcurrent()
     pairs = [(_Run(model, batch), _Run(model, batch)) for batch in batches]
     runs = [run for pair in pairs for run in pair]
