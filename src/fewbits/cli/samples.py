@@ -115,6 +115,7 @@ def _full_tiles() -> Iterator[Sample]:
     halves, eights = x.astype("float16"), fb.quantize(x, "fp8", scale=2)
     for label, arguments in {
         "fp8 x fp8": (eights, fp8),
+        "fp8-tensor x fp8-tensor": tuple(fb.quantize(y, "fp8-tensor", scale=2) for y in (x, dense)),
         "float16 x float16": (halves, dense.astype("float16")),
         "float16 x nvfp4": (halves, nvfp4),
         "16 rows x fp8": (halves[:16], fp8),
@@ -153,6 +154,8 @@ def _attention() -> Iterator[Sample]:
     for dtype in ("float16", "bfloat16", "float32"):
         arguments = tuple(x[:, :200].astype(dtype) for x in (q, k, v))
         yield Sample("attention", f"causal {dtype}", causal, arguments, False)
+    square = tuple(x[:, :150].astype("bfloat16") for x in (q, k, v))
+    yield Sample("attention", "square causal bfloat16", causal, square, False)
     cache = fb.quantize(k, "fp8"), fb.quantize(v, "fp8")
     yield Sample("attention", "decoding fp8", causal, (q[:, :1].astype("float16"), *cache), False)
 
@@ -209,7 +212,7 @@ def values_of(x: Array) -> Values:
 def product_bound(kernel: str, k: int) -> float:
     """A float32 product's greatest error over `k` terms, as a share of their magnitudes' sum."""
     bound = (k + 8) * 2.0**-23
-    return bound + 2.0**-6 if kernel == "gpu.fp8" else bound
+    return bound + 2.0**-6 if kernel in ("gpu.fp8", "gpu.vendor_fp8") else bound
 
 
 def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | None:

@@ -14,6 +14,7 @@ from fewbits.arrays.buffers import Array, Spec, allocate, as_buffer, publish
 from fewbits.backends.cpu.attention import kernels as cpu
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.gpu import attention as gpu
+from fewbits.backends.gpu import vendor_attention
 from fewbits.backends.reference import attention as reference
 from fewbits.formats.dtypes import FLOAT32, is_integer
 from fewbits.formats.float_mode import as_double
@@ -35,7 +36,10 @@ from fewbits.plan.dispatch import Operation
 from fewbits.plan.launches import Plan
 
 ATTENTION = Operation(
-    "attention", describe, [*tried(*gpu.KERNELS), *cpu.KERNELS, reference.KERNEL], host
+    "attention",
+    describe,
+    [*tried(vendor_attention.KERNEL, *gpu.KERNELS), *cpu.KERNELS, reference.KERNEL],
+    host,
 )
 
 
@@ -76,7 +80,10 @@ def _forward(
     out = allocate(call.out if is_split else call.result)
     statistics = allocate(call.statistics)
     if statistics.spec.size:
-        plan.run(slots | numbers.slots() | {"out": out, "statistics": statistics})
+        slots |= numbers.slots() | {"out": out, "statistics": statistics}
+        plan.run(slots)
+        if slots["out"].spec.on_gpu:  # the vendor's kernel allocates the result itself
+            out = slots["out"]
     if is_split:
         parts = out.owner, statistics.owner[..., :1], statistics.owner[..., 1:]
         out = allocate(call.result)

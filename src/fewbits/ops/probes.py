@@ -60,20 +60,37 @@ def _product(rows: int) -> Probe:
     return Probe(partial(linear, out_dtype="float32"), operands)
 
 
-def _fp8_product() -> Probe:
+def _vendor_product() -> Probe:
+    """The first output's halves cancel but for 1, which partial sums in float16 would lose."""
+    x, weight = _with_nan(_small_integers(20, 4096), 5, 40), _small_integers(16, 4096)
+    x[0], weight[0] = np.repeat([2, -2], 2048), 1
+    x[0, 0] = 3
+
+    def products(x: Array, weight: Array, bias: Array) -> list[Array]:
+        return [linear(x, weight, bias), linear(x, weight), linear(x, weight, out_dtype="float32")]
+
+    return Probe(products, (x, weight, _small_integers(1, 16)))
+
+
+def _fp8_products(narrow: str) -> Probe:
     """The first output keeps its small terms only if the sums are promoted to float32."""
     operands = _with_nan(_small_integers(72, 512), 5, 40), _small_integers(256, 512)
     for x in operands:
         x[:, 0] = x[0, :128] = 0
-        x[0, 0], x[0, 128:] = 256, 2.0**-4
-    codes = [quantize(x, "fp8-tensor", scale=s) for x, s in zip(operands, (1, 2), strict=True)]
-    return Probe(partial(linear, out_dtype="float32"), codes)
+        x[0, 0], x[0, 128:] = 256, 2.0**-3
+    whole = [quantize(x, "fp8-tensor", scale=s) for x, s in zip(operands, (1, 2), strict=True)]
+    by_row = [quantize(x, "fp8", scale=2.0 ** (np.arange(len(x))[:, None] % 3)) for x in operands]
+
+    def products(*sides: Quantized) -> list[Array]:
+        return [linear(*sides[:2], out_dtype="float32"), linear(*sides[2:], out_dtype=narrow)]
+
+    return Probe(products, whole + by_row)
 
 
 def _attention(dtype: str, tolerance: float) -> Probe:
-    """The last value holds a NaN, which only the last query may see."""
+    """A query, a key and a value each hold a NaN, which must reach only the rows that see it."""
     q, (k, v) = _normal(2, 136, 64, dtype=dtype), _normal(2, 1, 136, 64, dtype=dtype)
-    arguments = q, k, _with_nan(v, 0, -1)
+    arguments = _with_nan(q, 1, 7, 3), _with_nan(k, 0, -1, 9), _with_nan(v, 0, -3, 5)
     return Probe(partial(attention.attention, causal=True), arguments, tolerance)
 
 
@@ -105,7 +122,9 @@ def _transposed(storage: Array) -> Array:
 # Each is built under the reference, which quantizes its inputs.
 PROBES: dict[str, Callable[[], Probe]] = {
     "gpu.rows": partial(_product, 3),
-    "gpu.fp8": _fp8_product,
+    "gpu.vendor": _vendor_product,
+    "gpu.vendor_fp8": partial(_fp8_products, "bfloat16"),
+    "gpu.fp8": partial(_fp8_products, "float32"),
     "gpu.half": partial(_product, 72),
     "gpu.panels": partial(_product, 72),
     "gpu.fma": partial(_product, 20),
@@ -115,6 +134,7 @@ PROBES: dict[str, Callable[[], Probe]] = {
     "gpu.quantize": lambda: Probe(partial(quantize, scheme="nvfp4"), [_normal(20, 96)]),
     "gpu.quantize, fitting": lambda: Probe(partial(quantize, scheme="q4_1"), [_normal(20, 96)]),
     "gpu.evaluate": lambda: Probe(partial(softmax, dtype="float32"), [_normal(20, 200)], 2.0**-16),
+    "gpu.vendor_attention": partial(_attention, "float16", 2.0**-8),
     "gpu.attention_half": partial(_attention, "float16", 2.0**-8),
     "gpu.attention_fma": partial(_attention, "float32", 2.0**-14),
     "gpu.attention_half, for gradients": partial(_gradients, "float16", 2.0**-7),

@@ -148,6 +148,7 @@ class Matmul:
     accumulator: Format
     out: Spec
     result: Spec
+    is_unscaled: bool = False  # whether the scale and the global factors are known to be 1
     writes: ClassVar = ("out",)
     ROUNDED_BLOCK: ClassVar = 32  # values of K that share a scale, if an input is rounded to int8
 

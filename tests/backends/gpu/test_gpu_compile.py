@@ -66,11 +66,13 @@ def calls(thorough):
     yield fb.softmax, dense
     yield fb.to_layout, dense, "FRACTAL_NZ"
     yield fb.from_layout, fb.Blocked(dense, "FRACTAL_NZ", dense.shape).T
-    yield attend, tensor(2, 1024, 64), thorough
+    yield attend, tensor(2, 1024, 64), False
+    yield (lambda: fb.attention(*[tensor(2, 1024, 64)] * 3, causal=True, window=(512, 0)),)
     yield attend, tensor(2, 1024, 16, dtype=torch.float32), False
     moments = [[tensor(n) for n in (1 << 20, 100, 5000)[: 3 if thorough else 1]] for _ in range(4)]
     yield (lambda: fb.adamw_step(*moments, step=1),)
     if thorough:
+        yield attend, tensor(2, 1024, 64), True
         halves = [tensor(4096, dtype=torch.half) for _ in range(3)]
         yield fb.momentum_sgd_update, *halves[:2], 0.1, halves[2]
         yield fb.fuse(lambda x, y: fb.silu(x) * y + fb.sin(y)), dense, dense[0]
@@ -121,7 +123,7 @@ def check_arithmetic(name, target, kernel):
     assert not re.search(
         r"\.ftz|\.approx|div\.full|tf32|xf32|float_denorm_mode_(32|16_64) [012]", code
     )
-    if name in ("gpu.half", "gpu.fp8", "gpu.attention_half"):
+    if name in ("gpu.half", "gpu.fp8", "gpu.attention_half", "gpu.vendor_attention"):
         # Tiles of under 64 rows get Ampere's instruction.
         small = {"sm_90": "gradient" in kernel.name, "sm_100": "attention" in name}.get(target)
         assert re.search(MATRIX["sm_80" if small else target][name == "gpu.fp8"], code)
@@ -142,7 +144,7 @@ def test_every_admitted_kernel_compiles(target, thorough, tmp_path):
                 for source, _, _ in machine.launches
                 if source.name != "evaluate" or name == "gpu.evaluate"
             }
-    assert set(programs.values()) == support.admitted(target, samples())
+    assert set(programs.values()) == support.admitted(target, samples()) - set(support.UNCOMPILED)
     for source, name in programs.items():
         kernel = compiled(source)
         assert kernel.metadata.shared <= source.gpu.shared_bytes, name

@@ -46,7 +46,8 @@ def test_each_kernel_has_a_probe_that_it_accepts_and_that_notices_if_it_does_not
     assert kernels <= set(kinds)
     with simulated.machine_with(target, run=lambda *_: None):
         for kind in kinds:
-            assert "values differ" in probes.mismatch(kind, "torch", "cuda:0"), kind
+            problem = probes.mismatch(kind, "torch", "cuda:0")
+            assert problem is None if kind in support.UNCOMPILED else "values differ" in problem
 
 
 def test_no_kernel_lacks_a_probe():

@@ -27,6 +27,7 @@ class Machine:
         self.names, self.run = names, run
         self.waits, self.launches, self.current = 0, [], 0
         self.streams = {(library, i): 0 for library in ("torch", "cupy") for i in range(len(names))}
+        self.vendor_calls = []
         self.works, self.capturing = True, False
         self.storages = weakref.WeakKeyDictionary()
 
@@ -60,6 +61,29 @@ class Machine:
             "minor": minor,
             "gcnArchName": f"{name}:xnack-",
         }
+
+
+def _product(*arrays, out):
+    """`mm` or `addmm`. Where torch allows it, cuBLAS may round the two halves of K separately."""
+    *bias, a, b = (x.float() for x in arrays)
+    assert {x.dtype for x in arrays} == {out.dtype}
+    name = f"allow_{'fp16' if out.dtype == torch.half else 'bf16'}_reduced_precision_reduction"
+    partial = out.dtype if getattr(torch.backends.cuda.matmul, name) else torch.float32
+    halves = zip(a.chunk(2, 1), b.chunk(2, 0), strict=True)
+    return out.copy_(sum((x @ y).to(partial).float() for x, y in halves) + sum(bias))
+
+
+def _scaled_mm(a, b, scale_a, scale_b, bias=None, *, out_dtype, use_fast_accum, out=None):
+    """With the demands that torch makes on CUDA, and not on the CPU."""
+    assert (a.stride(1), b.stride(0), b.shape[0] % 16, b.shape[1] % 16) == (1, 1, 0, 0)
+    assert (scale_a.dtype, scale_b.dtype, use_fast_accum) == (torch.float32, torch.float32, False)
+    if (scale_a.numel(), scale_b.numel()) != (1, 1):
+        assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
+        assert scale_a.is_contiguous()
+        assert scale_b.is_contiguous()
+        assert out_dtype == torch.bfloat16
+    result = a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias)
+    return result.to(out_dtype) if out is None else out.copy_(result)
 
 
 class _Tensors(torch.overrides.TorchFunctionMode):
@@ -97,12 +121,14 @@ class _Tensors(torch.overrides.TorchFunctionMode):
         assert name == "copy_" or set(places) == {index}, f"{name} mixes devices"
         self.machine.waits += name in ("item", "__float__", "__bool__", "tolist") or None in places
         self.machine.waits += any(isinstance(x, np.ndarray) for x in tree_leaves(args))
+        if name in ("mm", "addmm", "_scaled_mm", "scaled_dot_product_attention"):
+            self.machine.vendor_calls.append(name)
+        function = _scaled_mm if name == "_scaled_mm" else function
+        if name in ("mm", "addmm") and "out_dtype" not in kwargs:
+            return _product(*args, **kwargs)
         if name == "mm":
-            assert (args[0].dtype, args[1].dtype, kwargs["out_dtype"]) == (
-                torch.half,
-                torch.half,
-                torch.float32,
-            )
+            assert args[0].dtype == args[1].dtype in (torch.half, torch.bfloat16)
+            assert kwargs["out_dtype"] == torch.float32
             return torch.mm(args[0].float(), args[1].float(), out=kwargs["out"])
         result = function(*args, **kwargs)
         if isinstance(result, torch.Tensor) and name != "copy_":
@@ -261,11 +287,13 @@ def machine_with(*names, run, tried=True):
         patch.setitem(sys.modules, "cupy", _cupy(machine))
         patch.setattr(torch.version, "hip", "7.0" if names[0].startswith("gfx") else None)
         patch.setattr(torch.version, "cuda", "12.8")
+        patch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
         for name, function in {
             "device_count": lambda: len(names),
             "is_available": lambda: machine.works,
             "is_current_stream_capturing": lambda: machine.capturing,
             "current_device": lambda: 0,
+            "is_bf16_supported": lambda **_: True,
             "get_device_properties": lambda i: types.SimpleNamespace(**machine.facts(i)),
             "current_stream": lambda i: types.SimpleNamespace(
                 cuda_stream=machine.streams["torch", i]

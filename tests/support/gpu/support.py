@@ -31,6 +31,7 @@ TARGETS = {
     "gfx1201": "RX 9000",
 }
 KERNELS = [name for name in KERNEL_NAMES if name.startswith("gpu.")]
+UNCOMPILED = ("gpu.vendor", "gpu.vendor_fp8")  # which run none of our programs
 
 
 def admitted(target, calls):
@@ -50,10 +51,8 @@ def table():
     lines = [["Target", *(f"`{name[4:]}`" for name in KERNELS)], ["---"] * (1 + len(KERNELS))]
     for target, products in TARGETS.items():
         kernels = admitted(target, calls)
-        cells = (
-            "**ran**" if (target, k) in passed else "compiled" if k in kernels else ""
-            for k in KERNELS
-        )
+        labels = {k: "simulated" if k in UNCOMPILED else "compiled" for k in kernels}
+        cells = ("**ran**" if (target, k) in passed else labels.get(k, "") for k in KERNELS)
         lines.append([f"{target} ({products})", *cells])
     return "\n".join([MARK, *(f"| {' | '.join(line)} |" for line in lines), "", MARK])
 

@@ -241,7 +241,29 @@ def _query_tiles(call: Attention, tiling: AttentionTiling) -> int:
 
 def _forward(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
     p = _AttentionProgram("attention", call, gpu, tiling, _query_tiles(call, tiling))
-    f, rows = p.f, p.rows(p.number)
+    rows = p.rows(p.number)
+    sums, *statistics = p.retry_on_nan(_online_softmax(p, rows))
+    p.store("out", call.out, rows, sums * inverse(statistics[1]))
+    for i, values in enumerate(statistics):
+        p.store("statistics", call.statistics, rows, values, i)
+    return p.f
+
+
+def repair(call: Attention, gpu: Gpu) -> GpuLaunch:
+    """Compute again, with care, each tile of a 16-bit result that holds an infinity or a NaN."""
+    assert isinstance(call.q.dtype, Format)
+    tiling = _tiling(call, gpu, call.q.dtype)
+    p = _AttentionProgram("repair", call, gpu, tiling, _query_tiles(call, tiling))
+    rows = p.rows(p.number)
+    with p.f.when(_any(~is_finite(p.operand("out", call.out, rows).to(F32)))):
+        sums, _, row_sum = _online_softmax(p, rows)(True)
+        p.store("out", call.out, rows, sums * inverse(row_sum))
+    return GpuLaunch.of(p.f, call.home)
+
+
+def _online_softmax(p: _AttentionProgram, rows: _Rows) -> Callable[[bool], list[Tile]]:
+    """A function that writes the loop over the keys, giving the sums and the two statistics."""
+    f, call, tiling = p.f, p.call, p.tiling
     q = p.operand("q", call.q, rows)
 
     def body(careful: bool) -> list[Tile]:
@@ -268,11 +290,7 @@ def _forward(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:
                 sums.value = part.fma(absmax, sums.value * rescale)
         return [sums.value, row_max.value, row_sum.value]
 
-    sums, *statistics = p.retry_on_nan(body)
-    p.store("out", call.out, rows, sums * inverse(statistics[1]))
-    for i, values in enumerate(statistics):
-        p.store("statistics", call.statistics, rows, values, i)
-    return f
+    return body
 
 
 def _query_gradient(call: Attention, gpu: Gpu, tiling: AttentionTiling) -> Program:

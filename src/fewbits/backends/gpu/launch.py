@@ -78,6 +78,13 @@ def float_argument(f: Program, name: str, wide: bool = False) -> Tile:
     return select(given, value.to(type), pointer.load([], ~given).to(type))
 
 
+def lacks_torch(home: Spec, gpu: Gpu) -> list[str]:
+    """Why the vendor's kernels cannot be reached. Arrays on the host count as torch's."""
+    if gpu.runtime != "cuda":
+        return ["only NVIDIA's libraries are used"]
+    return ["it is called through torch, and these are CuPy's"] if home.library == "cupy" else []
+
+
 def kernel(
     name: str,
     prepare: Callable[[Call, Gpu], Commands],

@@ -12,7 +12,7 @@ import numpy as np
 from fewbits.arrays import buffers, transfers
 from fewbits.arrays.buffers import Array, Buffer, Number, Resident, Spec, allocate, as_buffer
 from fewbits.arrays.libraries import library_of
-from fewbits.arrays.operands import Grid, Operand, OperandData
+from fewbits.arrays.operands import NO_GLOBALS, Grid, Operand, OperandData
 from fewbits.arrays.quantized import Order, Quantized
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import kernels as cpu
@@ -106,6 +106,7 @@ def _describe(
     activation: Graph | None,
     dtype: DType | None,
     out: Spec | None,
+    is_unscaled: bool = False,
 ) -> Matmul:
     device = buffers.common_device(name, a.codes, b.codes, bias, out)
     if all(isinstance(x.codes.dtype, Integer) and not x.scales for x in (a, b)):
@@ -128,7 +129,8 @@ def _describe(
         return spec if has_columns else _with_axis(spec, len(batch) + 1)
 
     bias = bias and as_matrices(_broadcast_bias(name, bias, shape))
-    return Matmul(a, b, bias, activation, working_format(*plain), as_matrices(result), result)
+    work = working_format(*plain)
+    return Matmul(a, b, bias, activation, work, as_matrices(result), result, is_unscaled)
 
 
 MATMUL = Operation(
@@ -266,8 +268,9 @@ def _product(
     given = None if out is None else outputs.out_buffer(name, out)
     dtype = None if out_dtype is None else resolve(name, out_dtype)
     bias_spec, out_spec = addend and addend.spec, given and given.spec
+    is_unscaled = alpha == 1.0 and a.globals == NO_GLOBALS == b.globals
     call, plan = operation.plan(
-        a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec
+        a.operand, b.operand, flip_a, flip_b, bias_spec, graph, dtype, out_spec, is_unscaled
     )
     result = given or allocate(call.result)
     if given:

@@ -8,7 +8,7 @@ from fewbits.arrays import devices
 from fewbits.arrays.devices import BF16_MATRIX, FNUZ_MATRIX, FP8_MATRIX, TRITON_MATRIX, Gpu
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.isa import E4M3FNUZ, FNUZ, OCP
-from fewbits.backends.gpu.matmul import panels, rows, tiles
+from fewbits.backends.gpu.matmul import panels, rows, tiles, vendor
 from fewbits.backends.gpu.matmul.product import GpuOperand, Product
 from fewbits.formats.dtypes import BFLOAT16, E4M3FN, FLOAT16, FLOAT64, Format
 from fewbits.plan.calls import Matmul
@@ -129,6 +129,7 @@ def _panels_summary(product: Product, gpu: Gpu) -> str:
 
 KERNELS = [
     _kernel("rows", rows.prepare, lambda p, gpu: str(rows.choose(p, gpu)), _rows_refuses),
+    *vendor.KERNELS,
     _tiled("fp8", _fp8_formats, _fp8_refuses),
     _tiled("half", _half_formats, _half_refuses),
     _kernel("panels", panels.prepare, _panels_summary, _panels_refuses),

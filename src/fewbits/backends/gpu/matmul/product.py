@@ -112,7 +112,7 @@ class GpuOperand(NamedTuple):
         return spread(self.scales(window._replace(columns=first)) * factor / divisor, window.shape)
 
 
-def _with_strides(operand: Operand) -> Operand:
+def with_strides(operand: Operand) -> Operand:
     """A packed weight as a strided array, since on a GPU it is only rows, perhaps padded."""
     if not operand.panels:
         return operand
@@ -132,7 +132,7 @@ class Product(NamedTuple):
 
     @staticmethod
     def of(call: Matmul) -> Product:
-        call = replace(call, a=_with_strides(call.a), b=_with_strides(call.b))
+        call = replace(call, a=with_strides(call.a), b=with_strides(call.b))
         call, swap = orientation.orient(call)
         product = Product(call, ("b", "a") if swap else ("a", "b"))
         return product.swapped() if call.out.shape[-2] <= call.out.shape[-1] else product
