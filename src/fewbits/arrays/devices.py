@@ -19,6 +19,7 @@ FP16 = "fp16"  # arithmetic, and not only storage
 FP16_MATRIX, BF16_MATRIX, FP4_MATRIX = "fp16-matrix", "bf16-matrix", "fp4-matrix"
 FP8_MATRIX = "fp8-matrix"  # OCP's e4m3fn and e5m2
 FNUZ_MATRIX = "fnuz-matrix"  # e4m3fnuz and e5m2fnuz
+DESCRIPTORS = "tensor-descriptor"  # NVIDIA's unit that copies whole tiles to shared memory
 # What Triton can do with it.
 TRITON = "triton"
 TRITON_MATRIX = "triton-matrix"  # it uses the matrix unit
@@ -33,6 +34,7 @@ _NVIDIA_FROM = {
     TRITON_MATRIX: 80,
     FP8_MATRIX: 89,
     ROUNDS_TO_FP8: 90,
+    DESCRIPTORS: 90,
     FP4_MATRIX: 100,
 }
 _FP8_TOOLKIT = (12, 1)
@@ -66,6 +68,7 @@ class Gpu:
         if self.runtime == "hip":
             lines = (_INSTINCT_FROM, _RADEON_FROM)
             since = " or ".join(f"gfx{line[feature]:x}" for line in lines if feature in line)
+            since = since or "an NVIDIA GPU"
         else:
             since = f"compute capability {_NVIDIA_FROM[feature] / 10:.1f}"
             if feature == FP8_MATRIX:

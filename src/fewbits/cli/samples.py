@@ -20,6 +20,7 @@ from fewbits.formats.rounding import MODES
 from fewbits.formats.schemes import SCHEMES
 
 Values = NDArray[Any]
+_WITH_FP8_UNITS = ("gpu.fp8", "gpu.vendor_fp8", "gpu.mx", "gpu.descriptors")
 _K = 416  # whole blocks of 32, and a short one of 128
 
 
@@ -99,7 +100,7 @@ def _products() -> Iterator[Sample]:
                 label = f"{title} of {dtype} x {name}"
                 yield Sample("linear", label, linear, (x.astype(dtype), weight))
         yield Sample("linear", f"{title} of float32 x fp8", linear, (x, weights["fp8"]))
-    for name in ("fp8", "fp8-block", "mxfp8", "nvfp4"):
+    for name in ("fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4"):
         operands = fb.quantize(x, name), weights[name]
         yield Sample("linear", f"many rows of {name} x {name}", linear, operands)
     fused = partial(linear, scale=0.125, activation="gelu")
@@ -117,6 +118,7 @@ def _full_tiles() -> Iterator[Sample]:
         "fp8 x fp8": (eights, fp8),
         "fp8-tensor x fp8-tensor": tuple(fb.quantize(y, "fp8-tensor", scale=2) for y in (x, dense)),
         "float16 x float16": (halves, dense.astype("float16")),
+        "long rows of fp8": tuple(fb.quantize(np.tile(y, 2), "fp8", scale=2) for y in (x, dense)),
         "float16 x nvfp4": (halves, nvfp4),
         "16 rows x fp8": (halves[:16], fp8),
     }.items():
@@ -212,7 +214,7 @@ def values_of(x: Array) -> Values:
 def product_bound(kernel: str, k: int) -> float:
     """A float32 product's greatest error over `k` terms, as a share of their magnitudes' sum."""
     bound = (k + 8) * 2.0**-23
-    return bound + 2.0**-6 if kernel in ("gpu.fp8", "gpu.vendor_fp8") else bound
+    return bound + 2.0**-6 if kernel in _WITH_FP8_UNITS else bound
 
 
 def mismatch(sample: Sample, kernel: str, got: Values, wanted: Values) -> str | None:

@@ -72,12 +72,34 @@ def _vendor_product() -> Probe:
     return Probe(products, (x, weight, _small_integers(1, 16)))
 
 
-def _fp8_products(narrow: str) -> Probe:
+def _fp8_operands() -> tuple[Values, Values]:
     """The first output keeps its small terms only if the sums are promoted to float32."""
-    operands = _with_nan(_small_integers(72, 512), 5, 40), _small_integers(256, 512)
+    operands = _with_nan(_small_integers(130, 512), 5, 40), _small_integers(144, 512)
     for x in operands:
         x[:, 0] = x[0, :128] = 0
         x[0, 0], x[0, 128:] = 256, 2.0**-3
+    return operands
+
+
+def _products(*pairs: Sequence[Array]) -> Probe:
+    def products(*sides: Array) -> list[Array]:
+        return list(map(partial(linear, out_dtype="float32"), sides[::2], sides[1::2]))
+
+    return Probe(products, [side for pair in pairs for side in pair])
+
+
+def _mx_products() -> Probe:
+    """A NaN is in the codes of fp8, and in the scales of fp4."""
+    return _products(*([quantize(x, name) for x in _fp8_operands()] for name in ("mxfp8", "mxfp4")))
+
+
+def _described_products() -> Probe:
+    halves = _small_integers(130, 520), _small_integers(136, 520)
+    return _products(halves, [quantize(x, "fp8", scale=1) for x in _fp8_operands()])
+
+
+def _fp8_products(narrow: str) -> Probe:
+    operands = _fp8_operands()
     whole = [quantize(x, "fp8-tensor", scale=s) for x, s in zip(operands, (1, 2), strict=True)]
     by_row = [quantize(x, "fp8", scale=2.0 ** (np.arange(len(x))[:, None] % 3)) for x in operands]
 
@@ -124,6 +146,8 @@ PROBES: dict[str, Callable[[], Probe]] = {
     "gpu.rows": partial(_product, 3),
     "gpu.vendor": _vendor_product,
     "gpu.vendor_fp8": partial(_fp8_products, "bfloat16"),
+    "gpu.mx": _mx_products,
+    "gpu.descriptors": _described_products,
     "gpu.fp8": partial(_fp8_products, "float32"),
     "gpu.half": partial(_product, 72),
     "gpu.panels": partial(_product, 72),

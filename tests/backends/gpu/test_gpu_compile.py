@@ -10,8 +10,11 @@ import torch
 import triton
 
 import fewbits as fb
+from fewbits.arrays.devices import FP4_MATRIX
+from fewbits.arrays.gpu_libraries import site
 from fewbits.backends.gpu.compiler import compiled
 from fewbits.cli.samples import samples
+from fewbits.ops import probes
 
 # The matrix instruction for 16-bit operands, and for fp8.
 MATRIX = {
@@ -28,6 +31,12 @@ MATRIX = {
     "gfx1100": (r"v_wmma\w*f16", None),
     "gfx1201": (r"v_wmma\w*f16", r"v_wmma\w*fp8_fp8"),
 }
+BLOCK_SCALED = {
+    "sm_100": r"tcgen05\.mma\S*kind::mxf\w+\.block_scale",
+    "sm_120": r"mma\.sync\S*kind::mxf\w+\.block_scale",
+    "gfx950": r"v_mfma_scale_f32_\w+_f8f6f4",
+}
+E5M2_MX = fb.Scheme("e5m2", (1, 32), "e8m0")
 THOROUGH = ("sm_75", "sm_90", "gfx942")
 # A kernel takes about a second, so `make test` has one target of each family, and leaves the
 # oldest of them to the oldest Triton.
@@ -62,6 +71,10 @@ def calls(thorough):
     yield fb.linear, dense[:1], nvfp4
     yield fb.linear, dense, nvfp4
     yield (lambda: fb.linear(fp8, fp8, dense[:, 0], activation="gelu"),)
+    yield fb.linear, fp8[:64], fb.quantize(dense, "fp8-tensor")
+    if FP4_MATRIX in site("torch", "cuda:0").gpu.features:
+        for name in ("mxfp8", "mxfp4"):
+            yield fb.linear, *[fb.quantize(dense, name)] * 2
     yield fb.linear, tensor(64, 2048, dtype=torch.float32), fp8
     yield fb.softmax, dense
     yield fb.to_layout, dense, "FRACTAL_NZ"
@@ -114,7 +127,10 @@ def check_arguments(source, kernel):
         sizes = list(map(int, listed))
     ours = [4 if parameter.type == "i32" else 8 for parameter in source.parameters]
     assert sizes in [ours + [8] * extra for extra in range(3)]
-    assert not getattr(kernel.metadata, "global_scratch_size", 0)
+    assert getattr(kernel.metadata, "global_scratch_size", 0) == source.scratch
+    assert not source.scratch or (
+        len(sizes) > len(ours) and kernel.metadata.global_scratch_align <= 256
+    )
 
 
 def check_arithmetic(name, target, kernel):
@@ -127,7 +143,13 @@ def check_arithmetic(name, target, kernel):
         # Tiles of under 64 rows get Ampere's instruction.
         small = {"sm_90": "gradient" in kernel.name, "sm_100": "attention" in name}.get(target)
         assert re.search(MATRIX["sm_80" if small else target][name == "gpu.fp8"], code)
-    if name == "gpu.fp8":  # a float32 sum outside the tensor core, in the loop
+    is_fp8 = name in ("gpu.fp8", "gpu.descriptors") and "f8E" in kernel.asm["ttir"]
+    if name == "gpu.mx":
+        assert re.search(BLOCK_SCALED[target], code)
+    if name == "gpu.descriptors":
+        assert "cp.async.bulk.tensor.2d" in code
+        assert re.search(MATRIX[target][is_fp8], code)
+    if is_fp8:  # a float32 sum outside the tensor core, in the loop
         loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.S)[0]
         assert re.search(r"math\.fma|arith\.addf", loop)
 
@@ -145,6 +167,45 @@ def test_every_admitted_kernel_compiles(target, thorough, tmp_path):
                 if source.name != "evaluate" or name == "gpu.evaluate"
             }
     assert set(programs.values()) == support.admitted(target, samples()) - set(support.UNCOMPILED)
+    check_programs(programs, target, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.every_triton
+@pytest.mark.parametrize("target", ["sm_90", *BLOCK_SCALED])
+def test_descriptors_and_block_scaled_units(target, tmp_path):
+    programs = {}
+    with simulated.machine_with(target, run=lambda *_: None) as machine:
+        dense, ragged = tensor(4096, 2048), tensor(2, 300, 544)
+        operands = [fb.quantize(x, name) for x in (dense, ragged) for name in ("mxfp8", "mxfp4")]
+        operands += [fb.quantize(dense, name) for name in (E5M2_MX, "fp8", "fp8-block")]
+        for x in (*operands, dense, ragged):
+            name = fb.explain(fb.linear, x, x, scale=2.0).kernel
+            if name in ("gpu.mx", "gpu.descriptors"):
+                fb.linear(x, x, scale=2.0)
+                programs[machine.launches[-1][0]] = name
+    assert len(programs) == 5 * (target in BLOCK_SCALED) + 4 * target.startswith("sm_")
+    check_programs(programs, target, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.every_triton
+@pytest.mark.parametrize("target", [*THOROUGH, "sm_100"])
+def test_the_probes_compile(target):
+    """Or else a kernel would fail its trial for the sake of sizes that no real layer has."""
+    kernels = support.admitted(target, samples())
+    with simulated.machine_with(target, run=lambda *_: None) as machine:
+        for kind in probes.PROBES:
+            if kind.partition(",")[0] in kernels:
+                probes.mismatch(kind, "torch", "cuda:0")
+    sources = {source for source, _, _ in machine.launches}
+    assert len(sources) >= len(kernels)
+    for source in sources:
+        check_arguments(source, kernel := compiled(source))
+        assert kernel.metadata.shared <= source.gpu.shared_bytes, source.name
+
+
+def check_programs(programs, target, tmp_path):
     for source, name in programs.items():
         kernel = compiled(source)
         assert kernel.metadata.shared <= source.gpu.shared_bytes, name

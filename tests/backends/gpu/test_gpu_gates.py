@@ -61,7 +61,7 @@ def operand(kind, rows):
         (99, "fp8", "fp8-block", "panels half fp8 fp8 half fp8"),
         (99, "float8_e5m2", "fp8", "panels half fp8 fp8 half half"),
         (99, "float8_e4m3fnuz", "float8_e5m2fnuz", "panels half half half half fp8"),
-        (99, "mxfp8", "mxfp8", "panels half half half half half"),
+        (99, "mxfp8", "mxfp8", "panels half half mx half half"),
         (99, "float16", "bfloat16", "panels fma fma fma fma fma"),
         (99, "float32", "fp8", "fma fma fma fma fma fma"),
         (1, "float64", "fp8", "fma fma fma fma fma fma"),

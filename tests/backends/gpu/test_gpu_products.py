@@ -122,6 +122,43 @@ def test_fp8_tensor_cores(gpu, rng, a, b):
     assert_exact(gpu, "gpu.fp8", exact(rng, (70, 300), a), exact(rng, (133, 300), b))
 
 
+@pytest.mark.sweep(at_most=2)
+@on("sm_100", "gfx950", "cupy sm_120")
+@pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4", fb.Scheme("e5m2", (1, 32), "e8m0")], ids=str)
+def test_block_scaled_units(gpu, rng, scheme):
+    a, b = exact(rng, (2, 9, 160), scheme), exact(rng, (133, 160), scheme)
+    assert_exact(gpu, "gpu.mx", a, b)
+    assert_exact(gpu, "gpu.mx", a, b, pack=True)
+
+
+@pytest.mark.sweep(at_most=2)
+@pytest.mark.every_triton
+@on("sm_90")
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8-block"])
+def test_tensor_descriptors(gpu, rng, kind):
+    a, b = exact(rng, (2, 130, 528), kind), exact(rng, (128, 528), kind)
+    assert_exact(gpu, "gpu.descriptors", a, b, pack=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason", "a", "b", "k"),
+    [
+        ("mx", "a is not MX", "bf16", "mxfp4", 512),
+        ("mx", "b is not MX", "mxfp4", "nvfp4", 512),
+        ("mx", "a is not MX", "mxfp6", "mxfp6", 512),
+        ("mx", "same elements", "mxfp8", "mxfp4", 512),
+        ("mx", "within a block", "mxfp4", "mxfp4", 500),
+        ("descriptors", "b must be decoded", "bf16", "fp8", 512),
+        ("descriptors", "aligned", "bf16", "bf16", 513),
+        ("descriptors", "K from 512", "bf16", "bf16", 256),
+    ],
+)
+def test_what_the_newest_units_refuse(rng, kernel, reason, a, b, k):
+    operands = exact(rng, (128, k), a), exact(rng, (128, k), b)
+    refused = fb.explain(fb.linear, *operands, scale=2.0, device="sm_100").refused
+    assert reason in refused[f"gpu.{kernel}"][0]
+
+
 @pytest.mark.sweep
 @on("sm_90", "gfx942", "sm_80")
 @pytest.mark.parametrize("rows", [1, 20])

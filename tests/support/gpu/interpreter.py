@@ -145,6 +145,9 @@ def run(source, programs, pointers, allocations):
     """Run the programs with these numbers."""
     function = function_of(source)
     arguments = [_argument(*pair) for pair in zip(source.parameters, pointers, strict=False)]
+    if source.scratch:  # which the interpreter does not use, but the machine code would
+        start = ctypes.c_uint64.from_address(pointers[len(arguments)]).value
+        assert (start, start + source.scratch * len(programs)) in allocations
     with _interpreting(allocations):
         inner.interpreter_builder.set_grid_dim(len(programs), 1, 1)
         for number in programs:

@@ -14,6 +14,7 @@ from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu.language import Parameter, Program
 
 _OLDEST = (3, 6)
+_DESCRIPTOR_BYTES = 128
 _lock = threading.Lock()
 
 
@@ -26,10 +27,12 @@ class TritonSource(NamedTuple):
     gpu: Gpu
     warps: int
     stages: int
+    scratch: int = 0  # bytes for each program
 
     @staticmethod
     def of(f: Program) -> TritonSource:
-        return TritonSource(f.name, f.text(), f.parameters, f.gpu, f.warps, f.stages)
+        scratch = _DESCRIPTOR_BYTES * f.descriptors
+        return TritonSource(f.name, f.text(), f.parameters, f.gpu, f.warps, f.stages, scratch)
 
 
 def _triton() -> Any:

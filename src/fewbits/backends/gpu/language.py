@@ -177,6 +177,34 @@ def dot(a: Tile, b: Tile, sums: Tile) -> Tile:
     return sums._then(f"tl.dot({a}, {b.transposed()}, {sums}{precision})")
 
 
+class ScaledTile(NamedTuple):
+    """Rows of MX codes as they are stored, with an e8m0 scale for every 32."""
+
+    codes: Tile
+    scales: Tile
+    format: str  # as `tl.dot_scaled` spells it
+
+
+def dot_scaled(a: ScaledTile, b: ScaledTile, sums: Tile) -> Tile:
+    """`sums + a @ b.T`, where the matrix unit applies the scales."""
+    left = f'{a.codes}, {a.scales}, "{a.format}"'
+    right = f'{b.codes.transposed()}, {b.scales}, "{b.format}"'
+    return sums._then(f"tl.dot_scaled({left}, {right}, {sums})")
+
+
+class Descriptor(NamedTuple):
+    """A matrix whose tiles the GPU copies by itself, with zeros past its edges."""
+
+    f: Program
+    name: str
+    element: Type
+    tile: Shape
+
+    def load(self, row: Tile, column: Tile) -> Tile:
+        text = f"{self.name}.load([{row.to(I32)}, {column.to(I32)}])"
+        return self.f.emit(self.element, self.tile, text)
+
+
 class Pointer(NamedTuple):
     """An argument that is an address. Offsets count elements."""
 
@@ -200,6 +228,17 @@ class Pointer(NamedTuple):
 
     def atomic_max(self, offsets: Sequence[Tile], values: Tile, mask: Tile | None) -> None:
         self.f.do(f'tl.atomic_max({self._at(offsets)}, {values}, {mask}, sem="relaxed")')
+
+    def describe(
+        self, offsets: Sequence[Tile], shape: Shape, pitch: int, tile: Shape
+    ) -> Descriptor:
+        """The row-major matrix at the sum of `offsets`. Each row's start must be aligned."""
+        f, name = self.f, f"d{self.f.descriptors}"
+        f.descriptors += 1
+        lengths = ", ".join(str(f.unhinted(n).to(I32)) for n in shape)
+        layout = f"[{lengths}], [{f.size(pitch).to(I64)}, 1], {list(tile)}"
+        f.do(f"{name} = tl.make_tensor_descriptor({self._at(offsets)}, {layout})")
+        return Descriptor(f, name, self.element, tile)
 
     def is_null(self) -> Tile:
         return self.f.emit(I64, (), f"{self.name}.to(tl.int64)").eq(0)
@@ -238,6 +277,7 @@ class Program:
         self.warps = min(warps, 1024 // gpu.warp)
         self.index = I64 if extent >= WIDE_FROM else I32
         self.count = 1
+        self.descriptors = 0  # that each program writes to scratch memory
         self.arguments: dict[str, Parameter] = {}
         self.sizes: dict[Parameter, int] = {}
         self._constants: dict[str, Tile] = {}

@@ -20,7 +20,7 @@ from fewbits.plan.blocks import Address, AddressOrScalar, Hole, Scalar, Slots, p
 from fewbits.plan.dispatch import Call, Kernel
 from fewbits.plan.launches import Commands, Launch, Start
 
-# Every argument gets eight bytes. Triton's kernels end with pointers to scratch, which ours lack.
+# Every argument gets eight bytes. Triton's kernels end with pointers to scratch, mostly null.
 _CODES = {"i32": "i4x", "i64": "q", "u64": "Q", "fp64": "d"}
 _NULL_POINTERS = 4
 
@@ -29,7 +29,7 @@ _NULL_POINTERS = 4
 def load(source: TritonSource, index: int) -> StartKernel:
     kernel = compiled(source)
     facts, gpu = kernel.metadata, source.gpu
-    assert not getattr(facts, "global_scratch_size", 0)
+    assert getattr(facts, "global_scratch_size", 0) <= source.scratch
     threads = facts.num_warps * gpu.warp
     return driver(gpu.runtime, index).load(kernel.kernel, facts.name, threads, facts.shared)
 
@@ -53,6 +53,7 @@ class GpuLaunch(Launch):
             elif not name.endswith("_at"):
                 words.append(Address(name))
         words += (struct.pack(f"={_CODES[p.type]}", size) for p, size in f.sizes.items())
+        words += [Address("scratch")] if f.descriptors else []
         return GpuLaunch(f.name, f.count, tuple(words), TritonSource.of(f), home)
 
     def load(self) -> Start:

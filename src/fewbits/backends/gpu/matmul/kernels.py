@@ -8,7 +8,8 @@ from fewbits.arrays import devices
 from fewbits.arrays.devices import BF16_MATRIX, FNUZ_MATRIX, FP8_MATRIX, TRITON_MATRIX, Gpu
 from fewbits.backends.gpu import launch
 from fewbits.backends.gpu.isa import E4M3FNUZ, FNUZ, OCP
-from fewbits.backends.gpu.matmul import panels, rows, tiles, vendor
+from fewbits.backends.gpu.language import WIDE_FROM
+from fewbits.backends.gpu.matmul import block_scaled, panels, rows, tiles, vendor
 from fewbits.backends.gpu.matmul.product import GpuOperand, Product
 from fewbits.formats.dtypes import BFLOAT16, E4M3FN, FLOAT16, FLOAT64, Format
 from fewbits.plan.calls import Matmul
@@ -16,6 +17,8 @@ from fewbits.plan.dispatch import Kernel
 from fewbits.plan.launches import Commands
 
 _ROWS_BESIDE_MATRIX_UNIT = 4  # with more, the matrix unit wins, although its tile is mostly padding
+# Each program first writes its tensor descriptors, which only a long loop repays. Untimed.
+_DESCRIBED_ROWS, _DESCRIBED_K = 128, 512
 _EMPTY = "there is nothing to multiply"
 
 
@@ -103,6 +106,25 @@ def _half_refuses(product: Product, gpu: Gpu) -> list[str]:
     return lacks or (fp16 + bf16 if fp16 and bf16 else [])
 
 
+def _described(product: Product, gpu: Gpu) -> tiles.ProductTiling:
+    formats = _half_formats if _fp8_refuses(product, gpu) else _fp8_formats
+    return tiles.choose(product, formats(product, gpu), gpu)._replace(by_descriptors=True)
+
+
+def _descriptors_refuses(product: Product, gpu: Gpu) -> list[str]:
+    if reasons := gpu.lacks(devices.DESCRIPTORS):
+        return reasons
+    if min(product.call.out.shape[-2:]) < _DESCRIBED_ROWS or product.k < _DESCRIBED_K:
+        return [f"it is for M and N from {_DESCRIBED_ROWS} on, and K from {_DESCRIBED_K} on"]
+    if product.extent >= WIDE_FROM:
+        return ["its indices have 32 bits"]
+    if _fp8_refuses(product, gpu) and (reasons := _half_refuses(product, gpu)):
+        return reasons
+    tiling = _described(product, gpu)
+    problems = map(tiles.descriptor_problem, tiling.product.sides, tiling.formats, tiling.folds)
+    return sorted(filter(None, problems))
+
+
 def _panels_refuses(product: Product, gpu: Gpu) -> list[str]:
     if TRITON_MATRIX in gpu.features:
         return ["Triton uses this matrix unit by itself"]
@@ -130,6 +152,13 @@ def _panels_summary(product: Product, gpu: Gpu) -> str:
 KERNELS = [
     _kernel("rows", rows.prepare, lambda p, gpu: str(rows.choose(p, gpu)), _rows_refuses),
     *vendor.KERNELS,
+    _kernel("mx", block_scaled.prepare, block_scaled.summarize, block_scaled.refuses),
+    _kernel(
+        "descriptors",
+        lambda p, gpu: tiles.prepare(_described(p, gpu), gpu),
+        lambda p, gpu: str(_described(p, gpu)),
+        _descriptors_refuses,
+    ),
     _tiled("fp8", _fp8_formats, _fp8_refuses),
     _tiled("half", _half_formats, _half_refuses),
     _kernel("panels", panels.prepare, _panels_summary, _panels_refuses),

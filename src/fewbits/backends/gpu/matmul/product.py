@@ -9,20 +9,20 @@ from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.gpu.isa import GpuIsa, half_pair
 from fewbits.backends.gpu.language import Program, Tile, interleave
 from fewbits.backends.gpu.launch import GpuLaunch, float_argument
-from fewbits.backends.gpu.memory import Strided, Window, extent_of, strided
+from fewbits.backends.gpu.memory import Strided, Window, extent_of, scratch, strided
 from fewbits.backends.gpu.scales import entries, spread
 from fewbits.backends.shared.decode import decode
 from fewbits.backends.shared.encode import encode
 from fewbits.backends.shared.evaluate import activate
 from fewbits.backends.shared.types import U32, U64, Type, float_type
 from fewbits.backends.shared.values import select
-from fewbits.formats.dtypes import E2M1, FLOAT16, FLOAT32, FLOAT64, Format
+from fewbits.formats.dtypes import E2M1, FLOAT16, FLOAT32, FLOAT64, UINT8, Format
 from fewbits.formats.elements import starts_at_zero
 from fewbits.formats.rounding import for_store
 from fewbits.formats.schemes import Role
 from fewbits.plan import orientation
 from fewbits.plan.calls import Matmul
-from fewbits.plan.launches import Commands, bound
+from fewbits.plan.launches import Allocate, Commands, bound
 
 
 class GpuOperand(NamedTuple):
@@ -180,4 +180,7 @@ class Product(NamedTuple):
         strided(f, "out", call.out).store(window, codes)
 
     def launch(self, f: Program) -> Commands:
-        return bound([GpuLaunch.of(f, self.call.home)], **self.constants)
+        launch = GpuLaunch.of(f, self.call.home)
+        room = scratch(UINT8, (f.count, launch.source.scratch), self.call.home)
+        allocations = [Allocate("scratch", room)] if f.descriptors else []
+        return bound([*allocations, launch], **self.constants)

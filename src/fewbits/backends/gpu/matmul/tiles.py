@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from fewbits.arrays.buffers import ALIGNMENT
 from fewbits.arrays.devices import Gpu
 from fewbits.backends.gpu.isa import E4M3FNUZ, TYPES, GpuIsa
-from fewbits.backends.gpu.language import Program, Tile, TileVariable, dot
+from fewbits.backends.gpu.language import Descriptor, Program, Tile, TileVariable, dot
 from fewbits.backends.gpu.matmul.product import GpuOperand, Product
-from fewbits.backends.gpu.memory import Span, Window, next_power_of_2, unravel
+from fewbits.backends.gpu.memory import Span, Strided, Window, next_power_of_2, unravel
 from fewbits.backends.gpu.scales import spread
 from fewbits.backends.shared.types import float_type
 from fewbits.backends.shared.values import minimum, select
 from fewbits.formats.dtypes import BFLOAT16, E4M3FN, E8M0, FLOAT32, Format, holds
+from fewbits.formats.layout import Shape
 from fewbits.plan.launches import Commands
 
 # fp8 tensor cores sum in about 14 bits. This many products go by between promotions to float32.
@@ -57,10 +59,14 @@ class ProductTiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
+    by_descriptors: bool = False
 
     def __str__(self) -> str:
         names = " x ".join(dict.fromkeys(fmt.name for fmt in self.formats))
-        return f"{names} operands, in tiles of {self.shape[0]} x {self.shape[1]} x {self.block_k}"
+        how = " by tensor descriptors" if self.by_descriptors else ""
+        return (
+            f"{names} operands{how}, in tiles of {self.shape[0]} x {self.shape[1]} x {self.block_k}"
+        )
 
 
 def _is_direct(side: GpuOperand, fmt: Format) -> bool:
@@ -107,9 +113,9 @@ def choose(product: Product, formats: tuple[Format, Format], gpu: Gpu) -> Produc
     return ProductTiling(product, formats, folds, (height, width), block_k, warps, stages)
 
 
-def _window(f: Program, tiling: ProductTiling) -> Window:
+def window_of(f: Program, product: Product, shape: tuple[int, int]) -> Window:
     """Set the grid, and return this program's tile. Tiles go in groups of `_GROUP_M` rows."""
-    out, (height, width) = tiling.product.call.out, tiling.shape
+    out, (height, width) = product.call.out, shape
     *batch, rows, columns = out.shape
     down, across = -(-rows // height), -(-columns // width)
     f.count = math.prod(batch) * down * across
@@ -134,6 +140,24 @@ def _operand(side: GpuOperand, window: Window, fmt: Format, fold: bool, work: Fo
     return GpuIsa(window.f.gpu).exactly(side.values(window, work, fold), fmt)
 
 
+def descriptor_problem(side: GpuOperand, fmt: Format, fold: bool) -> str | None:
+    """Why a side's tiles cannot go straight from memory to the matrix unit."""
+    codes = side.operand.codes
+    *outer, along = codes.strides
+    if fold or not _is_direct(side, fmt):
+        return f"{side.name} must be decoded first"
+    is_aligned = codes.aligned and not any(step % ALIGNMENT for step in outer)
+    if not (is_aligned and along == fmt.itemsize and outer[-1] >= codes.shape[-1] * along):
+        return f"{side.name}'s rows are not contiguous, aligned and in order"
+    return None
+
+
+def _descriptor(side: GpuOperand, fmt: Format, window: Window, tile: Shape) -> Descriptor:
+    pointer, (*outer, pitch, _) = side.array(window.f, TYPES[fmt])
+    offsets = Strided(pointer, tuple(outer)).offsets(window.batch)
+    return pointer.describe(offsets, side.operand.codes.shape[-2:], pitch, tile)
+
+
 def mainloop(tiling: ProductTiling, window: Window) -> Tile:
     """Loop along K for a window of the result. `Product.epilogue` has yet to scale these sums."""
     f, (product, formats, folds, _, block_k, *_) = window.f, tiling
@@ -142,10 +166,20 @@ def mainloop(tiling: ProductTiling, window: Window) -> Tile:
     if not product.k:
         return zeros
     total, fp8 = TileVariable(zeros), formats[0].bits == 8
+    descriptors = [
+        _descriptor(side, fmt, window, (rows, block_k))
+        for side, fmt, rows in zip(sides, formats, window.shape, strict=True)
+        if tiling.by_descriptors
+    ]
     with f.loop(f.unhinted(-(-product.k // block_k))) as k:
         along_k = Span(k, block_k, product.k)
         parts = [Window(window.batch, span, along_k) for span in (window.rows, window.columns)]
-        a, b = (_operand(*each, work) for each in zip(sides, parts, formats, folds, strict=True))
+        if descriptors:
+            starts = (part.rows.number * part.rows.count for part in parts)
+            a, b = (x.load(row, k * block_k) for x, row in zip(descriptors, starts, strict=True))
+        else:
+            each_side = zip(sides, parts, formats, folds, strict=True)
+            a, b = (_operand(*each, work) for each in each_side)
         unfolded = [i for i in (0, 1) if sides[i].block and not folds[i]]
         scales = [spread(sides[i].scales(parts[i]), parts[i].shape) for i in unfolded]
         if 1 in unfolded:  # the right side's scales run along the result's columns
@@ -165,6 +199,6 @@ def mainloop(tiling: ProductTiling, window: Window) -> Tile:
 def prepare(tiling: ProductTiling, gpu: Gpu) -> Commands:
     product = tiling.product
     f = Program("tiles", gpu, product.extent, tiling.warps, tiling.stages)
-    window = _window(f, tiling)
+    window = window_of(f, product, tiling.shape)
     product.epilogue(window, mainloop(tiling, window))
     return product.launch(f)
