@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fewbits as fb
 from benchmarks import tables, timing
+from fewbits.cli.check import admitted
 from fewbits.cli.terminal import duration
 
 DEVICE = "cuda:0"
@@ -116,6 +117,24 @@ def attention(heads, key_heads, queries, keys):
     return Case([ours], peers, 0.7, fb.explain(ours).kernel, error)
 
 
+def _forced(kernel, call):
+    with fb.use(kernel):
+        return call()
+
+
+def candidates(kind, n):
+    """The chosen kernel beside the others that accept the call, to show if their order is right."""
+    if kind == "attention":
+        ours = partial(fb.attention, *(normal(4, 16, n // 2, 128) for _ in range(3)), causal=True)
+    else:
+        sides = (normal(n, n) for _ in range(2))
+        ours = partial(fb.linear, *(x if kind == "bf16" else fb.quantize(x, kind) for x in sides))
+    chosen = fb.explain(ours).kernel
+    others = [name for name in admitted(ours, True) if name != chosen and "fma" not in name]
+    peers = {name: [partial(_forced, name, ours)] for name in others or [chosen]}
+    return Case([ours], peers, None, chosen, None)
+
+
 def layout(name, *shape):
     x = normal(*shape)
     error = _error(fb.from_layout(fb.to_layout(x, name)), x.float())
@@ -144,6 +163,8 @@ def cases(unit=1024):
         "nvfp4": 2.5,
     }
     side, wide = 16 * unit, 8 * unit
+    for kind in ("bf16", "fp8", "mxfp4", "attention"):
+        yield f"our other kernels: {kind}, {wide}", partial(candidates, kind, wide)
     pairs = [("float32", "e4m3fn"), ("bf16", "e4m3fn"), ("e4m3fn", "bf16"), ("float32", "bf16")]
     for source, dtype in pairs:
         yield f"{source} to {dtype}, {side}x{side}", partial(cast, source, dtype, side)

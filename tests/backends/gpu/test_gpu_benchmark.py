@@ -29,3 +29,12 @@ def test_the_contenders_compute_the_same_thing(monkeypatch):
             for calls in case.peers.values():
                 ours, theirs = case.ours[0]().float(), calls[0]().float()
                 assert max(case.error, gpu._error(ours, theirs)) < 0.05
+
+
+def test_the_other_candidates_are_timed_too():
+    with simulated.machine_with("sm_90", run=lambda *_: None) as machine:
+        case = gpu.candidates("fp8", 512)
+        assert case.kernel == "gpu.vendor_fp8"
+        assert list(case.peers) == ["gpu.descriptors", "gpu.fp8", "gpu.half"]
+        case.peers["gpu.descriptors"][0]()
+        assert machine.launches[-1][0].scratch

@@ -47,7 +47,7 @@ def stageable(
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if sys.modules.get("torch") and sys.modules["torch"].compiler.is_dynamo_compiling():
             from fewbits.ops.staging import in_torch
 
             return in_torch.call(entry, args, kwargs)
