@@ -10,7 +10,7 @@ import torch
 import triton
 
 import fewbits as fb
-from fewbits.arrays.devices import FP4_MATRIX
+from fewbits.arrays.devices import DESCRIPTORS, FP4_MATRIX
 from fewbits.arrays.gpu_libraries import site
 from fewbits.backends.gpu.compiler import compiled
 from fewbits.cli.samples import samples
@@ -71,8 +71,10 @@ def calls(thorough):
     yield fb.linear, dense[:1], nvfp4
     yield fb.linear, dense, nvfp4
     yield (lambda: fb.linear(fp8, fp8, dense[:, 0], activation="gelu"),)
-    yield fb.linear, fp8[:64], fb.quantize(dense, "fp8-tensor")
-    if FP4_MATRIX in site("torch", "cuda:0").gpu.features:
+    features = site("torch", "cuda:0").gpu.features
+    if DESCRIPTORS in features:
+        yield (lambda: fb.linear(fp8, fp8, tensor(4096), activation="gelu"),)
+    if FP4_MATRIX in features:
         for name in ("mxfp8", "mxfp4"):
             yield fb.linear, *[fb.quantize(dense, name)] * 2
     yield fb.linear, tensor(64, 2048, dtype=torch.float32), fp8

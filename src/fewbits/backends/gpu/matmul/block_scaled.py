@@ -15,7 +15,7 @@ from fewbits.plan.launches import Commands
 
 _BLOCK = 32
 _NAMES: dict[DType, str] = {E2M1: "e2m1", **{fmt: type.kind[:4] for fmt, type in OCP.items()}}
-# With fewer rows, Triton decodes for the 16-bit unit of sm_100 instead. None of these was timed.
+# The block-scaled instruction of sm_100 has 128 rows. None of these sizes was timed.
 _SHAPE, _BLOCK_K = (128, 128), 128
 
 

@@ -118,6 +118,9 @@ def _descriptors_refuses(product: Product, gpu: Gpu) -> list[str]:
         return [f"it is for M and N from {_DESCRIBED_ROWS} on, and K from {_DESCRIBED_K} on"]
     if product.extent >= WIDE_FROM:
         return ["its indices have 32 bits"]
+    bias = product.call.bias
+    if bias and any(bias.strides[-2:]) and bias.dtype.itemsize not in bias.strides[-2:]:
+        return ["with a strided bias, it would spill registers"]
     if _fp8_refuses(product, gpu) and (reasons := _half_refuses(product, gpu)):
         return reasons
     tiling = _described(product, gpu)
