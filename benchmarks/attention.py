@@ -43,7 +43,7 @@ def causal(backward):
     return Case(
         ours,
         _error(ours(), exact),
-        [(1.3 if backward else 2, peers)],
+        [(1.5 if backward else 2, peers)],
         work,
         limits.arithmetic(False),
         "GFLOP/s",
@@ -60,9 +60,9 @@ def decode(kind):
     }
     groups = [(2, peers)]
     if kind != "bf16":
-        k, v = (fb.quantize(x, kind) if kind == "fp8" else fb.cast(x, kind) for x in (k, v))
+        k, v = (fb.quantize(x, kind) if kind != "e4m3fn" else fb.cast(x, kind) for x in (k, v))
         ours, groups = partial(fb.attention, q, k, v), [(1.5, {"fewbits in bf16": ours})]
-    wide = ((fb.dequantize(x) if kind == "fp8" else x).double() for x in (k, v))
+    wide = ((fb.dequantize(x) if isinstance(x, fb.Quantized) else x).double() for x in (k, v))
     error = _error(ours().reshape(rows.shape), sdpa(rows.double(), *wide))
     return Case(ours, error, groups, k.nbytes + v.nbytes, limits.bandwidth(copy=False))
 
@@ -96,6 +96,6 @@ CASES = {
     "attention, the same and backward": partial(causal, True),
     **{
         f"attention, decoding 32 on 8x32768x128 {kind}": partial(decode, kind)
-        for kind in ("bf16", "e4m3fn", "fp8")
+        for kind in ("bf16", "e4m3fn", "fp8", "q8_0")
     },
 }

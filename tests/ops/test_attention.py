@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from attention_cases import CASES, Case, exact, normal
+from conftest import running_on
 from harness import guarded, run_python
 from oracles import dequantized
 from torch.nn import functional
@@ -242,9 +243,9 @@ def test_torch_s_causal_biases_and_broadcast_queries(make):
         fb.attention(q, k[0, 0], v[0, 0], mask=make(5, 7))
 
 
-def test_torch_s_compiler_steps_around_it():
+def test_torch_s_compiler_takes_it_whole():
     x, function = torch.randn(2, 5, 8), lambda x: fbt.scaled_dot_product_attention(x, x, x) * 2
-    assert torch.equal(torch.compile(function, backend="eager")(x), function(x))
+    assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-block", "mxfp6", "nvfp4"])
@@ -276,3 +277,32 @@ def test_the_weights_of_a_gradient_sum_to_one_at_any_scale(rng):
 def test_a_finite_mask_hides_nothing(backend):
     x = np.float32([[0], [2]])
     assert fb.attention(x, x, x, mask=np.full(2, np.finfo(float).min)).tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize("width", [2, 64, 70])
+def test_scores_by_bfloat16_dot_products(width):
+    case = Case(
+        (1, 4, 67, width), (1, 2, 130, width), 6, {"causal": "bottom_right"}, torch.bfloat16
+    )
+    with running_on("avx512-bf16"):
+        assert "bfloat16 dot" in fb.explain(fb.attention, *case.tensors()).detail
+        case.check(lambda x: x, lambda x: x)
+        q, k, v = case.tensors()
+        k[..., -1, 0] = torch.nan
+        assert fb.attention(q, k, v, causal="bottom_right").isnan().any(-1).sum() == 4
+
+
+@pytest.mark.parametrize("block", [16, 32, 64])
+def test_keys_and_values_with_a_scale_for_each_block(backend, block):
+    q, k, v = normal(2, 3, 128), normal(2, 150, 192, seed=1), normal(2, 150, 192, seed=2)
+    k, v = (fb.quantize(x, fb.Scheme("int8", (1, block), "float16")) for x in (k, v))
+    dense = fb.Quantized(
+        fb.to_torch(guarded(fb.to_numpy(v.data[..., :128]))),
+        v.scale[..., : 128 // block].clone(),
+        v.scheme,
+    )
+    for keys, values in ((k[..., :128], dense), (dense, v)):
+        wanted = exact(q, fb.dequantize(keys), fb.dequantize(values))
+        torch.testing.assert_close(
+            fb.attention(q, keys, values).double(), wanted, rtol=0, atol=1e-5
+        )

@@ -9,7 +9,9 @@ import platform
 import re
 from dataclasses import replace
 
-from fewbits.arrays.devices import AMD, AVX2, AVX512, NEON
+import amx_model
+
+from fewbits.arrays.devices import AMD, AMX, AVX2, AVX512, NEON
 from fewbits.backends.cpu.jit.compiler import Routine, host
 from fewbits.backends.cpu.jit.ir import Function
 
@@ -28,6 +30,8 @@ if IS_ARM:
     MACHINES = {"generic": frozenset(), "neon": NEON, "neon-bf16": NEON | {"bf16"}}
     WITH_DOTS = {"neon-dot": NEON | {"dotprod"}, "neon-i8mm": NEON | {"dotprod", "i8mm"}}
 EVERY = MACHINES | WITH_DOTS
+# It takes only products of 16 rows or more, so it has tests of its own.
+WITH_AMX = AVX512 | AMX | {"avx512bf16", "avx512vbmi", "avx512vnni"}
 
 
 def device(name):
@@ -216,6 +220,7 @@ def _text(routine):
     text = text.replace(target.attributes(), runnable.attributes())
     if target.features - {AMD} <= host().features:
         return text
+    text = amx_model.modelled(text, runnable.attributes())
     for name, model in _MODELS.items():
         if "avx512f" in host().features and not re.search(r"bf16|\.qi\.|vpdpbusd", name):
             continue

@@ -9,6 +9,7 @@ from typing import Literal
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 NEON = frozenset({"neon"})
+AMX = frozenset({"amx-tile", "amx-bf16", "amx-int8"})
 
 # Only AMD implements SSE4a, so it serves as the vendor's mark.
 AMD = "sse4a"
@@ -124,6 +125,12 @@ DEVICES = {
     for device in (
         Device("zen4", _X86, "znver4", AVX512 | {"avx512vbmi", "avx512bf16", "avx512vnni", AMD}),
         Device("zen3", _X86, "znver3", AVX2 | {AMD}),
+        Device(
+            "sapphirerapids",
+            _X86,
+            "sapphirerapids",
+            AVX512 | AMX | {"avx512vbmi", "avx512bf16", "avx512vnni"},
+        ),
         Device("avx512", _X86, "skylake-avx512", AVX512),
         Device("alderlake", _X86, "alderlake", AVX2 | {"avxvnni"}),
         Device("avx2", _X86, "haswell", AVX2),

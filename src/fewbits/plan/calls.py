@@ -16,7 +16,7 @@ from fewbits.arrays.operands import Operand, Scales
 from fewbits.caching import cached_property
 from fewbits.formats.dtypes import FLOAT32, UINT8, DType, Format, Integer, holds, working_format
 from fewbits.formats.layout import Placement, Shape
-from fewbits.formats.rounding import GOLDEN, NOISE_BITS, Rounding, for_store
+from fewbits.formats.rounding import NOISE_BITS, Rounding, for_store
 from fewbits.formats.schemes import ScaleRule
 from fewbits.formats.views import View
 from fewbits.plan.blocks import Slots
@@ -449,19 +449,14 @@ class Rule(NamedTuple):
         is_nearest = self.update == "nearest" or (self.update, role) == ("kahan", "param")
         return dict(self.formats)[role].bits == 16 and not is_nearest
 
-    @staticmethod
-    def draw(role: Role) -> tuple[int, int]:
-        """What is added to the key, and where in that random word the role's 16 bits are."""
-        salt = GOLDEN >> 32 << 32 if role in ("variance", "max_variance") else 0
-        return salt, 16 if role in ("momentum", "max_variance") else 0
+    def draw(self, role: Role) -> tuple[int, int]:
+        """Where the role's random bits are in an element's word of 32, and how many.
 
-    @staticmethod
-    def draw_for_byte(role: Role) -> tuple[int, int]:
-        """Where a byte's random bits are in the parameter's word, and how many.
-
-        A variance changes by a hundredth of a level in a step, and so needs more than a momentum.
+        In a step a variance changes by a small part of its last place, and a momentum by many.
         """
-        return (16, 5) if role == "momentum" else (21, 11)
+        if role == "momentum":
+            return 16, 5 if self.kind == "adam" else 16
+        return (21, 11) if role in ("variance", "max_variance") else (0, 16)
 
 
 class Rates(NamedTuple):

@@ -13,13 +13,12 @@ from fewbits.backends.cpu import memory, tiers
 from fewbits.backends.cpu.decode import Vectors
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, shuffle
-from fewbits.backends.cpu.jit.ir import reduce as reduce_lanes
 from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
-from fewbits.backends.shared.values import maximum, select
+from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import BFLOAT16
 from fewbits.plan.blocks import Block, Scalar, Slots
 from fewbits.plan.calls import STATE_BLOCK, OptimizerStep, Rates, Role, Rule
@@ -69,7 +68,9 @@ def _stepped(
 
     def part(some: dict[Role, Value], numbers: range) -> dict[Role, Value]:
         index, width = first.f.vector(U32, numbers) * along + first, len(numbers)
-        return arithmetic.step(isa, rule, some, lambda name: rates[name].splat(width), index, key)
+        return arithmetic.step(
+            isa, rule, some, lambda name: rates[name].load(float_type(rule.work)[width]), index, key
+        )
 
     if any(fmt != BFLOAT16 for _, fmt in arithmetic.as_floats(rule).formats):
         return part(codes, range(lanes))
@@ -92,7 +93,10 @@ def step(f: Function, target: Target, rule: Rule) -> None:
     strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
     downs, alongs = strides[: len(bases)], strides[len(bases) :]
     work = float_type(rule.work)
-    rates = {name: (arguments + 8 * i).load(F64).to(work) for i, name in enumerate(Rates._fields)}
+    # As vectors in memory, since there are too few registers to keep them in.
+    rates = {name: f.stack(work[lanes]) for name in Rates._fields}
+    for i, room in enumerate(rates.values()):
+        room.store((arguments + 8 * i).load(F64).to(work).splat(lanes))
     key = (arguments + _KEY).load(U64) + entry.salt
     sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
     is_dense = reduce(and_, map(Value.eq, alongs, sizes))
@@ -104,7 +108,8 @@ def step(f: Function, target: Target, rule: Rule) -> None:
         return [at + (j // STATE_BLOCK if role in scales else j) * step for role, at, step in each]
 
     def largest(levels: Value) -> Value:
-        return reduce_lanes(levels, maximum).splat(lanes)
+        name = f"llvm.vector.reduce.umax.{levels.type.suffix}"
+        return f.external(name, U16, levels).splat(lanes)
 
     def one_vector(starts: list[Value], j: Value, steps: Sequence[Value], left: Value) -> None:
         places, codes = {}, {}

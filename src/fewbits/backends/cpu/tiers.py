@@ -24,6 +24,8 @@ class Tier(NamedTuple):
         return Target(device.triple, device.cpu, features, self.vector_bits)
 
     def is_foreign(self, device: Device) -> bool:
+        if self.needs >= devices.AMX:  # which only servers have
+            return not device.features >= devices.AMX
         return bool(self.needs) and (self.needs >= devices.NEON) != Target(device.triple).is_arm
 
     def refuses(self, device: Device) -> list[str]:
@@ -42,6 +44,8 @@ AVX512_BF16 = Tier("avx512_bf16", "avx512", 512, devices.AVX512 | {"avx512bf16"}
 NEON_BF16 = Tier("neon_bf16", "avx2", 128, devices.NEON | {"bf16"})
 AVX512_VNNI = Tier("avx512_vnni", "avx512", 512, devices.AVX512 | {"avx512vnni"}, _VBMI | _AMD)
 AVX_VNNI = Tier("avx_vnni", "avx512", 256, devices.AVX2 | {"avxvnni"}, _AMD)
+AMX_BF16 = Tier("amx_bf16", "avx512", 512, AVX512_BF16.needs | devices.AMX, _VBMI)
+AMX_INT8 = Tier("amx_int8", "avx512", 512, devices.AVX512 | devices.AMX, _VBMI)
 NEON_I8MM = Tier("neon_i8mm", "avx2", 128, devices.NEON | {"dotprod", "i8mm"})
 NEON_DOT = Tier("neon_dot", "avx2", 128, devices.NEON | {"dotprod"})
 TIERS = (

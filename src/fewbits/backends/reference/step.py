@@ -98,22 +98,16 @@ def step(call: OptimizerStep, slots: Slots) -> None:
         old = {k: numbers.values_of(views[k].ravel(), formats[k]).astype(work) for k in floats}
         old |= {k: from_bytes(k, views[k], views[x]).ravel() for k, x in rule.in_bytes.items()}
         index = (first + np.arange(specs[0].size)) % 2**32
+        word = numbers.random_word(index, (key + salt) % 2**64)
         for role, values in advance(rule, old, rates).items():
+            shift, bits = rule.draw(role)
+            chance = (word // 2**shift % 2**bits + 0.5 * (bits < 16)) / 2**bits
             if scale := rule.in_bytes.get(role):
-                word, (shift, bits) = (
-                    numbers.random_word(index, (key + salt) % 2**64),
-                    rule.draw_for_byte(role),
-                )
-                chance = ((word // 2**shift % 2**bits + 0.5) / 2**bits).reshape(specs[0].shape)
-                views[role][...], views[scale][...] = to_bytes(
-                    role, values.reshape(specs[0].shape), chance
-                )
+                matrices = (x.reshape(specs[0].shape) for x in (values, chance))
+                views[role][...], views[scale][...] = to_bytes(role, *matrices)
                 continue
-            fmt = formats[role]
+            fmt, random = formats[role], (chance * 2**NOISE_BITS).astype(word.dtype)
             rounding = for_store(fmt, "stochastic" if rule.is_stochastic(role) else "nearest")
-            own, shift = rule.draw(role)
-            word = numbers.random_word(index, (key + salt + own) % 2**64)
-            random = word // 2**shift % 2**16 * 2 ** (NOISE_BITS - 16)
             codes = numbers.narrow(values.astype(np.float64), fmt, rounding, random)
             views[role][...] = codes.reshape(specs[0].shape)
 

@@ -27,12 +27,14 @@ def step(
     old = {role: decode(isa, codes[role], fmt, work) for role, fmt in formats.items()}
 
     def stored(role: Role, values: V) -> V:
-        if role in rule.in_bytes:
-            return _to_level(values, random_word(index.to(U64), key), *rule.draw_for_byte(role))
-        if not rule.is_stochastic(role):
+        if not (rule.is_stochastic(role) or role in rule.in_bytes):
             return encode(isa, values, formats[role], for_store(formats[role]))
-        salt, shift = rule.draw(role)
-        random = (random_word(index.to(U64), key + salt) >> shift & 0xFFFF) << NOISE_BITS - 16
+        # Few bits stand for the middle of their interval, so that the rounding has no bias.
+        (shift, bits), word = rule.draw(role), random_word(index.to(U64), key)
+        random = (word >> shift & (1 << bits) - 1) << NOISE_BITS - bits
+        random = random if bits == 16 else random | 1 << NOISE_BITS - bits - 1
+        if role in rule.in_bytes:
+            return _to_level(values, random)
         return encode(isa, values, formats[role], for_store(formats[role], "stochastic"), random)
 
     if rule.kind == "caffe2":
@@ -61,9 +63,9 @@ def as_floats(rule: Rule) -> Rule:
     return rule._replace(formats=tuple((r, BFLOAT16 if r in rule.in_bytes else x) for r, x in own))
 
 
-def _to_level(values: V, word: V, shift: int, bits: int) -> V:
+def _to_level(values: V, random: V) -> V:
     """Round stochastically to a bfloat16 code whose last 4 bits are zero."""
-    noise = (word >> shift & (1 << bits) - 1) << 20 - bits | 1 << 19 - bits
+    noise = random >> NOISE_BITS - 20
     return select(values.ne(values), 0x7FC0, values.view(U32) + noise >> 16 & 0xFFF0).to(U16)
 
 

@@ -10,6 +10,7 @@ import operator
 from typing import NamedTuple
 
 from fewbits.backends.cpu import scales
+from fewbits.backends.cpu.attention import parts
 from fewbits.backends.cpu.attention.parts import TILE_ROWS
 from fewbits.backends.cpu.attention.task import GRIDS, AttentionTask, AttentionVariant, Scaler
 from fewbits.backends.cpu.decode import decode
@@ -19,7 +20,7 @@ from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
 from fewbits.backends.cpu.primitives import multiply_add
 from fewbits.backends.shared.attention import HIDDEN, base_of, biased, inverse, marked
 from fewbits.backends.shared.types import F32, I64, code_type
-from fewbits.backends.shared.values import maximum, minimum
+from fewbits.backends.shared.values import maximum, minimum, select
 from fewbits.formats.dtypes import FLOAT32, DType, Format
 
 MOST_ROWS = 16
@@ -29,7 +30,8 @@ class Streamed(NamedTuple):
     """Keys or values that are decoded in registers, straight from their rows."""
 
     dtype: DType
-    scale: Format | None  # one for each row
+    scale: Format | None
+    block: int = 0  # values of a row that share a scale, a power of two; or 0 for all
 
 
 def _rows(
@@ -46,13 +48,39 @@ def _scaler(
     t: AttentionTask, name: str, streamed: Streamed | None, first: Value, count: Value
 ) -> Scaler:
     """A function that applies a block's scales to a vector with a lane for each of its rows."""
-    if not (streamed and streamed.scale):
+    if not (streamed and streamed.scale) or streamed.block:
         return lambda values: values
     grid, globals = t.origin[GRIDS[name][0]], t.args.v if name == "v" else t.args.k
     axis, out = t.matrix[name].grids.axes[0].row, t.area["other_rows"]
     scales.spread(t.target, streamed.scale, grid, axis, globals, first, count, out)
     factors = out.load(F32[t.lanes])
     return lambda values: values * factors
+
+
+def _block_scales(
+    t: AttentionTask, name: str, streamed: Streamed, first: Value, count: Value
+) -> Value:
+    """Decode the scales of some rows into scratch. Returns the bytes that each row's take."""
+    assert streamed.scale
+    matrix, globals = t.matrix[name], t.args.v if name == "v" else t.args.k
+    axes, out, blocks = matrix.grids.axes[0], t.area["other_rows"], matrix.width // streamed.block
+    line = t.origin[GRIDS[name][0]] + first * axes.row.stride
+    entries = scales.GridAxis(t.f.stack(I64[scales.GridAxis.layout.size // 8]))
+    entries.update(stride=axes.column.stride, block=t.zero + 1, width=t.zero + 1, lane=t.zero)
+    is_dense = axes.row.stride.eq(blocks * axes.column.stride)
+    with t.f.loop(0, select(is_dense, 1, count)) as r:
+        run = select(is_dense, count * blocks, blocks)
+        scales.spread(
+            t.target,
+            streamed.scale,
+            line + r * axes.row.stride,
+            entries,
+            globals,
+            t.zero,
+            run,
+            out + 4 * r * blocks,
+        )
+    return 4 * blocks
 
 
 def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count: Value) -> None:
@@ -62,6 +90,8 @@ def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count
     source, step = _rows(t, "k", k, first, count)
     pitch, keys = t.matrix["q"].pitch, lanes // TILE_ROWS
     values, v_row, v_step = t.at("v", 0, first), v.row, v.column
+    block = k.block if k else 0
+    scales_pitch = _block_scales(t, "k", k, first, count) if k and block else t.zero
     with f.loop(0, rows, TILE_ROWS) as top, f.loop(0, count, keys) as j:
         sums = [f.variable(0, F32[lanes]) for _ in range(lanes)]
         queries = area["panel"] + top * pitch
@@ -71,7 +101,11 @@ def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count
                 for offset in range(0, t.lanes * dtype.itemsize, 64):
                     (values + (d * v_step + (j + i) * v_row) + offset).prefetch(2)
                 codes = (line + d * dtype.itemsize).load(code_type(dtype)[t.lanes])
-                for half, part in enumerate(decode(target, codes, dtype, FLOAT32).split(lanes)):
+                decoded = decode(target, codes, dtype, FLOAT32)
+                if block:
+                    own = area["other_rows"] + minimum(j + i, count - 1) * scales_pitch
+                    decoded = parts.scaled(decoded, own + 4 * (d // block), block)
+                for half, part in enumerate(decoded.split(lanes)):
                     for r, total in enumerate(sums[i::keys]):
                         query = (queries + (4 * d + r * pitch) + 4 * half * lanes).load(F32[lanes])
                         total.value = multiply_add(target, part, query, total.value)
@@ -121,10 +155,14 @@ def few_queries(
                     drop = t.dropout(head, i, j, along_keys=True)
                     at.store(marked(scores, drop(by_value(weights))))
                 (source, step), size = _rows(t, "v", v, j, count), v.dtype.itemsize if v else 4
+                block = v.block if v else 0
+                scales_pitch = _block_scales(t, "v", v, j, count) if v and block else t.zero
                 with f.loop(0, t.matrix["v"].width, t.lanes) as d:
                     sums = (area["sums"] + 4 * d, pitch, rows, count, ones)
                     ahead = t.at("k", 0, j + t.lanes, d), t.matrix["k"].row
-                    product.call(area["scores"], line, 4, source + d * size, step, *sums, *ahead)
+                    own = (area["other_rows"] + 4 * (d // block), scales_pitch) if block else ()
+                    operands = area["scores"], line, 4, source + d * size, step
+                    product.call(*operands, *sums, *ahead, *own)
     with f.loop(0, args.group) as head, f.loop(0, args.queries) as i:
         r = head * args.queries + i
         total = reduce((row_sum + r * line).load(panel), operator.add)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import chain
 
 from fewbits.arrays.buffers import Spec
+from fewbits.arrays.devices import AMD
 from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.attention import decode, parts, task, tiles
@@ -16,7 +17,7 @@ from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.launch import CpuLaunch, launch
 from fewbits.backends.cpu.primitives import panel_width
 from fewbits.backends.cpu.tiling import Tiling
-from fewbits.formats.dtypes import FLOAT32
+from fewbits.formats.dtypes import BFLOAT16, FLOAT32
 from fewbits.formats.packing import round_up
 from fewbits.plan.blocks import Address, Block, Scalar
 from fewbits.plan.calls import Attention
@@ -26,8 +27,18 @@ _Strides = dict[str, Sequence[int | str]]
 _GROWING = ("k", "v", "mask")  # these and their grids grow with the keys, so strides are slots
 
 
-def _is_decoding(call: Attention) -> bool:
-    return not call.is_trained and math.prod(call.q.shape[-3:-1]) <= decode.MOST_ROWS
+def _is_decoding(call: Attention, target: Target) -> bool:
+    """Whether the queries would fill no more than half of a wide panel."""
+    most = max(decode.MOST_ROWS, panel_width(target) // 2)
+    return not call.is_trained and math.prod(call.q.shape[-3:-1]) <= most
+
+
+def _is_in_pairs(call: Attention, target: Target) -> bool:
+    """Products of bfloat16 are exact, and AMD's cores make them twice as fast as float32 ones."""
+    plain = (x.codes.dtype == BFLOAT16 and not x.scales for x in (Operand(call.q), call.k, call.v))
+    is_even = not (call.q.shape[-1] % 2 or call.out.shape[-1] % 2)
+    is_quick = target.features >= {"avx512bf16", AMD} and not _is_decoding(call, target)
+    return is_quick and is_even and all(plain)
 
 
 def _pitch(spec: Spec, target: Target) -> int:
@@ -51,14 +62,14 @@ def _streamed(operand: Operand, target: Target) -> decode.Streamed | None:
     """How to decode the operand straight from its rows, or None if it must be staged."""
     codes, own = operand.codes, operand.scales
     dense = codes.strides[-1] == codes.dtype.itemsize and not operand.sub_byte
-    if (
-        not dense
-        or _is_in_blocks(operand)
-        or (own and not own.is_plain)
-        or codes.shape[-1] % panel_width(target)
-    ):
+    if not dense or (own and not own.is_plain) or codes.shape[-1] % panel_width(target):
         return None
-    return decode.Streamed(codes.dtype, own.format if own else None)
+    if not _is_in_blocks(operand):
+        return decode.Streamed(codes.dtype, own.format if own else None)
+    assert own
+    height, block = operand.grids[0].block[-2:]
+    is_regular = height == 1 and block in (16, 32, 64) and not codes.shape[-1] % block
+    return decode.Streamed(codes.dtype, own.format, block) if is_regular else None
 
 
 def _operands(call: Attention) -> dict[str, Operand]:
@@ -111,12 +122,13 @@ def _launch(call: Attention, target: Target, routine: Routine, shape: tuple[int,
     *batch, group, queries, _ = call.q.shape
     span = round_up(call.span, call.SPAN_STEP)  # with room for the keys to grow
     present = {name: name for name in _arrays(call)} | _grid_slots(call)
-    strides, decoding = _strides(call, span), _is_decoding(call)
+    strides, decoding = _strides(call, span), _is_decoding(call, target)
     tiling = Tiling((*batch, *shape), (1, panel_width(target)), list(strides.values()))
     # The extra cache line keeps the areas out of each other's cache sets.
     area = task.BLOCK * max(_pitch(call.q, target), _pitch(call.out, target), 4 * task.BLOCK) + 64
     values = _streamed(call.v, target)
     streamed = (values.dtype if values else FLOAT32) if decoding else None
+    block = values.block if values and decoding else 0
     arguments: Block = tuple(
         Address(present[x]) if x in present else bytes(8) for x in task.BUFFERS
     )
@@ -125,8 +137,9 @@ def _launch(call: Attention, target: Target, routine: Routine, shape: tuple[int,
         v=scales.GlobalScales.of("v", call.v),
         **{name: name for name in ("scale", "softcap", "boost", "threshold", "key")},
         **{name: name for name in ("keys", "low", "high")},
-        product=parts.product(target, None, streamed),
-        careful_product=parts.product(target, "a" if decoding else "b", streamed),
+        product=parts.product(target, None, streamed, block),
+        careful_product=parts.product(target, "a" if decoding else "b", streamed, block),
+        pair_product=parts.pair_product(target) if _is_in_pairs(call, target) else None,
         area=area,
         group=group,
         queries=queries,
@@ -141,14 +154,14 @@ def _launch(call: Attention, target: Target, routine: Routine, shape: tuple[int,
 
 def _prepare(call: Attention, target: Target) -> Commands:
     mask = call.mask.dtype if call.mask else None
-    variant = task.AttentionVariant(mask, call.softcap, call.dropout)
+    variant = task.AttentionVariant(mask, call.softcap, call.dropout, _is_in_pairs(call, target))
     group, queries = call.q.shape[-3:-1]
     if call.gradients:
         return [
             _launch(call, target, tiles.query_gradient(target, variant), (group, queries)),
             _launch(call, target, tiles.key_gradients(target, variant), (1, call.keys)),
         ]
-    if _is_decoding(call):
+    if _is_decoding(call, target):
         reads = _streamed(call.k, target), _streamed(call.v, target)
         return [_launch(call, target, decode.few_queries(target, variant, *reads), (1, 1))]
     return [_launch(call, target, tiles.forward(target, variant), (group, queries))]
@@ -169,11 +182,16 @@ def _for_any_length(call: Attention, target: Target) -> Commands:
 
 
 def _summarize(call: Attention, target: Target) -> str:
-    if _is_decoding(call):
+    if _is_decoding(call, target):
         splits = call.q.shape[-4]
         return f"decoding: each key is read once for its group of heads, in {splits} splits"
-    return f"online softmax in float32, in tiles of {panel_width(target)} x {task.BLOCK}"
+    tiles = f"online softmax in float32, in tiles of {panel_width(target)} x {task.BLOCK}"
+    return f"{tiles}; scores by bfloat16 dot products" if _is_in_pairs(call, target) else tiles
 
 
-KERNELS = tiers.kernels(_prepare, _summarize, lambda call, _: call.objections())
-STEADY_KERNELS = tiers.kernels(_for_any_length, _summarize, lambda call, _: call.objections())
+_WIDEST, *_OTHERS = tiers.TIERS
+_TIERS = _WIDEST._replace(uses=_WIDEST.uses | {"avx512bf16"}), *_OTHERS
+KERNELS = tiers.kernels(_prepare, _summarize, lambda call, _: call.objections(), _TIERS)
+STEADY_KERNELS = tiers.kernels(
+    _for_any_length, _summarize, lambda call, _: call.objections(), _TIERS
+)

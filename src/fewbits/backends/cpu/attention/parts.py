@@ -11,9 +11,9 @@ from fewbits.arrays.operands import GridTypes
 from fewbits.backends.cpu import bits, memory, scales
 from fewbits.backends.cpu.decode import Vectors, decode
 from fewbits.backends.cpu.jit.compiler import Target, routine
-from fewbits.backends.cpu.jit.ir import Function, Variable
+from fewbits.backends.cpu.jit.ir import Function, Value, Variable, concat
 from fewbits.backends.cpu.jit.record import Field, Nested, Record
-from fewbits.backends.cpu.primitives import multiply_add, panel_width
+from fewbits.backends.cpu.primitives import bf16_dot, multiply_add, panel_width
 from fewbits.backends.shared.encode import encode
 from fewbits.backends.shared.scaling import Affine
 from fewbits.backends.shared.types import F32, I64, PTR, U32, code_type
@@ -94,17 +94,26 @@ def emit(f: Function, target: Target, dtype: DType) -> None:
         memory.store(at, result, matrix.column, matrix.width - j)
 
 
+def scaled(values: Value, factors: Value, block: int) -> Value:
+    """Each `block` of the lanes times its own float32, from the address `factors` on."""
+    runs = enumerate(values.split(min(block, values.type.lanes)))
+    return concat([run * (factors + 4 * i).load(F32) for i, run in runs])
+
+
 @routine
 def product(
-    f: Function, target: Target, marks: Literal["a", "b"] | None, streamed: DType | None
+    f: Function, target: Target, marks: Literal["a", "b"] | None, streamed: DType | None, block: int
 ) -> None:
     """The microkernel: `c = rescale * c + a @ b`, where `b` and `c` are a panel wide.
 
     `rescale` points to one panel of factors, or is null to overwrite `c`. A -0 in the operand that
     `marks` names is a hidden weight, whose term is skipped. If `b` is `streamed`, it holds codes of
-    that dtype, and two more arguments give an address to prefetch and its step.
+    that dtype, and two more arguments give an address to prefetch and its step. If it has a scale
+    for each `block` of a row, two more again give those and their step.
     """
-    types = [PTR, I64, I64, PTR, I64, PTR, I64, I64, I64, PTR] + ([PTR, I64] if streamed else [])
+    types = [PTR, I64, I64, PTR, I64, PTR, I64, I64, I64, PTR] + [PTR, I64] * (
+        bool(streamed) + bool(block)
+    )
     a, a_row, a_step, b, b_step, c, c_row, rows, kc, rescale, *ahead = f.parameters(*types)
     panel = F32[panel_width(target)]
     with f.loop(0, rows, TILE_ROWS) as top:
@@ -112,6 +121,8 @@ def product(
         with f.loop(0, kc) as k:
             codes = (b + k * b_step).load(code_type(streamed or FLOAT32)[panel.lanes])
             right, column = decode(target, codes, streamed or FLOAT32, FLOAT32), lines + k * a_step
+            if block:
+                right = scaled(right, ahead[2] + k * ahead[3], block)
             if streamed:
                 for offset in (0, 64):
                     (ahead[0] + k * ahead[1] + offset).prefetch(2)
@@ -128,3 +139,19 @@ def product(
                 total.value = multiply_add(target, before, rescale.load(panel), total.value)
         for r, total in enumerate(sums):
             (c + (top + r) * c_row).store(total.value)
+
+
+@routine
+def pair_product(f: Function, target: Target) -> None:
+    """`c = a @ b`, where 32 bits of the rows `a` or the panel `b` are two bfloat16 along K."""
+    a, a_row, b, c, rows, pairs = f.parameters(PTR, I64, PTR, PTR, I64, I64)
+    lanes = panel_width(target)
+    with f.loop(0, rows, TILE_ROWS) as top:
+        sums = [f.variable(0, F32[lanes]) for _ in range(TILE_ROWS)]
+        with f.loop(0, pairs) as k:
+            right = (b + k * (4 * lanes)).load(U32[lanes])
+            for r, total in enumerate(sums):
+                left = (a + ((top + r) * a_row + 4 * k)).load(U32)
+                total.value = bf16_dot(target, left, right, total.value)
+        for r, total in enumerate(sums):
+            (c + (top + r) * (4 * lanes)).store(total.value)

@@ -44,6 +44,7 @@ class AttentionVariant(NamedTuple):
     mask: DType | None
     softcap: bool
     dropout: bool
+    in_pairs: bool = False  # whether scores come from the bfloat16 dot product
 
 
 class AttentionArguments(Record):
@@ -56,6 +57,7 @@ class AttentionArguments(Record):
     key = Field(U64)
     product = Field(PTR)
     careful_product = Field(PTR)  # slower, but skips hidden terms
+    pair_product = Field(PTR)
     area = Field()  # bytes in each of `AREAS`
     group = Field()  # query heads for each key head
     queries = Field()

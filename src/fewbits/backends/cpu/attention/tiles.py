@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from fewbits.backends.cpu import memory
 from fewbits.backends.cpu.attention.task import BLOCK, AttentionTask, AttentionVariant
 from fewbits.backends.cpu.jit.compiler import Target, routine
-from fewbits.backends.cpu.jit.ir import Function, Value, Variable
+from fewbits.backends.cpu.jit.ir import Function, Value, Variable, shuffle
 from fewbits.backends.cpu.jit.scheduler import exit_if_cancelled
 from fewbits.backends.shared.attention import HIDDEN, base_of, biased, inverse, marked
-from fewbits.backends.shared.types import F32, I64
+from fewbits.backends.shared.types import F32, I64, U16, U32
 from fewbits.backends.shared.values import maximum, minimum
 
 
@@ -44,6 +44,10 @@ class _PanelTask(AttentionTask):
             with f.loop(0, self.count) as r:
                 at = panel + (d * self.line + 4 * r)
                 at.store((staged + (r * matrix.pitch + 4 * d)).load(F32))
+        if self.variant.in_pairs:
+            with f.loop(0, matrix.width, 2) as d:
+                even, odd = ((panel + (d + i) * self.line).load(U32[self.lanes]) for i in (0, 1))
+                (panel + (d >> 1) * self.line).store(even >> 16 | odd)
 
     def scatter(self, name: str, area: str, factors: Value | None = None) -> None:
         """Multiply a panel by `factors`, and transpose it into this task's rows of an array."""
@@ -87,6 +91,14 @@ class _PanelTask(AttentionTask):
     def dots(self, name: str, staged: str, panel: str, rows: Value, out: str) -> None:
         """Write the dot products of each staged row with a panel."""
         product, matrix = self.args.product, self.matrix[name]
+        if self.variant.in_pairs:
+            spare, pitch = self.area["spare"], matrix.pitch >> 1
+            with self.f.loop(0, rows * pitch, 64) as at:
+                halves = (self.area[staged] + 2 * at).load(U16[64])
+                (spare + at).store(shuffle(halves, halves, range(1, 64, 2)))
+            areas = self.area[panel], self.area[out]
+            self.args.pair_product.call(spare, pitch, *areas, rows, matrix.width >> 1)
+            return
         a, b = (self.area[staged], matrix.pitch, 4), (self.area[panel], self.line)
         product.call(*a, *b, self.area[out], self.line, rows, matrix.width, self.zero)
 

@@ -35,10 +35,15 @@ class GraphVariant(NamedTuple):
         return GraphVariant(call.graph, tuple(not step for step in steps[: len(call.inputs)]))
 
     def lanes(self, target: Target) -> int:
-        """Two registers of float32, or four where they are packed into one of bytes."""
+        """Two registers of float32, or four where they are packed into one of bytes.
+
+        With 32 registers, a polynomial gets four too: each of its steps waits for the one before.
+        """
         dtypes = (output.dtype for output in self.graph.outputs)
         to_bytes = any(isinstance(dtype, Format) and dtype.bits <= 8 for dtype in dtypes)
-        return target.vector_bits // (8 if to_bytes and not self.graph.is_lone_function else 16)
+        precisions = {step.detail.precision for step in self.graph.approximations}
+        is_wide = to_bytes or (precisions == {"single"} and target.registers == 32)
+        return target.vector_bits // (8 if is_wide and not self.graph.is_lone_function else 16)
 
 
 def pack_strides(rows: Sequence[int], columns: Sequence[int]) -> bytes:
@@ -112,6 +117,16 @@ class Operands:
             for offset in range(ahead, ahead + type.size, 64):
                 (address + offset).prefetch()
         return memory.load(address, type, self.columns[i], count)
+
+    def prefetch_next_row(self, places: Sequence[Value]) -> None:
+        """For a sweep whose own row is in the cache already, so that memory does not stand idle."""
+        graph = self.variant.graph
+        arrays = [graph.steps[i].detail for i in graph.numbers("input")]
+        arrays = [(i, dtype) for i, dtype in arrays if not self.variant.repeated[i]]
+        outputs = enumerate(graph.outputs, start=len(self.variant.repeated))
+        for i, dtype in arrays + [(i, x.dtype) for i, x in outputs if not x.closing]:
+            for offset in range(0, self.lanes * dtype.itemsize, 64):
+                (places[i] + (self.rows[i] + offset)).prefetch(2)
 
     def store(
         self, evaluator: Evaluator[Value], places: Sequence[Value], count: Value, closing: bool

@@ -219,7 +219,10 @@ class _ReductionTask:
             with f.loop(0, length, stride) as i:
                 places, count = operands.moved(corner, inner, i), length - i if along else width
                 ahead = PREFETCH_AHEAD if along else PREFETCH_AHEAD // 4
+                ahead = 0 if along and sweep and self.kept else ahead
                 evaluator = operands.at(outer, places, count, partial(self.leaf, j, count), ahead)
+                if along and sweep == 1:
+                    operands.prefetch_next_row(places)
                 self.exchange(evaluator, sweep, i)
                 for step, total, values in zip(steps, sums, evaluator.values(roots), strict=False):
                     before = total.value

@@ -15,6 +15,7 @@ from typing import Concatenate, ParamSpec
 from fewbits.arrays.devices import KNOWN_FEATURES, Device
 from fewbits.backends.cpu.jit import cache as disk
 from fewbits.backends.cpu.jit.ir import Function
+from fewbits.backends.cpu.jit.permission import permitted
 from fewbits.caching import cached_property
 
 ISA_CAPS = ("avx512", "avx2", "generic")
@@ -41,7 +42,9 @@ def host() -> Device:
         from fewbits.backends.cpu.jit import llvm
 
         triple, cpu, features = llvm.describe_host()
-        return Device("cpu", triple, cpu, features & KNOWN_FEATURES, cap, llvm.why_no_jit())
+        return Device(
+            "cpu", triple, cpu, permitted(features & KNOWN_FEATURES), cap, llvm.why_no_jit()
+        )
 
 
 @dataclass(frozen=True)

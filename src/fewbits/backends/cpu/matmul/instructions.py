@@ -10,7 +10,7 @@ from fewbits.backends.cpu.decode import decode, decode_to_bfloat16
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value
 from fewbits.backends.cpu.matmul.scaling import Scaling, form_of, scaling_of
-from fewbits.backends.cpu.tiers import AVX512_BF16, NEON_BF16, TIERS, Tier
+from fewbits.backends.cpu.tiers import AMX_BF16, AVX512_BF16, NEON_BF16, TIERS, Tier
 from fewbits.backends.shared.types import F32, F64, U16, U32
 from fewbits.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, holds
 from fewbits.plan.calls import Matmul
@@ -26,6 +26,7 @@ class Instruction:
     group = 1  # values of K in one lane
     segment = 256  # values of K that are summed before they are added to the totals
     tiers: tuple[Tier, ...] = TIERS
+    is_matrix = False  # whether it multiplies whole tiles, in registers of their own
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
         return call.objections()
@@ -50,6 +51,11 @@ class Instruction:
         return (vector.to(self.lane) for vector in vectors)
 
 
+def leaves_tiles_empty(call: Matmul) -> list[str]:
+    """Why a product is too thin for a matrix unit, if it is."""
+    return ["it has under 16 rows or outputs"] * (min(call.out.shape[-2:]) < 16)
+
+
 class _Float64(Instruction):
     description = "float64 multiply-adds"
     operands, accumulator, lane = FLOAT64, FLOAT64, F64
@@ -66,7 +72,9 @@ class _Bfloat16Dot(Instruction):
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
         reasons, swapped = call.objections(), orient(call)[1]
-        if "avx512bf16" in device.features and AMD not in device.features:
+        if self.is_matrix:
+            reasons += leaves_tiles_empty(call)
+        elif "avx512bf16" in device.features and AMD not in device.features:
             reasons.append("on Intel cores the bfloat16 dot product is no faster than FMA")
         if rounds_input(call):
             return [*reasons, "the weight was packed for integer dot products"]
@@ -95,6 +103,12 @@ class _Bfloat16Dot(Instruction):
         return (even.view(U32) >> 16 | next(vectors).view(U32) & 0xFFFF0000 for even in vectors)
 
 
+class _Bfloat16Tiles(_Bfloat16Dot):
+    """AMX's `tdpbf16ps`. It sums in an order of its own, so a row alone has other last bits."""
+
+    description, tiers, is_matrix = "bfloat16 tile products (tdpbf16ps)", (AMX_BF16,), True
+
+
 class _Bfloat16Widening(_Bfloat16Dot):
     """Arm's `bfmlalb` and `bfmlalt`: two widening multiply-adds in place of one dot product."""
 
@@ -108,4 +122,9 @@ class _Bfloat16Widening(_Bfloat16Dot):
 
 
 FLOAT32_FMA, FLOAT64_FMA = Instruction(), _Float64()
-INSTRUCTIONS = [_Bfloat16Widening(), _Bfloat16Dot(), FLOAT32_FMA]  # the best first
+INSTRUCTIONS = [
+    _Bfloat16Tiles(),
+    _Bfloat16Widening(),
+    _Bfloat16Dot(),
+    FLOAT32_FMA,
+]  # the best first

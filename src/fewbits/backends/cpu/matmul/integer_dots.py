@@ -13,7 +13,8 @@ from fewbits.arrays.devices import Device
 from fewbits.backends.cpu import dots, tiers
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value, concat, interleave, shuffle
-from fewbits.backends.cpu.matmul.instructions import Instruction
+from fewbits.backends.cpu.matmul.instructions import Instruction, leaves_tiles_empty
+from fewbits.backends.cpu.tiers import AVX512_VNNI, AVX_VNNI, Tier
 from fewbits.backends.shared.types import I32
 from fewbits.formats.dtypes import INT8
 from fewbits.plan.calls import Matmul
@@ -65,11 +66,21 @@ def _four_bytes(row: Value, i: int, like: Value) -> Value:
 
 
 class _Vnni(IntegerDot):
-    description, tiers = "int8 dot products (vpdpbusd)", (tiers.AVX512_VNNI, tiers.AVX_VNNI)
+    description = "int8 dot products (vpdpbusd)"
+    tiers: tuple[Tier, ...] = (AVX512_VNNI, AVX_VNNI)
     dot = staticmethod(dots.vnni)
 
     def bias(self, lowest: int, highest: int) -> int:
         return -min(lowest, 0)
+
+
+class _ByteTiles(_Vnni):
+    """AMX's `tdpbsud`. The sums are exact, so the bits are those of the other integer dots."""
+
+    description, tiers, is_matrix = "int8 tile products (tdpbsud)", (tiers.AMX_INT8,), True
+
+    def refuses(self, call: Matmul, device: Device) -> list[str]:
+        return super().refuses(call, device) + leaves_tiles_empty(call)
 
 
 class _Pairs(IntegerDot):
@@ -136,7 +147,7 @@ class _Smmla(_Sdot):
         return [start + row for start, row in zip(sums, found, strict=True)]
 
 
-INTEGER_DOTS: list[Instruction] = [_Vnni(), _Smmla(), _Sdot()]  # the best first
+INTEGER_DOTS: list[Instruction] = [_ByteTiles(), _Vnni(), _Smmla(), _Sdot()]  # the best first
 _PAIRS, _PORTABLE = _Pairs(), IntegerDot()
 
 

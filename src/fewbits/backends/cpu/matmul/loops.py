@@ -126,6 +126,7 @@ def tile(
         lines = lines_of(decoder, call.block_scales, column - lane, lane)
         return PanelRun(call.b + ((column - lane) * call.b_stride + within), lines)
 
+    sums.begin(f, decoder)
     with f.loop(0, whole, nr) as column:
         # Past the last panel, read it again. The epilogue ignores those totals.
         firsts = [minimum(column + p, (call.nc - 1) & -width) for p in range(width, nr, width)]
@@ -138,6 +139,7 @@ def tile(
     if strips:
         with f.loop(whole, call.nc, lanes) as column:
             sums(decoder, call, mr, lanes, [run(column, lanes)]).add(column)
+    sums.end(f)
 
 
 class TileSums:
@@ -153,6 +155,14 @@ class TileSums:
         self.real = float_type(decoder.instruction.accumulator)
         self.a_rows = [call.a + r * self.pitches.a for r in range(mr)]
 
+    @classmethod
+    def begin(cls, f: Function, decoder: Decoder) -> None:
+        """What a call of the microkernel does first."""
+
+    @classmethod
+    def end(cls, f: Function) -> None:
+        """What a call of the microkernel does last."""
+
     def add(self, column: Value) -> None:
         """Add them to the totals from `column` on."""
         call, lanes, real, rows = self.call, self.lanes, self.real, range(len(self.a_rows))
@@ -162,14 +172,27 @@ class TileSums:
         with call.segments() as (start, stop, a_scales, b_scales):
             sums = [self._zeros() for _ in self.runs]
             self.sum_segment(start, stop, sums)
-            keep = (call.resume | start).ne(0)
-            for r, row in enumerate(totals):
-                a_scale = (a_scales + 4 * r).load(F32).to(real)
-                for p, run_sums in enumerate(sums):
-                    b_scale = (b_scales + 4 * (column + p * lanes)).load(F32[lanes]).to(real)
-                    at = row + p * lanes * real.size
-                    total = select(keep, at.load(real[lanes]), 0.0)
-                    at.store(multiply_add(self.target, run_sums[r].value * a_scale, b_scale, total))
+            for r, p in product(rows, range(len(sums))):
+                self.add_to_totals(
+                    sums[p][r].value, r, column + p * lanes, start, a_scales, b_scales
+                )
+
+    def add_to_totals(
+        self,
+        sums: Value,
+        r: Value | int,
+        column: Value,
+        start: Value,
+        a_scales: Value,
+        b_scales: Value,
+    ) -> None:
+        """Scale row `r`'s sums for the segment from `start`, and add them in."""
+        call, real = self.call, self.real
+        a_scale = (a_scales + 4 * r).load(F32).to(real)
+        b_scale = (b_scales + 4 * column).load(F32[self.lanes]).to(real)
+        at = call.totals + (self.pitches.totals * r + column * real.size)
+        total = select((call.resume | start).ne(0), at.load(real[self.lanes]), 0.0)
+        at.store(multiply_add(self.target, sums * a_scale, b_scale, total))
 
     def sum_segment(self, start: Value, stop: Value, sums: list[list[Variable]]) -> None:
         """Add a segment's products to the sums, of which each run has one for each row."""

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from fewbits.arrays.devices import AMD
 from fewbits.backends.cpu.jit.compiler import Routine, Target
-from fewbits.backends.cpu.matmul import decoders, loops
+from fewbits.backends.cpu.matmul import amx, decoders, loops
 from fewbits.backends.cpu.matmul.instructions import Instruction
 from fewbits.backends.cpu.matmul.rounded import RoundedSums
 from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, scaling_of
+from fewbits.formats.dtypes import INT8
 
 
 class Microkernel:
@@ -134,6 +135,25 @@ class RoundedNarrow(Narrow):
         return m <= (32 if self.target.registers == 32 else 12)
 
 
+class Matrix(Microkernel):
+    """For AMX, at any size that its instruction accepts. No host that has it has timed this."""
+
+    sums: type[loops.TileSums] = amx.MatrixSums
+
+    def tiles(self) -> list[tuple[int, int]]:
+        return [(amx.SIDE, amx.SIDE)]
+
+
+class RoundedMatrix(Matrix):
+    sums = amx.RoundedMatrixSums
+
+
 # The first that accepts the weight and suits the size.
-MICROKERNELS = [Dots, Narrow, Microkernel]
-ROUNDED_MICROKERNELS = [RoundedNarrow, RoundedWide]
+MICROKERNELS: list[type[Microkernel]] = [Dots, Narrow, Microkernel]
+ROUNDED_MICROKERNELS: list[type[Microkernel]] = [RoundedNarrow, RoundedWide]
+
+
+def kinds_for(instruction: Instruction) -> list[type[Microkernel]]:
+    if instruction.is_matrix:
+        return [RoundedMatrix if instruction.operands == INT8 else Matrix]
+    return ROUNDED_MICROKERNELS if instruction.operands == INT8 else MICROKERNELS

@@ -13,7 +13,7 @@ from fewbits.backends.cpu.jit.compiler import Routine, Target
 from fewbits.backends.cpu.matmul import rounded, stages
 from fewbits.backends.cpu.matmul.decoders import WholeBytes
 from fewbits.backends.cpu.matmul.instructions import FLOAT32_FMA, Instruction
-from fewbits.backends.cpu.matmul.microkernels import MICROKERNELS, ROUNDED_MICROKERNELS, Microkernel
+from fewbits.backends.cpu.matmul.microkernels import Microkernel, kinds_for
 from fewbits.backends.cpu.matmul.scaling import (
     SEGMENT,
     OperandForm,
@@ -121,8 +121,7 @@ class Strategy:
 
 @lru_cache(1024)
 def candidates(target: Target, dot: Instruction, a: OperandForm, b: OperandForm) -> list[Strategy]:
-    kinds = ROUNDED_MICROKERNELS if dot.operands == INT8 else MICROKERNELS
-    kernels = (kind(target, dot, b) for kind in kinds)
+    kernels = (kind(target, dot, b) for kind in kinds_for(dot))
     return [Strategy(kernel, a) for kernel in kernels if kernel.accepts()]
 
 
