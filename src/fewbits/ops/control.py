@@ -105,6 +105,10 @@ def set_num_threads(n: int) -> None:
     The default is the first of these that is set: `FEWBITS_NUM_THREADS`; `torch.get_num_threads()`,
     if torch is loaded; `OMP_NUM_THREADS`; the count of physical performance cores that the process
     may use.
+
+    >>> set_num_threads(2)
+    >>> fb.get_num_threads()
+    2
     """
     if not is_integer(n):
         raise TypeError(f"set_num_threads: n is {n!r}, but must be an integer.")
@@ -114,5 +118,9 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call will use."""
+    """The most threads that a call will use. `set_num_threads` says where the default comes from.
+
+    >>> get_num_threads() >= 1
+    True
+    """
     return cores.thread_count()

@@ -89,6 +89,13 @@ def from_pretrained(
             `scheme`, it applies to those of the checkpoint's weights whose codes allow it.
         kv_cache, fuse: whether to apply `fuse_`, and its option.
         revision, token, cache_dir, local_files_only, subfolder, gguf_file: as in transformers.
+
+    >>> import transformers
+    >>> config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, n_positions=16)
+    >>> transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    >>> model = from_pretrained("tiny", "q8_0", activations="int8")
+    >>> isinstance(model, transformers.GPT2LMHeadModel), type(model.lm_head.weight).__name__
+    (True, 'PackedWeight')
     """
     operation = "from_pretrained"
     if not isinstance(name, str | os.PathLike):

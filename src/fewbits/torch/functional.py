@@ -24,6 +24,11 @@ def scaled_dot_product_attention(
     As in torch, `is_causal` aligns top-left, autocast applies, and dropout follows
     `torch.manual_seed`, although it drops other weights. Heads are grouped whatever
     `enable_gqa` says.
+
+    >>> q = k = torch.zeros(1, 2, 8)
+    >>> v = torch.tensor([[[2.0], [4.0]]])
+    >>> scaled_dot_product_attention(q, k, v, is_causal=True).tolist()
+    [[[2.0], [3.0]]]
     """
     query, key, value = map(autocast, (query, key, value))
     causal: Causal = "top_left" if is_causal else False

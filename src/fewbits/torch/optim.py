@@ -283,7 +283,14 @@ def _first_index(param: Any) -> int:
 
 
 class SGD(_Fused, torch.optim.SGD):
-    """`torch.optim.SGD`, with its arguments, and the three that `Adam` here adds."""
+    """`torch.optim.SGD`, with its arguments, and the three that `Adam` here adds.
+
+    >>> weight = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    >>> weight.sum().backward()
+    >>> SGD([weight], lr=0.25).step()
+    >>> weight.tolist()
+    [0.75, 0.75]
+    """
 
     _read = optimizers.read_sgd
 
@@ -300,6 +307,12 @@ class Adam(_Fused, torch.optim.Adam):
             same one, and so it is not drawn from torch's generator.
         state_dtype: by default bfloat16 for 16-bit parameters, and otherwise the parameter's.
             "int8" gives each value of a matrix a byte, with a scale for every 32.
+
+    >>> weight = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    >>> weight.sum().backward()
+    >>> Adam([weight], lr=0.5, update="kahan").step()
+    >>> weight.tolist()
+    [0.5, 0.5]
     """
 
     _read = optimizers.read_adam
@@ -312,7 +325,15 @@ class Adam(_Fused, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with its arguments, and the three that `Adam` here adds."""
+    """`torch.optim.AdamW`, with its arguments, and the three that `Adam` here adds.
+
+    >>> weight = torch.nn.Parameter(torch.ones(4, 32, dtype=torch.bfloat16))
+    >>> optimizer = AdamW([weight], state_dtype="int8")
+    >>> weight.sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.state[weight]["exp_avg"].dtype
+    torch.int8
+    """
 
     def __setstate__(self, state: _State) -> None:
         super().__setstate__(state)

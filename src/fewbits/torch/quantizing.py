@@ -94,6 +94,11 @@ def quantize_(
 
     Raises:
         ValueError: no layer is left to convert.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 2))
+    >>> report = quantize_(model, "q4_0", exclude="1", calibration=[torch.randn(256, 64)])
+    >>> model[0].weight.nbytes, report.skipped
+    (2304, {'1.weight': 'excluded'})
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: got {type(model).__name__}, but needs a torch.nn.Module.")

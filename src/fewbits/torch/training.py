@@ -61,7 +61,7 @@ class Recipe:
 
     @staticmethod
     def named(name: str) -> Recipe:
-        """ "fp8", "fp8-block", "mxfp8" or "nvfp4", in any letter case."""
+        """The recipe called "fp8", "fp8-block", "mxfp8" or "nvfp4", in any letter case."""
         if not isinstance(name, str) or name.lower() not in _RECIPES:
             raise (ValueError if isinstance(name, str) else TypeError)(
                 f"unknown recipe {name!r}. Use one of {', '.join(_RECIPES)}, or a Recipe."

@@ -22,6 +22,7 @@ from fewbits.backends.shared.types import Type
 from fewbits.formats.dtypes import BOOL, FLOAT32, FLOAT64, DType, Format, Integer, is_integer
 from fewbits.formats.promotion import INT32, INT64, as_float, of_sum, promote
 from fewbits.ops.functions import ufuncs as u
+from fewbits.ops.functions.examples import EXAMPLES
 from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import asked_type, evaluate
 from fewbits.ops.tracing.graphs import Traceable
@@ -278,7 +279,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Array])
 
 def _published(function: _Function, name: str, doc: str) -> _Function:
     function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}"
+    function.__module__, function.__doc__ = "fewbits", f"{doc}\n\n{_COMMON}{EXAMPLES[name]}"
     return stageable(function)
 
 
@@ -399,7 +400,11 @@ def softmax(x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | Non
 def log_softmax(
     x: Array, axis: Axes = -1, *, dtype: object = None, out: Array | None = None
 ) -> Array:
-    """`x - logsumexp(x)`. See `softmax`."""
+    """`x - logsumexp(x)`. See `softmax`.
+
+    >>> log_softmax(fb.cast([0, -100], "bf16")).tolist()[1]
+    -100.0
+    """
     return evaluate(Traceable("log_softmax", _log_softmax, (_hashable(axis),)), (x,), out, dtype)
 
 
@@ -441,5 +446,9 @@ def layer_norm(
     dtype: object = None,
     out: Array | None = None,
 ) -> Array:
-    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`. See `rms_norm`."""
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`. See `rms_norm`.
+
+    >>> layer_norm(fb.cast([1, 5], "bf16"), bias=fb.cast([10, 10], "bf16")).tolist()
+    [9.0, 11.0]
+    """
     return _layer("layer_norm", x, weight, bias, eps, axis, out, dtype)

@@ -21,6 +21,7 @@ from fewbits.backends.shared import values as lanes
 from fewbits.formats.dtypes import BOOL, FLOAT64, DType, Format, Integer
 from fewbits.formats.promotion import INT32, INT64, promote
 from fewbits.formats.rounding import for_store
+from fewbits.ops.functions.examples import EXAMPLES
 from fewbits.ops.staging import stageable
 from fewbits.ops.tracing.evaluate import asked_type, evaluate
 from fewbits.ops.tracing.graphs import Traceable
@@ -49,6 +50,7 @@ class Ufunc:
         self._traceable = Traceable(name, trace, (None,) if widens else ())
         meaning = meaning or f"NumPy's {name}"
         self.__doc__ = _DOC.format(name=name, parameters=", ".join("xyz"[:arity]), meaning=meaning)
+        self.__doc__ += EXAMPLES.get(name, "")
 
     @stageable
     def __call__(self, *arguments: Array, out: Any = None, dtype: object = None) -> Any:
