@@ -2,7 +2,7 @@
 
 Measuring and presenting are separate steps, with plain records between them:
 
-    sections.py --> records.py (results.json) --> tables.py, page.py --> docs/performance.md
+    sections.py --> records.py (results.json) --> tables.py, page.py --> docs/
                                               --> compare.py
 
 sections.py lists the modules that measure. gpu.py is a program of its own, and only prints.

@@ -23,7 +23,7 @@ def _options():
     action.add_argument(
         "--write",
         action="store_true",
-        help="update results.json, docs/performance.md and its chart",
+        help="update results.json, and the tables and the chart in docs/",
     )
     action.add_argument(
         "--output", type=Path, metavar="FILE", help="update or create this file of results instead"

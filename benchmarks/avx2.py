@@ -31,9 +31,10 @@ _UNRESTRICTED = ("NumKong",)  # peers that these settings do not reach
 def _restricted(make, target):
     """A case of the main table, with only its first group of peers and with AVX2's target."""
     case = make()
-    _, peers = case.peers[0]
-    group = {name: run for name, run in peers.items() if not name.startswith(_UNRESTRICTED)}
-    case.peers = [(target, group)]
+    case.peers = [
+        (target, {name: run for name, run in peers.items() if not name.startswith(_UNRESTRICTED)})
+        for _, peers in case.peers[:1]
+    ]
     return case
 
 

@@ -46,9 +46,7 @@ def quantize(source, scheme):
     q = ours()
     error = np.linalg.norm(fb.dequantize(q[:64]) - x[:64]) / np.linalg.norm(x[:64].astype(float))
     moved = x.nbytes + q.nbytes
-    groups = [(0.5, peers.copy(moved))]
-    if not scheme.startswith("fp8"):
-        groups.append((5, peers.torchao(x, scheme)))
+    groups = [] if scheme.startswith("fp8") else [(5, peers.torchao(x, scheme))]
     return Case(ours, error, groups, moved, limits.bandwidth(copy=True))
 
 

@@ -33,8 +33,8 @@ def _peer_ratio(record, field):
     if field != "seconds":
         return record.get(f"{field}_ratio")
     if "peers" in record:
-        peer = record["peers"][0]
-        return None if peer["name"].startswith("fewbits") else peer["ratio"]
+        peer = next(iter(record["peers"]), None)
+        return None if not peer or peer["name"].startswith("fewbits") else peer["ratio"]
     return record.get("median_ratio")
 
 

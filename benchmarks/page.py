@@ -1,18 +1,59 @@
-"""Rendering records into docs/performance.md and the README's chart."""
+"""Rendering records into the chart, the summary in docs/performance.md, and the page of tables."""
 
 from pathlib import Path
 
 from benchmarks import tables
+from benchmarks.records import by_machine, key
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+TABLES = PAGE.with_name("measurements.md")
 CHART = PAGE.with_name("generation.svg")
 _MARKER = "<!-- generated from benchmarks/results.json by `python -m benchmarks --render` -->"
+HEADLINES = {
+    ("beside llama.cpp", "Llama, 1B in q8_0, generating"): "Generating with a 1B Llama in q8_0",
+    ("beside llama.cpp", "Llama, 1B in q4_k, generating"): "Generating with a 1B Llama in q4_k",
+    ("beside llama.cpp", "Llama, 1B in q4_k, prompt of 512"): "Reading a prompt of 512 with it",
+    ("encoder", "32 x 128 tokens"): "Embedding 32 texts with MiniLM in int8",
+    ("kernels", "1 row x packed fp8 65536x4096"): "One row times a large fp8 weight",
+    ("kernels", "2048^3 bf16"): "A product of two 2048 x 2048 bf16 matrices",
+    ("kernels", "attention, causal bf16 16x2048x64"): "Causal attention over 2048 tokens in bf16",
+    ("kernels", "float32 to e4m3fn, 64M"): "Casting float32 to fp8",
+    ("kernels", "quantize float32 to q4_k"): "Quantizing float32 to q4_k",
+    ("kernels", "step of AdamW, 64M bf16"): "A step of AdamW on 64M bf16 weights",
+}
 
 
-def text(records):
-    """The page, with the tables of `records` between its two markers and its prose unchanged."""
-    before, _, after = PAGE.read_text(encoding="utf-8").split(_MARKER)
-    return f"{before}{_MARKER}\n{tables.report(records)}\n\n{_MARKER}{after}"
+def _summary(records):
+    """The rows of `HEADLINES`, each beside its first peer."""
+    found, rows = {key(record): record for record in records}, []
+    for row, title in HEADLINES.items():
+        if r := found.get(row):
+            peer = r["peers"][0] if "peers" in r else {"name": "llama.cpp", "ratio": r["ratio"]}
+            where = f"{r['machine']['processor']}, {r['machine']['threads']} threads"
+            rows.append([title, f"{peer['ratio']:.2f}x", peer["name"], where])
+    return tables.markdown(["Work", "Speed", "Beside", "On"], "lrll", *rows)
+
+
+def _every_table(records):
+    """A heading for each section, even an empty one, since other pages link to them."""
+    groups, blocks = list(enumerate(by_machine(records), 1)), []
+    for section, table in tables.TABLES.items():
+        own = []
+        for number, (machine, group) in groups:
+            if rows := [r for r in group if r["section"] == section]:
+                own += f"Machine {number}: {machine['processor']}.", tables.markdown(*table(rows))
+        blocks += f"## {section[0].upper()}{section[1:]}", *(own or ["Not measured."])
+    machines = (f"{number}. {tables.describe(machine)}" for number, (machine, _) in groups)
+    return "\n\n".join([*blocks, "## Machines", "\n".join(machines)])
+
+
+def texts(records):
+    """Each page by its path, with `records` between its two markers and its prose unchanged."""
+    found = {}
+    for path, render in ((PAGE, _summary), (TABLES, _every_table)):
+        before, _, after = path.read_text(encoding="utf-8").split(_MARKER)
+        found[path] = f"{before}{_MARKER}\n\n{render(records)}\n\n{_MARKER}{after}"
+    return found
 
 
 def draw_chart(records, path):
@@ -39,5 +80,6 @@ def draw_chart(records, path):
 
 
 def write(records):
-    PAGE.write_text(text(records), encoding="utf-8")
+    for path, text in texts(records).items():
+        path.write_text(text, encoding="utf-8")
     draw_chart(records, CHART)

@@ -53,17 +53,6 @@ def cast(x, out):
     return ways
 
 
-def copy(moved):
-    """Copies into new memory, as `quantize` must, that read and write `moved` bytes in all."""
-    source = np.ones(moved // 2, np.uint8)
-
-    def by_numpy():
-        out = np.empty_like(source)
-        _split(lambda part: np.copyto(out[part], source[part]), source.size)()
-
-    return {"copy, NumPy": by_numpy, "copy, torch": torch.from_numpy(source).clone}
-
-
 def torchao(x, scheme):
     tensor = fb.to_torch(x)
     if scheme == "nvfp4":

@@ -1,4 +1,4 @@
-"""The time of a first call, in a new process, beside that of importing NumPy."""
+"""The time of a first call, in a new process."""
 
 import os
 import statistics
@@ -8,16 +8,14 @@ import tempfile
 
 _SCRIPT = """
 import time
-start = time.perf_counter()
 import numpy as np
-numpy = time.perf_counter() - start
 import fewbits as fb
 x = np.ones((64, 64), "bfloat16")
 q = fb.Quantized(np.ones((64, 64), np.uint8), np.ones(64), "fp8")
 {before}
 start = time.perf_counter()
 {call}
-print(numpy, time.perf_counter() - start)
+print(time.perf_counter() - start)
 """
 CALLS = {
     "cast": ("", "fb.cast(x, 'e4m3fn')"),
@@ -30,7 +28,7 @@ CALLS = {
 def _run(before, call, cache):
     command = [sys.executable, "-c", _SCRIPT.format(before=before, call=call)]
     environment = {**os.environ, "FEWBITS_CACHE_DIR": cache}
-    return map(float, subprocess.check_output(command, env=environment).split())
+    return float(subprocess.check_output(command, env=environment))
 
 
 def measure(rounds):
@@ -39,11 +37,6 @@ def measure(rounds):
         samples = []
         for _ in range(rounds):
             with tempfile.TemporaryDirectory() as cache:
-                samples.append([*_run(before, call, cache), *_run(before, call, cache)])
-        numpy, cold, _, warm = map(statistics.median, zip(*samples, strict=True))
-        yield {
-            "name": name,
-            "cold_seconds": cold,
-            "numpy_imports": cold / numpy,
-            "warm_seconds": warm,
-        }
+                samples.append([_run(before, call, cache), _run(before, call, cache)])
+        cold, warm = map(statistics.median, zip(*samples, strict=True))
+        yield {"name": name, "cold_seconds": cold, "warm_seconds": warm}

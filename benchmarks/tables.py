@@ -29,11 +29,14 @@ def _megabytes(size, decimals=0):
     return f"{size / 1e6:.{decimals}f} MB"
 
 
+def _time(record):
+    return f"{duration(record['seconds'])} ±{record['spread']:.0%}"
+
+
 def comparison(ours, peer):
     """Four cells: our time, the peer's, the ratio and the target."""
-    own, other = (f"{duration(x['seconds'])} ±{x['spread']:.0%}" for x in (ours, peer))
-    ratio = peer["ratio"]
-    return own, f"{peer['name']}: {other}", f"{ratio:.2f}x", _verdict(ratio, peer["target"])
+    ratio, other = peer["ratio"], f"{peer['name']}: {_time(peer)}"
+    return _time(ours), other, f"{ratio:.2f}x", _verdict(ratio, peer["target"])
 
 
 def _kernels(title, records):
@@ -41,8 +44,8 @@ def _kernels(title, records):
     yield "lrlrrrr"
     for r in records:
         share = "{share:.0%} of {rate:.0f} {unit}".format(**r["limit"]) if r["limit"] else ""
-        for peer in r["peers"]:
-            yield r["name"], *comparison(r, peer), share, f"{r['error']:.1g}"
+        for cells in [comparison(r, peer) for peer in r["peers"]] or [(_time(r), "", "", "")]:
+            yield r["name"], *cells, share, f"{r['error']:.1g}"
 
 
 def _sweep(records):
@@ -61,11 +64,11 @@ def _growth(records):
 
 
 def _first_call(records):
-    yield "First call in a process", "Empty cache", "In NumPy imports", "Warm cache"
-    yield "lrrr"
+    yield "First call in a process", "Empty cache", "Warm cache"
+    yield "lrr"
     for r in records:
         cold, warm = (f"{r[field] * 1e3:.0f} ms" for field in ("cold_seconds", "warm_seconds"))
-        yield r["name"], cold, f"{r['numpy_imports']:.1f}", warm
+        yield r["name"], cold, warm
 
 
 def _rules(records):

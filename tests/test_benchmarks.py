@@ -9,7 +9,7 @@ from harness import ROOT
 
 import benchmarks
 from benchmarks import __main__ as program
-from benchmarks import compare, page, records, timing
+from benchmarks import compare, page, records, tables, timing
 
 PUBLISHED = records.load(records.PUBLISHED)
 ROWS = {records.key(record): record for record in PUBLISHED}
@@ -17,8 +17,19 @@ CAST = ROWS["kernels", "float32 to e4m3fn, 64M"]
 MACHINE = CAST["machine"] | {"processor": "Another CPU"}
 
 
-def test_the_page_is_what_the_results_render():
-    assert page.PAGE.read_text(encoding="utf-8") == page.text(PUBLISHED)
+def test_the_pages_are_what_the_results_render():
+    for path, text in page.texts(PUBLISHED).items():
+        assert path.read_text(encoding="utf-8") == text
+
+
+def test_every_headline_has_been_measured():
+    assert page.HEADLINES.keys() <= ROWS.keys()
+
+
+def test_a_row_with_no_peer_is_still_shown():
+    assert "| float32 to e4m3fn, 64M | 123 ms" in tables.report(
+        [CAST | {"seconds": 0.123, "peers": []}]
+    )
 
 
 def test_the_chart_has_the_labels_that_the_results_render(tmp_path):
@@ -49,7 +60,7 @@ def test_samples_become_a_record_with_the_fastest_peer():
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """Run the program on copies of the published files, as if it had measured `fresh`."""
-    for module, name in ((records, "PUBLISHED"), (page, "PAGE"), (page, "CHART")):
+    for module, name in ((records, "PUBLISHED"), (page, "PAGE"), (page, "TABLES"), (page, "CHART")):
         (tmp_path / name).write_bytes(getattr(module, name).read_bytes())
         monkeypatch.setattr(module, name, tmp_path / name)
 
@@ -66,7 +77,7 @@ def test_a_partial_run_changes_only_its_own_records(bench):
     fresh = CAST | {"seconds": 0.123}
     bench([fresh], "float32 to e4m3fn", "--write")
     assert records.load(records.PUBLISHED) == [fresh if x is CAST else x for x in PUBLISHED]
-    assert "| float32 to e4m3fn, 64M | 123 ms" in page.PAGE.read_text(encoding="utf-8")
+    assert "| float32 to e4m3fn, 64M | 123 ms" in page.TABLES.read_text(encoding="utf-8")
 
 
 def test_a_row_moves_to_the_machine_that_measured_it_last():
