@@ -21,7 +21,7 @@ ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
 	matmul/test_matmul matmul/test_integer_products optimizers/test_steps test_fuzz
 
-.PHONY: test-quick test-oldest-triton
+.PHONY: docs test-quick test-oldest-triton
 .PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
@@ -29,7 +29,7 @@ demo: $(VENV)/.with-plot
 
 # Side by side, so that no core waits for mypy, or for the last test of a run.
 test: $(VENV)/.with-test
-	$(MAKE) --no-print-directory --jobs 3 lint test-quick test-oldest-triton
+	$(MAKE) --no-print-directory --jobs 3 lint test-quick test-oldest-triton docs
 
 test-quick: $(VENV)/.with-test
 	$(PYTEST) -m "not slow"
@@ -60,10 +60,14 @@ lint: $(VENV)/.with-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the manual and its API reference into site/. A broken link is an error.
+docs: $(VENV)/.with-test
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks --write
 
-# Measures nothing: renders docs/performance.md and its chart from benchmarks/results.json.
+# Measures nothing: renders the tables and the chart in docs/ from benchmarks/results.json.
 bench-page: $(VENV)/.with-plot
 	$(BIN)/python -m benchmarks --render
 
