@@ -70,7 +70,7 @@ import sys, time, peft, torch, transformers
 from transformers import LlamaForCausalLM
 import fewbits.torch as fbt
 from fewbits.cli.machine import memory
-name, scheme, dtype, rounds = sys.argv[1:]
+name, scheme, dtype, loss, rounds = sys.argv[1:]
 before, options = memory("VmRSS"), {"dtype": getattr(torch, dtype)}
 if scheme:
     model = fbt.from_pretrained(name, scheme, **options)
@@ -81,7 +81,11 @@ optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]
 ids = torch.randint(1000, (4, 256))
 for _ in range(int(rounds) + 1):
     start = time.perf_counter()
-    model(input_ids=ids, labels=ids).loss.backward()
+    if loss:
+        hidden = model.get_decoder()(ids, use_cache=False).last_hidden_state
+        fbt.linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, ids[:, 1:]).backward()
+    else:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     optimizer.step(), optimizer.zero_grad()
     print(time.perf_counter() - start)
 print(memory("VmHWM") - before)
@@ -90,9 +94,14 @@ print(memory("VmHWM") - before)
 
 def measure_lora(rounds):
     """Each in a process of its own, one after another, so that its peak memory is known."""
-    for scheme, dtype in (("", "bfloat16"), ("", "float32"), ("nf4", "bfloat16")):
-        command = [sys.executable, "-c", _LORA, models.SMOL, scheme, dtype, str(rounds)]
+    ways = {
+        "transformers in bf16": ("", "bfloat16", ""),
+        "transformers in float32": ("", "float32", ""),
+        "fewbits in nf4": ("nf4", "bfloat16", ""),
+        "the same, with `linear_cross_entropy`": ("nf4", "bfloat16", "fused"),
+    }
+    for name, way in ways.items():
+        command = [sys.executable, "-c", _LORA, models.SMOL, *way, str(rounds)]
         _, *times, peak = map(float, subprocess.check_output(command).split())
         seconds, spread = median_and_spread(times)
-        name = f"fewbits in {scheme}, with {dtype}" if scheme else f"transformers in {dtype}"
         yield {"name": name, "seconds": seconds, "spread": spread, "peak_bytes": int(peak)}

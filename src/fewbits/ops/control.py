@@ -61,9 +61,9 @@ def explain(
     It lists the kernel's launches too. Nothing is compiled, and nothing runs.
 
     Args:
-        device: a machine that need not be present: "zen4", "zen3", "avx512", "alderlake", "avx2",
-            "generic", "neon", "graviton3", or a GPU such as "sm_75" or "gfx942". By default, where
-            the arrays are.
+        device: a machine that need not be present: "zen4", "zen3", "sapphirerapids", "avx512",
+            "alderlake", "avx2", "generic", "neon", "graviton3", or a GPU such as "sm_75" or
+            "gfx942". By default, where the arrays are.
 
     >>> x = fb.ones((4, 4), "bf16")
     >>> e = explain(fb.linear, x, x, device="avx2")
