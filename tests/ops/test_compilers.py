@@ -29,6 +29,8 @@ DIFFERENTIABLE = {
     "attention": lambda x, w: fb.attention(
         x[None], x[None], x[None], causal=True, dropout=0.2, seed=1
     ),
+    "inline": lambda x, w: fb.linear(x, x, activation=lambda z: fb.tanh(z * 0.1)),
+    "masks": lambda x, w: fb.where(fb.less(x, w), x, fb.ones(64, "float32", like=x)),
     "fake": lambda x, w: fb.fake_quantize(x, "nvfp4"),
 }
 OTHERS = {
@@ -49,7 +51,7 @@ def inputs(rows=6):
 
 def compiled(function, **options):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | options)
+    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
 
 
 def with_gradients(function, rows=6):
@@ -94,6 +96,58 @@ def test_a_graph_is_not_used_for_another_function_or_weight():
         activation = (lambda factor: lambda z: z * factor)(gain)
         wanted = fb.linear(given[0](x), given[1], activation=activation)
         assert torch.equal(ours(*given[:2], activation), wanted)
+
+
+def test_one_graph_serves_a_packed_weight_and_every_seed():
+    def function(x, seed):
+        return fb.cast(fb.linear(x, PACKED), "bf16", rounding="stochastic", seed=seed)
+
+    graphs = []
+    ours = compiled(function, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for rows in (6, 7, 9, 30, 5):
+        x = torch.from_numpy(inputs(rows)[0])
+        assert torch.equal(ours(x, rows), function(x, rows))
+    assert len(graphs) <= 3
+
+
+class Gain:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, z):
+        return z * self.factor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda gain: lambda z, gain=gain: z * gain,
+        lambda gain: (lambda inner: lambda z: inner(z))(lambda z: z * gain),
+        lambda gain: Gain(gain).apply,
+    ],
+)
+def test_an_activation_is_known_by_all_that_it_holds(make):
+    x = torch.from_numpy(inputs()[0])
+    ours = compiled(lambda f: fb.linear(x, x, activation=f), backend="eager")
+    for activation in map(make, (2.0, 3.0)):
+        assert torch.equal(ours(activation), fb.linear(x, x, activation=activation))
+
+
+def test_what_dynamo_cannot_hand_over_breaks_the_graph():
+    def function(x, gain):
+        y = fb.linear(x, x, activation=lambda z: gain.apply(z) + 1)
+        return fb.fuse(lambda y: y * y)(y)
+
+    x, ours = torch.from_numpy(inputs()[0]), compiled(function, backend="eager", fullgraph=False)
+    for gain in map(Gain, (2.0, 3.0)):
+        assert torch.equal(ours(x, gain), function(x, gain))
+    with pytest.raises(Exception, match="Make it a method"):
+        compiled(function)(x, gain)
+
+
+def test_an_out_of_another_shape_is_not_broadcast_to():
+    with pytest.raises(Exception, match="but the result is"):
+        compiled(lambda x, out: fb.exp(x, out=out))(torch.ones(4), torch.empty(3, 4))
 
 
 def test_a_quantized_comes_out_and_out_is_written():
@@ -149,6 +203,18 @@ def test_jax_gradients_are_torchs(name):
         jax.jit(jax.grad(loss, (0, 1)))(*given), with_gradients(function)[1:], strict=True
     ):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_numpy_operand_may_change_before_the_backward_pass():
+    factors, x = np.ones(3, np.float32), torch.ones(3, requires_grad=True)
+    y, (_, backward) = (
+        fb.multiply(x, factors),
+        jax.vjp(lambda x: fb.multiply(x, factors), jnp.ones(3)),
+    )
+    factors += 1
+    assert (
+        torch.autograd.grad(y.sum(), x)[0].tolist() == backward(jnp.ones(3))[0].tolist() == [1] * 3
+    )
 
 
 def test_jax_passes_numbers_and_quantized_arrays():

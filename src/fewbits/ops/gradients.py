@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from fewbits.arrays.buffers import Array
 from fewbits.arrays.libraries import imported, library_of
@@ -55,6 +58,17 @@ def can_keep(x: Array) -> bool:
     return bool(_tape.get()) or library_of(x) == "torch"
 
 
+def require_first_order() -> None:
+    """In a backward pass of torch's."""
+    if sys.modules["torch"].is_grad_enabled():
+        raise ValueError("fewbits computes no second derivative. Leave out create_graph.")
+
+
+def _snapshot(x: Any) -> Any:
+    """torch notices a write to a tensor that it has saved, but not one to a NumPy array."""
+    return x.copy() if isinstance(x, np.ndarray) else x
+
+
 @cache
 def _function() -> Any:
     torch: Any = imported("torch")
@@ -65,15 +79,14 @@ def _function() -> Any:
             result, kept = forward(*inputs)
             context.differentiate, context.is_tuple = backward, isinstance(result, tuple)
             context.shapes = [getattr(x, "shape", None) for x in inputs]
-            context.others = [None if isinstance(x, torch.Tensor) else x for x in kept]
+            context.others = [None if isinstance(x, torch.Tensor) else _snapshot(x) for x in kept]
             context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in kept))
             context.set_materialize_grads(not context.is_tuple)
             return result
 
         @staticmethod
         def backward(context: Any, *upstreams: Any) -> Any:
-            if torch.is_grad_enabled():
-                raise ValueError("fewbits computes no second derivative. Leave out create_graph.")
+            require_first_order()
             pairs = zip(context.saved_tensors, context.others, strict=True)
             kept, needed = [y if x is None else x for x, y in pairs], context.needs_input_grad[2:]
             with dispatch.same_back_end():

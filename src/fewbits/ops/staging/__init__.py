@@ -43,6 +43,8 @@ def _has_tracer(tracer: type, arguments: Any) -> bool:
 def stageable(
     function: _Function, has_own_lengths: bool = False, keeps_results: bool = False
 ) -> _Function:
+    if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        sys.modules["torch"]._dynamo.graph_break(msg="Call fewbits.fuse outside the compiled code.")
     entry = Entry(function, has_own_lengths, keeps_results)
 
     @functools.wraps(function)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from fewbits.arrays.buffers import Array
@@ -15,15 +16,15 @@ from fewbits.ops.functions import fill, reductions
 from fewbits.ops.staging import Entry
 from fewbits.plan import dispatch
 
-Kind: TypeAlias = Literal["array", "number", "quantized", "constant", "tuple"]
+Kind: TypeAlias = Literal["array", "number", "quantized", "constant", "method", "tuple"]
 
 
 class Form(NamedTuple):
     """How to make an argument or a result from the *leaves*, the arrays that a compiler sees."""
 
     kind: Kind
-    value: Any = None  # a constant, or a Quantized's scheme
-    outline: Any = None  # a Quantized's
+    value: Any = None  # a constant, a Quantized's scheme, or a method's object
+    outline: Any = None  # a Quantized's, or a method's function
 
     def made_of(self, leaves: Iterator[Array]) -> Any:
         if self.kind == "quantized":
@@ -31,6 +32,8 @@ class Form(NamedTuple):
             return put_together([next(leaves) for _ in range(count)], self.value, self.outline)
         if self.kind == "tuple":
             return tuple(leaves)
+        if self.kind == "method":
+            return MethodType(self.outline, self.value)
         if self.kind == "constant":
             return self.value
         leaf = next(leaves)

@@ -36,12 +36,14 @@ def _form_of(x: Any) -> tuple[list[Any], Form]:
     if isinstance(x, Quantized) and isinstance(x.data, jax.core.Tracer):
         parts, outline = taken_apart(x)
         return list(map(jax.numpy.asarray, parts)), Form("quantized", x.scheme, outline)
-    if not isinstance(x, jax.Array):
-        return [], Form("constant", x)
+    if not isinstance(x, jax.Array):  # the callbacks come later, when an array may have changed
+        return [], Form("constant", x.copy() if isinstance(x, np.ndarray) else x)
     return [x], Form("number" if x.weak_type and not x.ndim else "array")
 
 
 def call(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(like := kwargs.get("like"), jax.Array):
+        kwargs = kwargs | {"like": jax.lax.stop_gradient(like)}
     parts, forms = zip(*map(_form_of, (*args, *kwargs.values())), strict=True)
     if not any(getattr(x, "shape", None) for x in (*args, *kwargs.values())):  # no array has a say
         forms = tuple(Form("array") if form.kind == "number" else form for form in forms)
@@ -69,7 +71,11 @@ def call(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     def forward(*primals: Any) -> Any:
         values = [jax.numpy.asarray(x.value) for x in primals]
-        return results(*values), (values, [() if x.perturbed else None for x in primals])
+        marks = [
+            () if x.perturbed and _is_float(value) else None
+            for x, value in zip(primals, values, strict=True)
+        ]
+        return results(*values), (values, marks)
 
     def backward(kept: Any, upstreams: Any) -> Any:
         values, needed = kept[0], [mark is not None for mark in kept[1]]
@@ -90,8 +96,14 @@ def call(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         found = iter(_callback(differentiate, wanted, values, flowing))
         return tuple(next(found) if need else None for need in needed)
 
+    if not any(map(_is_float, outlines)):
+        leaves = jax.lax.stop_gradient(leaves)
     results.defvjp(forward, backward, symbolic_zeros=True)
     return form.made_of(iter(results(*leaves)))
+
+
+def _is_float(x: Any) -> bool:
+    return bool(jax.numpy.issubdtype(x.dtype, jax.numpy.floating))
 
 
 def _is_held(x: Any) -> bool:

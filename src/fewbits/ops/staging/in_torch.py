@@ -10,7 +10,7 @@ import importlib
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -79,8 +79,9 @@ def _fake_results(number: int, leaves: Sequence[Any], _: Any) -> list[Any]:
     """Each length of a result is that of an argument, or else the graph is held to these shapes."""
     found = _rehearsed(lambda given: _results(number, given), leaves)
     lengths, by_value = [n for x in leaves for n in x.shape], dict[int, Any]()
-    wanted = {n for x in found for n in x.shape} - {1}
-    if _calls[number].entry.has_own_lengths or not wanted <= set(map(_hint, lengths)):
+    wanted, staged = {n for x in found for n in x.shape} - {1}, _calls[number]
+    lengths += [n for x in staged.forms for n in getattr(x.value, "shape", ())]  # as of a Packed
+    if staged.entry.has_own_lengths or not wanted <= set(map(_hint, lengths)):
         lengths = list(map(int, lengths))
     for n in lengths:
         if by_value.setdefault(_hint(n), n) != n:  # comparing them guards on their being equal
@@ -150,7 +151,22 @@ def _fixed(x: Any) -> Any:
     return _shapes.guard_scalar(x) if isinstance(x, int | float) else x
 
 
-def _form_of(x: Any, entry: Entry) -> tuple[list[Any], str, Any, Any]:
+def _captured(function: Any) -> list[Any]:
+    """Dynamo tells functions apart only by their code, unless it sees what else they hold."""
+    try:
+        held = [cell.cell_contents for cell in function.__closure__ or ()]
+    except AttributeError:  # it is defined in the compiled code, and Dynamo has seen it all
+        if function.__code__.co_freevars:  # but would crash on most cells, where it can break
+            torch._dynamo.graph_break(
+                msg="fewbits: this activation is a closure that is made in the compiled code. "
+                "Make it a method, or define it outside."
+            )
+        return []
+    held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [_fixed(x) if isinstance(x, int | float | str | tuple | None) else id(x) for x in held]
+
+
+def _form_of(name: str | None, x: Any, entry: Entry) -> tuple[list[Any], str, Any, Any]:
     if isinstance(x, Quantized) and isinstance(x.data, torch.Tensor):
         parts, outline = taken_apart(x)
         leaves = [_number(part) if isinstance(part, float) else part for part in parts]
@@ -159,10 +175,11 @@ def _form_of(x: Any, entry: Entry) -> tuple[list[Any], str, Any, Any]:
         return [torch.as_tensor(x)], "array", None, None
     if isinstance(x, float) and not entry.has_own_lengths:
         return [_number(x)], "number", None, None
-    # Dynamo tells functions apart only by their code, unless it sees what they have captured.
-    cells = x.__closure__ or () if isinstance(x, FunctionType) else ()
-    captured = [c.cell_contents for c in cells if isinstance(c.cell_contents, int | float | str)]
-    return [], "constant", _fixed(x), _fixed(captured)
+    if name == "seed" and type(x) is int and 0 <= x < 2**63:  # which may change at every step
+        return [torch.ones((), dtype=torch.int64) * x], "number", None, None
+    if isinstance(x, MethodType):  # which Dynamo would hand over without its object
+        return [], "method", x.__self__, x.__func__
+    return [], "constant", _fixed(x), _captured(x) if isinstance(x, FunctionType) else None
 
 
 def call(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -170,9 +187,17 @@ def call(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         own = "out_dtype" if entry.function.__name__ in ("matmul", "linear") else "dtype"
         is_typed = kwargs.get(own) is not None or entry.function.__name__ == "cast"
         rest = {name: x for name, x in kwargs.items() if name != "out"}
-        return out.copy_(call(entry, args, rest if is_typed else {**rest, own: out.dtype}))
-    forms = [_form_of(x, entry) for x in (*args, *kwargs.values())]
-    names = [*(None for _ in args), *kwargs]
+        result = call(entry, args, rest if is_typed else {**rest, own: out.dtype})
+        if result.shape != out.shape or result.dtype != out.dtype:
+            raise ValueError(
+                f"{entry.function.__name__}: out is {out.dtype} of shape {tuple(out.shape)}, but "
+                f"the result is {result.dtype} of shape {tuple(result.shape)}."
+            )
+        return out.copy_(result)
+    names, given = [*(None for _ in args), *kwargs], [*args, *kwargs.values()]
+    if "like" in kwargs and isinstance(kwargs["like"], torch.Tensor):
+        given[names.index("like")] = kwargs["like"].detach()
+    forms = [_form_of(name, x, entry) for name, x in zip(names, given, strict=True)]
     if lacks_seed(kwargs):
         # Drawn as an eager call draws it, and in the graph, so that a recomputation sees the same.
         names.append("seed")
