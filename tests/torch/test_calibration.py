@@ -8,7 +8,7 @@ import gguf_cases
 import pytest
 import torch
 import transformers
-from fusing import small, tokens
+from fusing import assert_close, pair, small, tokens
 from torch import nn
 
 import fewbits as fb
@@ -76,6 +76,53 @@ def test_an_encoder_and_a_decoder_take_dicts():
     assert loss(dense, "int4", given[2], calibration=given[:2]) < loss(dense, "int4", given[2])
 
 
+def test_a_decoder_is_given_its_labels():
+    given = [{"input_ids": x, "labels": x.flip(1)} for x in SEEN]
+    report = fbt.quantize_(small("t5", None), "q4_0", calibration=given, bits=5.5)
+    assert len({layer.scheme for layer in report.layers if layer.scheme}) > 1
+
+
+def test_a_fused_model_samples_and_stays_fused():
+    plain, fused, _ = pair(small("llama", None))
+    for model in (plain, fused):
+        fbt.quantize_(model, "q4_0", bits=5.5)
+    assert same(plain, fused)
+    assert type(fused) is not type(plain)
+    with torch.no_grad():
+        assert_close(fused(UNSEEN).logits, plain(UNSEEN).logits)
+
+
+def test_a_budget_is_spent_in_inference_mode():
+    fbt.quantize_(wanted := small("llama", None), "q4_0", bits=5.5, calibration=SEEN)
+    with torch.inference_mode():
+        fbt.quantize_(model := small("llama", None), "q4_0", bits=5.5, calibration=SEEN)
+        assert same(model, wanted)
+
+
+def test_a_model_may_change_its_input_and_use_autocast():
+    seen = []
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                x = self[0](x.mul_(2))
+                seen.append(torch.is_autocast_enabled("cpu"))
+            seen.append(not torch.is_autocast_enabled("cpu"))
+            return self[1](x.float())
+
+    given = torch.ones(2, 4, 32)
+    fbt.quantize_(Model(nn.Linear(32, 32), nn.Linear(32, 32)), "q4_0", calibration=list(given))
+    assert seen == [True] * 8
+    assert not torch.is_autocast_enabled("cpu")
+    assert (given == 1).all()
+
+
+def test_tiny_inputs_in_float16():
+    layer = nn.Linear(32, 32).half()
+    fbt.quantize_(layer, "q4_0", calibration=[(torch.randn(64, 32) * 1e-6).half()])
+    assert layer.weight.dequantize().isfinite().all()
+
+
 def test_padding_is_left_out():
     mask, models = (torch.arange(64) < 40).long().expand(8, 64), []
     for filling in (0, 7):
@@ -108,6 +155,8 @@ def test_a_failure_leaves_a_model_that_runs():
         fbt.quantize_(model, "q4_0", calibration=[torch.full((4, 32), torch.nan)])
     with pytest.raises(ValueError, match="32"):
         fbt.quantize_(model, "q4_0", calibration=[torch.ones(4, 32), torch.ones(4, 31)])
+    with pytest.raises(ValueError, match=r"Sequential\(tensor\[4, 32\], tensor\[4\]\).*no labels"):
+        fbt.quantize_(model, "q4_0", calibration=[[torch.ones(4, 32), torch.ones(4)]])
     assert model(torch.ones(32)).isfinite().all()
 
 
@@ -171,6 +220,7 @@ def test_a_budget_is_kept_and_pays(name):
         ({"calibration": []}, ValueError, "at least one"),
         ({"calibration": [1]}, TypeError, "a batch is a tensor"),
         ({"calibration": iter(lambda: (), None)}, ValueError, "over 1024 items"),
+        ({"calibration": [torch.ones(2, 31)]}, ValueError, "takes rows of 32"),
         ({"calibration": ["text"]}, ValueError, "tokenizer"),
         ({"calibration": "self"}, ValueError, "cannot sample text"),
         ({"bits": "4"}, TypeError, "mean number of bits"),

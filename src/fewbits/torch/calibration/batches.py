@@ -31,12 +31,32 @@ class Batch(NamedTuple):
         return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
     def through(self, model: nn.Module) -> Any:
-        """The model's result. It keeps no keys and values, where it can be told so."""
+        """The model's result. It keeps no keys and values, where it can be told so.
+
+        It is given copies, since it may change them, and each batch is used more than once.
+        """
         has_cache = "use_cache" in inspect.signature(model.forward).parameters
         is_configured = hasattr(getattr(model, "config", None), "use_cache")
-        return model(
-            *self.args, **self.kwargs | ({"use_cache": False} if has_cache or is_configured else {})
-        )
+        named = {key: _copied(x) for key, x in self.kwargs.items()}
+        named |= {"use_cache": False} if has_cache or is_configured else {}
+        try:
+            return model(*map(_copied, self.args), **named)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            shown_args = [*map(_outline, self.args)][:4] + ["..."] * (len(self.args) > 4)
+            given = shown_args + [f"{key}={_outline(x)}" for key, x in self.kwargs.items()]
+            raise ValueError(
+                f"calibration: {type(model).__name__}({', '.join(given)}) failed: "
+                f"{str(error).rstrip('.')}. A batch must hold the model's inputs, as tensors with "
+                "a batch axis, and no labels: for a loader of pairs, pass (x for x, _ in loader)."
+            ) from error
+
+
+def _copied(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) else x
+
+
+def _outline(x: Any) -> str:
+    return f"tensor{list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
 
 
 def checked(operation: str, calibration: object) -> str | list[Any] | None:
@@ -74,12 +94,15 @@ def checked(operation: str, calibration: object) -> str | list[Any] | None:
     return items
 
 
-def of_item(item: Any, device: torch.device) -> Batch:
+def of_item(model: nn.Module, item: Any, device: torch.device) -> Batch:
     def placed(x: Any) -> Any:
         return x.to(device) if isinstance(x, Tensor) else x
 
     if isinstance(item, Mapping):
-        return Batch((), {key: placed(x) for key, x in item.items() if key != "labels"})
+        # From labels a model would compute a loss, but a decoder may have no other inputs.
+        has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        needs_labels = has_decoder and not any(key.startswith("decoder_input") for key in item)
+        return Batch((), {k: placed(x) for k, x in item.items() if k != "labels" or needs_labels})
     return Batch(tuple(map(placed, [item] if isinstance(item, Tensor) else item)), {})
 
 
@@ -106,6 +129,11 @@ def _of_rows(model: Any, rows: list[list[int]]) -> list[Batch]:
 def of_texts(
     operation: str, model: Any, tokenizer: Any, texts: list[str], seed: int
 ) -> list[Batch]:
+    if (needed := model.main_input_name) != "input_ids":
+        raise ValueError(
+            f"{operation}: calibration holds texts, but {type(model).__name__} takes {needed}. "
+            "Pass batches of its inputs."
+        )
     window = min(_context(model, _WINDOW + 2) - 2, tokenizer.model_max_length)  # RoBERTa skips two
     pieces = [text[i : i + _PIECE] for text in texts for i in range(0, len(text), _PIECE)]
     random.Random(seed).shuffle(pieces)

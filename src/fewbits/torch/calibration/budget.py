@@ -117,6 +117,11 @@ def sensitivities(
             )
         for batch in _pieces(batches):
             probe = _probe(batch.through(model), generator)
+            if not (calls and probe.requires_grad):
+                raise ValueError(
+                    "calibration: bits measures each layer by a backward pass, but no gradient "
+                    "reaches one from the model's first output. Leave out bits, or any no_grad()."
+                )
             gradients = torch.autograd.grad(probe, [y for *_, y in calls], materialize_grads=True)
             for (path, squares, _), gradient in zip(calls, gradients, strict=True):
                 totals[path] += float(gradient.float().square().sum(-1).flatten() @ squares)

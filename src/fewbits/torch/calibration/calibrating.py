@@ -23,10 +23,10 @@ from fewbits.torch.calibration import batches, budget, statistics
 from fewbits.torch.calibration.batches import SELF, Batch
 from fewbits.torch.calibration.lockstep import Arrival, in_lockstep
 from fewbits.torch.converting import Conversion, Schemes, trim_memory
-from fewbits.torch.fusion.classes import unfused
+from fewbits.torch.fusion.classes import STEPS, unfused
 from fewbits.torch.fusion.model import fuse_
 from fewbits.torch.survey import Choice, Use, packed_uses
-from fewbits.torch.weight import dense_values
+from fewbits.torch.weight import PackedWeight, dense_values
 
 
 class Calibration(NamedTuple):
@@ -59,7 +59,8 @@ class Calibration(NamedTuple):
         spendable = self._budget(conversion)
         conversion.adopt()
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-        with bar, _plainly(model):
+        # A budget takes a backward pass, which inference mode's tensors cannot be part of.
+        with bar, torch.inference_mode(False), _plainly(model):
             draft = _draft(conversion) if self.source == SELF or self.bits else None
             inputs = self._batches(conversion, draft, tokenizer, bar)
             if draft is not None and spendable:
@@ -104,7 +105,7 @@ class Calibration(NamedTuple):
                 conversion.operation, conversion.model, tokenizer(), self.source, self.seed
             )
         device = next(iter(conversion.pending.values()))[0].weight.device
-        return [batches.of_item(item, device) for item in self.source]
+        return [batches.of_item(conversion.model, item, device) for item in self.source]
 
 
 @contextmanager
@@ -132,13 +133,24 @@ def _oriented(use: Use) -> Tensor:
     return use.weight.mT if use.is_flipped else use.weight
 
 
+def _ordinary(x: Tensor) -> Tensor:
+    """`x`, or a copy if it was made in inference mode."""
+    if isinstance(x, PackedWeight) or not x.is_inference():
+        return x
+    return nn.Parameter(x.clone(), False) if isinstance(x, nn.Parameter) else x.clone()
+
+
 def _draft(conversion: Conversion) -> nn.Module:
     """A plainly rounded copy, about as small as the result. It shares all other weights."""
     model, names = conversion.model, set(conversion.pending)
     shared = chain(
         model.parameters(), model.buffers(), (weight for weight, _ in packed_uses(model))
     )
-    draft = copy.deepcopy(model, {id(x): x for x in shared})
+    memo: dict[int, Any] = {id(x): _ordinary(x) for x in shared}
+    memo |= {id(vars(x)[STEPS]): None for x in model.modules() if STEPS in vars(x)}
+    draft = copy.deepcopy(model, memo)
+    for module in draft.modules():
+        vars(module).pop(STEPS, None)
     scheme = SCHEMES["iq4_nl" if conversion.recipe.scheme.element.bits <= 4 else "q8_0"]
     recipe = Schemes(scheme, None, None, "int8")
     rounding = Conversion(
@@ -188,6 +200,11 @@ class _Summaries:
             experts = statistics.Experts(layer, arrivals)
             return lambda use, i: statistics.summed(use.name, [experts.rows(use.attribute, i)])
         inputs = [arrival.rounded[0] for arrival in arrivals]
+        if wrong := [x for x in inputs if x.shape[-1:] != (first.inputs,)]:
+            raise ValueError(
+                f"calibration: {first.name} takes rows of {first.inputs}, but a batch gives it an "
+                f"input of shape {tuple(wrong[0].shape)}."
+            )
         marks = [(id(x), float(x.sum())) for x in inputs]  # one may have been changed in place
         if marks != [(id(x()), total) for x, total in self._inputs]:
             self._last = None

@@ -44,6 +44,26 @@ class _OurProducts(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+class _Modes(NamedTuple):
+    """What a model may switch on for a part of itself. torch keeps it by thread, not by run."""
+
+    has_gradients: bool
+    autocasts: dict[str, tuple[bool, torch.dtype]]
+
+    @staticmethod
+    def now() -> _Modes:
+        autocasts = {
+            x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")
+        }
+        return _Modes(torch.is_grad_enabled(), autocasts)
+
+    def restore(self) -> None:
+        torch.set_grad_enabled(self.has_gradients)
+        for device, (is_enabled, dtype) in self.autocasts.items():
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
 class _Run:
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         self.layer: nn.Module | None = None  # before which it waits
@@ -52,7 +72,11 @@ class _Run:
 
     def advance(self) -> None:
         self.layer, self.arguments = None, ()
-        self.layer, self.arguments = self.coroutine.switch() or (None, ())
+        outside = _Modes.now()
+        try:
+            self.layer, self.arguments = self.coroutine.switch() or (None, ())
+        finally:
+            outside.restore()
 
 
 def _restore(layer: nn.Module, forward: Any) -> None:
@@ -78,7 +102,9 @@ def in_lockstep(
     def wait(layer: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `forward`. A hook would go on to that of the layer's old class."""
         if layer in pending and getcurrent().parent is scheduler:
+            inside = _Modes.now()
             scheduler.switch((layer, (*args, *kwargs.values())))
+            inside.restore()
         return (own or partial(type(layer).forward, layer))(*args, **kwargs)
 
     def advance(some: Sequence[_Run], past: nn.Module | None) -> None:
@@ -92,6 +118,7 @@ def in_lockstep(
             own = vars(layer).get("forward")
             vars(layer)["forward"] = partial(wait, layer, own)
             stack.callback(_restore, layer, own)
+        stack.callback(_Modes.now().restore)
         for run in runs:
             stack.callback(run.coroutine.throw)
         advance(runs, None)

@@ -71,13 +71,12 @@ def summed(name: str, parts: Iterable[Rows]) -> Statistics | None:
     )
     start = 0
     for rounded, exact in parts:
-        rows, difference = slice(start, start := start + len(rounded)), exact - rounded
+        rounded = rounded.float()  # the gain may be beyond float16
+        rows, difference = slice(start, start := start + len(rounded)), exact.float() - rounded
         gain = 1 / lengths[rows].clamp(min=2 * usual)
         is_same_token = _norms(difference) < lengths[rows]  # which routing may break
-        torch.mul(rounded, gain.to(rounded.dtype), out=x[rows])
-        torch.mul(
-            difference.nan_to_num_(), (gain * is_same_token).to(rounded.dtype), out=drift[rows]
-        )
+        torch.mul(rounded, gain, out=x[rows])
+        torch.mul(difference.nan_to_num_(), gain * is_same_token, out=drift[rows])
     hessian, cross = (matmul(a, x, transpose_a=True, out_dtype="float32") for a in (x, drift))
     # A repeated row tells nothing new. Unlike rows all but never have the same projection.
     direction = torch.arange(width, device=x.device).float().sin()
