@@ -313,7 +313,7 @@ def test_other_uses_of_the_weight():
         assert torch.equal(weight + 1, dense + 1)
     for change in (
         lambda: weight.mul_(2),
-        lambda: weight.data.copy_(dense),
+        lambda: weight.copy_(dense),
         lambda: weight.__setitem__(0, 1),
     ):
         with pytest.raises(TypeError, match="frozen"):

@@ -7,6 +7,7 @@ import pickle
 import chatting
 import ml_dtypes
 import numpy as np
+import peft
 import pytest
 import torch
 from conftest import running_on
@@ -111,6 +112,18 @@ def test_a_narrow_layer_compiles():
     torch.testing.assert_close(products(ours, x, dy), products(layer, x, dy), rtol=0, atol=0)
 
 
+def test_an_encoder_layer_infers_as_it_trains():
+    model, x = nn.TransformerEncoderLayer(32, 4, 64, 0, batch_first=True), torch.randn(2, 3, 32)
+    fbt.train_in_(model, "mxfp8")
+    trained = model(x)
+    with pytest.raises(ValueError, match="no second derivative"):
+        torch.autograd.grad(trained.sum(), model.linear2.weight, create_graph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(x), trained, rtol=1e-4, atol=1e-4)
+    fbt.train_in_(model, None)
+    assert not model._forward_pre_hooks
+
+
 def test_bad_recipes_are_refused():
     with pytest.raises(ValueError, match="Use one of fp8"):
         fbt.train_in_(nn.Linear(2, 2), "fp4")
@@ -173,6 +186,18 @@ def test_the_fused_loss_takes_a_packed_head_and_keeps_no_logits():
         fbt.linear_cross_entropy(x, head.weight, target + 500)
     with pytest.raises(ValueError, match="have the shapes"):
         fbt.linear_cross_entropy(x, head.weight, target[1:])
+
+
+def test_the_fused_loss_compiles_whole():
+    ours = torch.compile(fbt.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    w = torch.randn(50, 32, requires_grad=True)
+    for rows, weight in ((6, w), (9, w), (9, fb.pack(fb.quantize(w.detach(), "q8_0")))):
+        x, target = torch.randn(rows, 32, requires_grad=True), torch.randint(50, (rows,))
+        target[2] = -100
+        found = (f(x, weight, target) for f in (ours, fbt.linear_cross_entropy))
+        torch.testing.assert_close(
+            *((y, *torch.autograd.grad(y, (x, w), materialize_grads=True)) for y in found)
+        )
 
 
 def stepped(params, steps, optimizer=None, name="AdamW", **options):
@@ -253,3 +278,13 @@ def test_the_fine_tuning_example(tmp_path, monkeypatch):
     assert after < before - 0.02
     assert loaded == pytest.approx(after, rel=1e-4)
     assert all("lora" in name for name in fb.load(tmp_path / "adapter/adapter_model.safetensors"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("use_dora", "safe_merge"), [(False, True), (True, False), (True, True)])
+def test_an_adapter_merges_in_every_way(use_dora, safe_merge):
+    options = {"target_modules": "all-linear", "init_lora_weights": False, "use_dora": use_dora}
+    model, ids = peft.get_peft_model(small("qwen3"), peft.LoraConfig(**options)), tokens(2, 9)
+    wanted, base = model(ids).logits, small("qwen3")(ids).logits
+    merged = model.merge_and_unload(safe_merge=safe_merge)(ids).logits
+    assert (merged - wanted).norm() < 0.1 * (base - wanted).norm()

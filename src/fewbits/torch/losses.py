@@ -9,26 +9,30 @@ import torch
 from torch import Tensor
 
 from fewbits.arrays.quantized import Quantized
+from fewbits.ops import gradients
 from fewbits.ops.functions import reductions, ufuncs
 from fewbits.ops.functions.fuse import fuse
 from fewbits.ops.matmul.pack import Packed
 from fewbits.ops.matmul.products import linear, matmul
+from fewbits.ops.staging import stageable
+from fewbits.plan import dispatch
 from fewbits.torch.products import autocast
 from fewbits.torch.weight import PackedWeight, pieces
 
 _LOGITS, _LEAST_ROWS = 1 << 23, 64  # at a time. Each strip reads the whole weight.
 
 
-def _strips(x: Tensor, weight: Any) -> Iterator[tuple[slice, Tensor]]:
-    """Each strip's rows and logits, which the next overwrites."""
-    count, wide = (
-        max(_LOGITS // weight.shape[0], _LEAST_ROWS),
-        torch.promote_types(x.dtype, torch.float32),
-    )
-    room = x.new_empty((min(count, len(x)), weight.shape[0]), dtype=wide)
-    for start in range(0, len(x), count):
-        rows = slice(start, start + count)
-        yield rows, linear(x[rows], weight, out=room[: len(x[rows])])
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _strips(x: Tensor, weight: Any, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each strip of `rows`, with its inputs and its logits, which the next overwrites."""
+    count = max(_LOGITS // weight.shape[0], _LEAST_ROWS)
+    room = x.new_empty((min(count, len(rows)), weight.shape[0]), dtype=_wide(x))
+    for start in range(0, len(rows), count):
+        inputs = x[rows[strip := slice(start, start + count)]]
+        yield strip, inputs, linear(inputs, weight, out=room[: len(inputs)])
 
 
 @fuse
@@ -38,46 +42,89 @@ def _of_logits(
     return ((ufuncs.exp(logits - total) - (columns == target)) * upstream).astype(dtype)
 
 
-class _Losses(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Any, target: Tensor) -> Any:
-        totals = x.new_empty((len(x), 1), dtype=torch.promote_types(x.dtype, torch.float32))
-        picked = torch.empty_like(totals)
-        for rows, logits in _strips(x, weight):
-            reductions.logsumexp(logits, 1, keepdims=True, out=totals[rows])
-            picked[rows] = logits.gather(1, target[rows])
-        context.frozen = None if isinstance(weight, Tensor) else weight
-        context.save_for_backward(x, weight if context.frozen is None else None, target, totals)
-        return totals - picked
+def _counted(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The numbers of the rows that are not ignored, and their classes as a column."""
+    (rows,) = torch.nonzero(target != ignore_index, as_tuple=True)
+    own = target[rows].long()
+    if ((own < 0) | (own >= classes)).any():
+        raise IndexError(
+            f"linear_cross_entropy: a target is neither from 0 to {classes - 1}, "
+            f"nor {ignore_index}."
+        )
+    return rows, own[:, None]
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, upstream: Tensor) -> Any:
-        x, weight, target, totals = context.saved_tensors
-        weight = weight if context.frozen is None else context.frozen
-        dx = torch.empty_like(x) if context.needs_input_grad[0] else None
-        dw = totals.new_zeros(weight.shape) if context.needs_input_grad[1] else None
+
+# Both passes are opaque to `torch.compile`, since the number of rows that count is not known to it.
+@stageable
+def _forward(x: Tensor, weight: Any, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the log of its sum of exponentials."""
+    losses, totals = (x.new_zeros(len(x), dtype=_wide(x)) for _ in range(2))
+    if not dispatch.is_rehearsing():
+        counted, classes = _counted(target, weight.shape[0], ignore_index)
+        for strip, _, logits in _strips(x, weight, counted):
+            total = totals[counted[strip]] = reductions.logsumexp(logits, 1)
+            losses[counted[strip]] = total - logits.gather(1, classes[strip])[:, 0]
+    return losses, totals
+
+
+@stageable
+def _backward(
+    x: Tensor,
+    weight: Any,
+    target: Tensor,
+    ignore_index: int,
+    totals: Tensor,
+    upstream: Tensor,
+    needed: tuple[bool, bool],
+) -> tuple[Tensor, ...]:
+    """Those of the gradients of `x` and `weight` that are `needed`."""
+    dx = x.new_zeros(x.shape) if needed[0] else None
+    dw = totals.new_zeros(weight.shape) if needed[1] else None
+    if not dispatch.is_rehearsing():
+        counted, classes = _counted(target, weight.shape[0], ignore_index)
         columns = torch.arange(weight.shape[0], dtype=torch.int32, device=x.device)
-        dtype = (
-            torch.bfloat16 if x.dtype == torch.bfloat16 else totals.dtype
-        )  # fp16 would underflow
-        for rows, logits in _strips(x, weight):
+        dtype = x.dtype if x.dtype == torch.bfloat16 else totals.dtype  # fp16 would underflow
+        for strip, inputs, logits in _strips(x, weight, counted):
+            rows, own = counted[strip], classes[strip].int()
             slopes = _of_logits(
-                logits, totals[rows], upstream[rows], columns, target[rows].int(), dtype
+                logits, totals[rows, None], upstream[rows, None], columns, own, dtype
             )
             if dx is not None:
-                matmul(slopes, weight, out=dx[rows])
+                dx[rows] = matmul(slopes, weight, out_dtype=dx.dtype)
             if dw is not None:
-                for start in range(0, len(dw), 4096):  # so as to hold no second gradient
-                    part = slice(start, start + 4096)
-                    dw[part] = matmul(
-                        slopes[:, part],
-                        x[rows],
-                        transpose_a=True,
-                        bias=dw[part],
-                        out_dtype=dw.dtype,
-                    )
-        return dx, dw, None
+                _accumulate(dw, slopes, inputs)
+    return tuple(g for g in (dx, dw) if g is not None)
+
+
+def _accumulate(dw: Tensor, slopes: Tensor, inputs: Tensor) -> None:
+    for start in range(0, len(dw), 4096):  # so as to hold no second gradient
+        part = slice(start, start + 4096)
+        dw[part] = matmul(
+            slopes[:, part], inputs, transpose_a=True, bias=dw[part], out_dtype=dw.dtype
+        )
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Any, target: Tensor, ignore_index: int) -> Any:
+        losses, totals = _forward(x, weight, target, ignore_index)
+        context.frozen = None if isinstance(weight, Tensor) else weight
+        context.ignore_index = ignore_index
+        context.save_for_backward(x, weight if context.frozen is None else None, target, totals)
+        return losses
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> Any:
+        gradients.require_first_order()
+        x, weight, target, totals = context.saved_tensors
+        weight, needed = (
+            weight if context.frozen is None else context.frozen,
+            context.needs_input_grad,
+        )
+        found = iter(
+            _backward(x, weight, target, context.ignore_index, totals, upstream[0], needed[:2])
+        )
+        return tuple(next(found) if need else None for need in needed)
 
 
 def linear_cross_entropy(
@@ -124,13 +171,8 @@ def linear_cross_entropy(
     if isinstance(weight, PackedWeight):
         is_simple = len(pieces(weight)) == 1 and not weight._is_flipped
         weight = pieces(weight)[0] if is_simple else weight.dequantize()
-    is_kept = target != ignore_index
-    classes = target[is_kept].long()
-    if ((classes < 0) | (classes >= weight.shape[0])).any():
-        raise IndexError(
-            f"{name}: a target is neither from 0 to {weight.shape[0] - 1}, nor {ignore_index}."
-        )
-    losses: Tensor = _Losses.apply(autocast(x)[is_kept], weight, classes[:, None])[:, 0]  # type: ignore[no-untyped-call]
+    rows = autocast(x).reshape(target.numel(), x.shape[-1])
+    losses: Tensor = _Losses.apply(rows, weight, target.flatten(), ignore_index)  # type: ignore[no-untyped-call]
     if reduction == "none":
-        return losses.new_zeros(target.shape).masked_scatter(is_kept, losses)
-    return losses.sum() if reduction == "sum" else losses.mean()
+        return losses.view(target.shape)
+    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()

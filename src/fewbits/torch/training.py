@@ -22,6 +22,7 @@ from fewbits.checkpoints import models
 from fewbits.formats.dtypes import is_integer
 from fewbits.formats.schemes import Scheme, resolve_scheme
 from fewbits.ops.convert.quantize import quantize
+from fewbits.ops.gradients import require_first_order
 from fewbits.ops.matmul.products import linear, matmul
 from fewbits.torch.layers import is_conv1d
 from fewbits.torch.products import autocast
@@ -116,6 +117,7 @@ class _NarrowProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Any:
+        require_first_order()
         (dy,), (x, weight), recipe = upstream, context.saved_tensors, context.recipe
         dx = dw = db = None
         if context.needs_input_grad[0]:
@@ -142,6 +144,20 @@ class NarrowForward:
         rows = autocast(input).reshape(math.prod(input.shape[:-1]), input.shape[-1])
         y: Tensor = _NarrowProduct.apply(rows, weight, layer.bias, self.recipe)  # type: ignore[no-untyped-call]
         return y.view(*input.shape[:-1], y.shape[-1])
+
+
+def keep_calling(*_: object) -> None:
+    """A hook, without which `nn.TransformerEncoderLayer` infers with its own kernel."""
+
+
+def _hook_encoder_layers(model: nn.Module) -> None:
+    for block in model.modules():
+        if isinstance(block, nn.TransformerEncoderLayer):
+            hooks = block._forward_pre_hooks
+            for key in [key for key, hook in hooks.items() if hook is keep_calling]:
+                del hooks[key]
+            if any(isinstance(x.forward, NarrowForward) for x in block.modules()):
+                block.register_forward_pre_hook(keep_calling)
 
 
 def _is_plain(use: Use) -> bool:
@@ -189,4 +205,5 @@ def train_in_(
         vars(layer).pop("forward", None)
         if record:
             vars(layer)["forward"] = NarrowForward(layer, record)
+    _hook_encoder_layers(model)
     return list(layers)

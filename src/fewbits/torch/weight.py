@@ -39,6 +39,7 @@ class PackedWeight(Tensor):
     _matrices: list[Matrix]  # tied weights share the list itself
     _is_stack: bool
     _is_flipped: bool  # whether the tensor is the transpose of its matrices
+    _is_data = False  # whether it is another's `.data`
     _is_param = True  # it passes for a Parameter
 
     @staticmethod
@@ -219,6 +220,20 @@ def _assign(w: PackedWeight, values: Tensor) -> None:
         overwrite(w, requantized(w, values))
 
 
+def _data(w: PackedWeight) -> PackedWeight:
+    alias = changed(w)
+    alias._is_data = True
+    return alias
+
+
+def _copy(w: Any, values: Any, *_: Any, **__: Any) -> PackedWeight | None:
+    """`w.data.copy_(values)`, which is PEFT's other way to merge. `w.copy_` is refused."""
+    if not (isinstance(w, PackedWeight) and w._is_data and isinstance(values, Tensor)):
+        return None
+    _assign(w, values)
+    return w
+
+
 def _equal(a: Tensor, b: Tensor) -> bool:
     """`torch.equal`, which transformers calls once to see whether two stored weights are tied."""
     return torch.equal(*(x.dequantize() if isinstance(x, PackedWeight) else x for x in (a, b)))
@@ -348,7 +363,9 @@ def _flipped(w: PackedWeight) -> PackedWeight | None:
 # The torch functions that work on the codes, by name. Each gives None for a case it cannot handle.
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("contiguous", "requires_grad_"), lambda w, *_, **__: w),
-    **dict.fromkeys(("detach", "data"), changed),
+    "detach": changed,
+    "data": _data,
+    "copy_": _copy,
     **dict.fromkeys(("matmul", "mm", "__matmul__"), _matmul),
     **dict.fromkeys(("T", "t"), _flipped),
     "mT": lambda w: changed(w, flip=True),
