@@ -155,6 +155,25 @@ def test_what_trained_with_fake_quantize_converts_unchanged():
         torch.testing.assert_close(network(x)[0], before, rtol=1e-4, atol=1e-5)
 
 
+def test_joined_layers_that_round_their_own_weights_keep_their_global_scales():
+    model, ids = small("qwen3", None), tokens(2, 9)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.__class__ = FakeLinear
+    before = model(ids).logits
+    fbt.quantize_(model, "nvfp4")
+    torch.testing.assert_close(model(ids).logits, before, rtol=1e-4, atol=1e-5)
+
+
+def test_a_fake_quantizer_outlasts_a_refusal_and_a_tie_is_told_of():
+    model = small("llama", None)
+    nn.utils.parametrize.register_parametrization(model.lm_head, "weight", Fake())
+    before = model.lm_head.weight
+    with pytest.warns(UserWarning, match="is tied"), pytest.raises(ValueError, match="alone takes"):
+        fbt.quantize_(model, "nvfp4", bits=2)
+    assert torch.equal(model.lm_head.weight, before)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-3)])
 def test_the_fused_loss_is_torchs(reduction, dtype, tolerance, monkeypatch):

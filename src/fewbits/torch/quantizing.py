@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from fewbits.checkpoints import files
-from fewbits.checkpoints.selection import matches
 from fewbits.formats.schemes import ScaleRule, Scheme
-from fewbits.ops.convert.fake import fake_quantize
+from fewbits.torch import fake_layers
 from fewbits.torch.calibration.calibrating import Calibration
 from fewbits.torch.converting import Conversion, Schemes
 from fewbits.torch.report import Report
@@ -29,27 +26,6 @@ def _tokenizer_of(model: nn.Module) -> Any:
     from fewbits.torch import pretrained
 
     return pretrained.tokenizer(name, pretrained.open_model(files.locate(name, files.TOKENIZER)))
-
-
-@torch.no_grad()
-def _without_fake_quantizers(model: nn.Module, scheme: Scheme, choice: Choice) -> frozenset[str]:
-    """Remove each parametrization that only rounds a weight to the scheme. Returns their names."""
-    names = set()
-    for path, layer in list(model.named_modules()):
-        name = f"{path}.weight".lstrip(".")
-        if parametrize.is_parametrized(layer, "weight") and isinstance(layer, nn.Linear):
-            original = getattr(layer.parametrizations["weight"], "original", None)  # type: ignore[index]
-            is_chosen = not any(matches(name, x) for x in choice.exclude) and (
-                not choice.filter or choice.filter(path, layer)
-            )
-            if (
-                is_chosen
-                and original is not None
-                and torch.equal(layer.weight, fake_quantize(original, scheme))
-            ):
-                parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
-                names.add(name)
-    return frozenset(names)
 
 
 def quantize_(
@@ -101,10 +77,9 @@ def quantize_(
     choice = Choice.of("quantize_", filter, exclude)
     plan = Calibration.of("quantize_", calibration, bits, seed)
     choice.warn_of_typos("quantize_", uses_of(model))
-    recipe = recipe._replace(apart=_without_fake_quantizers(model, recipe.scheme, choice))
-    conversion = Conversion("quantize_", model, recipe, choice)
-    return (
-        conversion.run(partial(plan.run, partial(_tokenizer_of, model)))
-        if plan
-        else conversion.run()
-    )
+    with fake_layers.made_plain(model, recipe.scheme, choice) as names:
+        conversion = Conversion("quantize_", model, recipe._replace(apart=names), choice)
+        fake_layers.warn_of_ties(conversion)
+        if plan:
+            return conversion.run(partial(plan.run, partial(_tokenizer_of, model)))
+        return conversion.run()
