@@ -97,6 +97,12 @@ def test_a_nan_stays_in_its_row(scheme, layer):
     assert np.isfinite(np.delete(values, 2, 0)).all()
 
 
+def test_a_singular_hessian_may_be_rounded_to_bfloat16(layer):
+    w, x = layer[0], layer[1][:8]
+    ours = misses(w, "q4_0", hessian=fb.cast(x.T @ x, "bf16"))
+    assert np.linalg.norm(ours @ x.T) < 0.5 * np.linalg.norm(misses(w, "q4_0") @ x.T)
+
+
 def test_a_stack_shares_the_statistics(layer):
     w, hessian = layer[0], layer[1].T @ layer[1]
     flat = misses(w, "q4_0", hessian=hessian)

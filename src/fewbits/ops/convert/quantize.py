@@ -260,7 +260,10 @@ def _statistics(name: str, given: Array | None, source: Buffer, rank: int) -> An
             f"quantize: {name} has shape {array.shape}, but x of shape {source.spec.shape} "
             f"needs {shape}."
         )
-    array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+    if array.dtype not in (np.float32, np.float64):
+        dtype, array = resolve("quantize", array.dtype), array.astype(np.float64)
+        if rank == 2 and isinstance(dtype, Format):  # whose rounding may have left it indefinite
+            array.flat[:: len(array) + 1] *= 1 + len(array) ** 0.5 / 2 ** (dtype.mantissa_bits + 1)
     if (
         not np.isfinite(array).all()
         or (array.diagonal() if rank == 2 else array).min(initial=0) < 0
