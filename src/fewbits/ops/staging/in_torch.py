@@ -18,6 +18,7 @@ import numpy as np
 from fewbits.arrays.libraries import imported
 from fewbits.arrays.quantized import Quantized, taken_apart
 from fewbits.ops.convert.interop import to_torch
+from fewbits.ops.matmul.pack import Packed
 from fewbits.ops.staging import Entry
 from fewbits.ops.staging.calls import Call, Form, lacks_seed
 from fewbits.plan import dispatch
@@ -80,7 +81,7 @@ def _fake_results(number: int, leaves: Sequence[Any], _: Any) -> list[Any]:
     found = _rehearsed(lambda given: _results(number, given), leaves)
     lengths, by_value = [n for x in leaves for n in x.shape], dict[int, Any]()
     wanted, staged = {n for x in found for n in x.shape} - {1}, _calls[number]
-    lengths += [n for x in staged.forms for n in getattr(x.value, "shape", ())]  # as of a Packed
+    lengths += [n for x in staged.forms if isinstance(x.value, Packed) for n in x.value.shape]
     if staged.entry.has_own_lengths or not wanted <= set(map(_hint, lengths)):
         lengths = list(map(int, lengths))
     for n in lengths:
