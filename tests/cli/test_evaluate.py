@@ -71,3 +71,7 @@ def test_models_that_cannot_be_compared_are_refused(folder, run):
     )
     assert "has 128 tokens" in run("evaluate", other, "--against", folder, status=1)
     assert "not a causal" in run("evaluate", encoder, status=1)
+    assert "is not quantized" in run("evaluate", folder, "--activations", "int8", status=1)
+    (file := folder.parent / "words").write_text("w1 w90 w2")
+    short = chatting.saved(folder.parent / "d", vocab_size=64)
+    assert "gives number 90" in run("evaluate", short, "--text", file, status=1)

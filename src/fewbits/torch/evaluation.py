@@ -68,7 +68,11 @@ def measure(
     model: Any, original: Any, rows: list[Tensor], advance: Callable[[], None]
 ) -> dict[str, Estimate]:
     """Perplexities, and the KL divergence and top-1 agreement if there is an `original`."""
-    samples = []
+    samples, highest = [], max(int(ids.max()) for ids in rows)
+    if highest >= (count := model.get_input_embeddings().weight.shape[0]):
+        raise ValueError(
+            f"evaluate: the model has {count} tokens, but the tokenizer gives number {highest}."
+        )
     for ids in rows:
         ours, theirs = (
             x and x(ids[None, :-1], use_cache=False).logits[0] for x in (model, original)

@@ -227,7 +227,11 @@ def load(
     calibration: Calibration | None = None,
 ) -> Any:
     kind, config = settings.architecture(name, source.folder, model_class)
-    if schemes is None and source.checkpoint.convention is None and not may_be_dense:
+    if (
+        schemes is None
+        and source.checkpoint.convention is None
+        and (activations or not may_be_dense)
+    ):
         example = "q8_0" if activations else "fp8"
         raise ValueError(f'{name} is not quantized. Pass a scheme, such as "{example}".')
     weights, renaming = _weights(source, kind, config)
