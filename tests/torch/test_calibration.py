@@ -250,6 +250,7 @@ def test_the_command_spends_bits_in_a_gguf_file(tmp_path, run):
     gguf_cases.save(folder := tmp_path / "dense", *gguf_cases.MODELS["llama"])
     run("quantize", folder, plain := tmp_path / "plain.gguf", "--scheme", "q4_k")
     run("quantize", folder, file := tmp_path / "m.gguf", "--scheme", "q4_k", "--bits", 5.5)
+    assert "2 layers whose rows" in run.error
     assert {"q4_k", "q5_k"} <= {x.scheme.name for x in fb.load(file).values() if len(x.shape) > 1}
     report = json.loads(
         run("evaluate", plain, file, "--against", folder, "--tokens", 200, "--json")

@@ -133,9 +133,8 @@ def quantize(
                 "On Blackwell, vLLM rounds the activations of MX weights too, unless it is given "
                 "--linear-backend marlin."
             )
-    if others := Counter(
-        x.scheme for x in layers if x.scheme not in (None, record.name) and "layers" in x.name
-    ):
+    stand_ins = {x.name: conversion.fitted(record, x.shape[-1]) for x in layers if x.scheme}
+    if others := Counter(x for name, x in stand_ins.items() if x != record and "layers" in name):
         terminal.warn(
             f"GGUF has no short blocks, so {others.total()} layers whose rows do not divide into "
             f"those of {record} are in {' or '.join(map(str, others))}."

@@ -234,3 +234,7 @@ def test_fake_quantize(scheme):
     assert torch.equal(y, fb.dequantize(fb.quantize(x.detach(), scheme), "bf16"))
     y.backward(upstream := normal(3, 70).bfloat16().flip(0))
     assert torch.equal(x.grad, upstream)
+
+
+def test_a_weight_with_more_axes_than_its_input(backend):
+    check(fb.rms_norm, lambda x, w: functional.rms_norm(x, [4], eps=1e-6) * w, normal(3, 4), normal(2, 1, 1))

@@ -110,7 +110,9 @@ def evaluate(call: Evaluate, slots: Slots) -> bool:
     run = Evaluation(graph, arrays, scalars, call.shape, call.axes, graph.is_lone_function)
     results = [run.narrowed(run.values[o.step], o.dtype, for_store(o.dtype)) for o in graph.outputs]
     for result, name, spec in zip(results, call.writes, call.outputs, strict=True):
-        slots[name].numpy(spec)[...] = result
+        # A reduction is repeated along any axis that only other results have.
+        lengths = spec.shape[len(spec.shape) - result.ndim :]
+        slots[name].numpy(spec)[...] = result[tuple(map(slice, lengths))]
     return run.lost
 
 
