@@ -19,6 +19,11 @@ _HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+if sys.platform == "win32":
+    # Windows grows a stack a page at a time, so a larger frame must call this to touch each page in
+    # turn. It is the only outside symbol that a routine may name.
+    _probe = ctypes.CDLL("ntdll")["__chkstk"]
+    llvm.add_symbol("__chkstk", ctypes.cast(_probe, ctypes.c_void_p).value)
 
 
 def describe_host() -> tuple[str, str, frozenset[str]]:
@@ -47,7 +52,13 @@ def why_no_jit() -> str | None:
 
 
 def _new_machine(triple: str) -> llvm.TargetMachine:
-    return llvm.Target.from_triple(triple).create_target_machine(opt=2, jit=True)
+    """A code generator that gives the same code on any host as on the system that `triple` names.
+
+    The engine loads only ELF on Windows. llvmlite's default code model, which is this one, would
+    choose the format by the host.
+    """
+    target = llvm.Target.from_triple(f"{triple}-elf" if "windows" in triple else triple)
+    return target.create_target_machine(opt=2, codemodel="large", jit=True)
 
 
 _machine = cache(_new_machine)

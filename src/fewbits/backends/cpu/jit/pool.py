@@ -61,14 +61,14 @@ class _Pool:
             # CPython's own locks are portable, and need no GIL.
             acquire_lock=_symbol(ctypes.pythonapi, "PyThread_acquire_lock"),
             release_lock=_symbol(ctypes.pythonapi, "PyThread_release_lock"),
-            thread_id=_symbol(libc, "GetCurrentThread" if windows else "pthread_self"),
+            thread_id=_symbol(libc, "GetCurrentThreadId" if windows else "pthread_self"),
             sched_yield=_symbol(libc, "SwitchToThread" if windows else "sched_yield"),
             sched_getcpu=_symbol(libc, "sched_getcpu") if sys.platform == "linux" else 0,
             sched_getaffinity=_symbol(libc, "sched_getaffinity"),
             sched_setaffinity=_symbol(libc, "sched_setaffinity"),
             clock_gettime=_symbol(libc, "clock_gettime"),
             monotonic_clock=getattr(time, "CLOCK_MONOTONIC", 0),
-            time=_symbol(libc, "time"),
+            time=_symbol(ctypes.CDLL("ucrtbase"), "_time64") if windows else _symbol(libc, "time"),
         )
         self.system_address = ctypes.cast(ctypes.c_char_p(self.system), _P).value or 0
         self.launch = _Launch(self._launch.address)
