@@ -1,10 +1,11 @@
 import importlib
 import json
 import os
+import sys
+import weakref
 from collections import UserDict
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 from scheme_cases import OWN, parts
 
 import fewbits as fb
+from fewbits.checkpoints import container
 from fewbits.formats.schemes import SCHEMES
 
 saving = importlib.import_module("fewbits.checkpoints.save")
@@ -75,7 +77,7 @@ def test_any_library_and_packed_weights(tmp_path, rng):
     q = fb.quantize(torch.from_numpy(x), "mxfp4")
     tensors = {
         "t": torch.tensor(x, requires_grad=True).T,
-        "j": jnp.asarray(x),
+        "j": pytest.importorskip("jax.numpy").asarray(x),
         "b": x.astype(">f4"),
     }
     fb.save(tmp_path, {**tensors, "q": q, "p": fb.pack(q), "plain": fb.pack(x)})
@@ -142,6 +144,7 @@ def test_a_newer_format_is_refused(tmp_path):
         fb.load(file)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be replaced")
 def test_a_checkpoint_can_be_saved_over_itself(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(saving, "SHARD_BYTES", 1)
@@ -151,6 +154,41 @@ def test_a_checkpoint_can_be_saved_over_itself(tmp_path, monkeypatch):
     fb.save(tmp_path, {**old, "b": old["a"] + 1})
     assert set(os.listdir(tmp_path)) == {"config.json", "model.safetensors", "notes.txt"}
     assert (old["b"][0], fb.load(tmp_path)["b"][0], fb.load(tmp_path).config) == (0, 2, {"n": 1})
+
+
+@pytest.fixture
+def locking(monkeypatch):
+    """As on Windows, a file cannot be renamed while it is mapped. Elsewhere that is simulated."""
+    if sys.platform == "win32":
+        return
+    maps, mapped, rename = weakref.WeakKeyDictionary(), container.mapped, os.rename
+
+    def recorded(path):
+        maps[memory := mapped(path)] = Path(path)
+        return memory
+
+    def guarded(source, target):
+        if {Path(source), Path(target)} & set(maps.values()):
+            raise PermissionError(13, "The file is being used by another process")
+        rename(source, target)
+
+    monkeypatch.setattr(container, "mapped", recorded)
+    monkeypatch.setattr(os, "rename", guarded)
+
+
+@pytest.mark.usefixtures("locking")
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_a_locked_file_is_refused_until_its_arrays_are_dropped(tmp_path, name):
+    fb.save(path := tmp_path / name, {"a": np.ones(9)}, config={"n": 1})
+    before, old = snapshot(tmp_path), fb.load(path)["a"]
+    with pytest.raises(PermissionError, match=r"safetensors, because it is in use.*another path"):
+        fb.save(path, Failing(a=old + 1, b=old + 2), config={"n": 2})  # so no weight is written
+    assert snapshot(tmp_path) == before
+    assert (old == 1).all()
+    new = old + 1
+    del old
+    fb.save(path, {"a": new})
+    assert (fb.load(path)["a"] == 2).all()
 
 
 class Failing(UserDict):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +41,19 @@ def _workspace(destination: Path) -> Iterator[Path]:
     shutil.rmtree(workspace, ignore_errors=True)
 
 
+def refuse_in_use(files: Iterable[Path]) -> None:
+    """Raise if one of the files cannot be replaced because it is open or mapped, as on Windows."""
+    for file in sorted(filter(Path.is_file, files)):
+        try:
+            os.rename(file, file)  # which changes nothing, but needs what replacing would
+        except PermissionError:
+            raise PermissionError(
+                f"cannot replace {file}, because it is in use. Loaded arrays are views of their "
+                "file, which Windows then locks. Nothing was changed. Write to another path, or "
+                "copy the arrays and drop the loaded ones first."
+            ) from None
+
+
 def _flush(file: Path) -> None:
     with open(file, "r+b") as handle:
         os.fsync(handle.fileno())
@@ -54,6 +67,7 @@ def new_file(destination: Path) -> Iterator[Path]:
         raise IsADirectoryError(f"cannot write the file {destination}, because it is a folder.")
     if destination.is_symlink():
         raise OSError(f"cannot write the file {destination}, because it is a link to itself.")
+    refuse_in_use([destination])
     with _workspace(destination) as workspace:
         staged = workspace / "new"
         yield staged
@@ -90,6 +104,7 @@ def new_folder(destination: Path) -> Iterator[Staging]:
         leaving = stale | {target for _, target in arriving if os.path.lexists(target)}
         if folders := [path for path in leaving if path.is_dir()]:
             raise IsADirectoryError(f"cannot replace {folders[0]}, because it is a folder.")
+        refuse_in_use(leaving)
         in_order = sorted(leaving, key=lambda path: (not _is_weights(path), path))
         departures = [(path, old / f"{i}-{path.name}") for i, path in enumerate(in_order)]
         _rename_all(departures + arriving)

@@ -89,7 +89,9 @@ def _small_files(
     for relative, original in (companions or {}).items():
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, folder / relative)
-    return folders.outgoing(path, folder, is_whole=companions is not None)
+    stale = folders.outgoing(path, folder, is_whole=companions is not None)
+    atomic.refuse_in_use(stale)  # before the weights are written, which may take long
+    return stale
 
 
 class _Rehearsed(Exception):
@@ -193,6 +195,7 @@ def save(
 
     Raises:
         FileExistsError: a file of your own would be replaced, or another model's would be left.
+        PermissionError: on Windows, arrays that were loaded from the destination still exist.
 
     >>> save("tiny", {"up.weight": fb.quantize(np.ones((2, 16)), "nvfp4"), "bias": np.ones(2)})
     >>> fb.load("tiny")
