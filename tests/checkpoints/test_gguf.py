@@ -2,6 +2,8 @@
 
 import json
 import struct
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -91,6 +93,12 @@ def test_no_torch_is_needed(mixed, tmp_path):
     )
     for name, x in fb.load(out).items():
         assert_same(x, values_of(*mixed[name]) if "blk" in name else mixed[name])
+
+
+def test_any_name_can_be_printed_to_a_pipe(tmp_path):
+    path = written(tmp_path / "a.gguf", {"重み": np.ones(4, np.float32)})
+    command = [sys.executable, "-m", "fewbits", "inspect", path]
+    assert "重み" in subprocess.run(command, capture_output=True, check=True).stdout.decode()
 
 
 def test_a_split_file_opens_by_any_part_or_its_folder(mixed, tmp_path):

@@ -6,6 +6,7 @@ import ctypes
 import math
 import os
 import re
+import struct
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -83,6 +84,8 @@ def available(root: Path = _ROOT) -> int:
         cores = _linux_cores(root / "sys/devices", set(os.sched_getaffinity(0)))
     elif sys.platform == "darwin":
         cores = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+    elif sys.platform == "win32":
+        cores = _windows_cores()
     else:
         cores = 0
     return min(cores or os.cpu_count() or 1, _quota(root))
@@ -114,6 +117,20 @@ def _sysctl(name: str) -> int:
     pointers = ctypes.pointer(value), ctypes.pointer(size)
     failed = ctypes.CDLL(None).sysctlbyname(name.encode(), *pointers, None, ctypes.c_size_t(0))
     return 0 if failed else value.value
+
+
+def _windows_cores() -> int:
+    """Count the cores of the fastest kind. Windows gives a record for each, with its class."""
+    records, size = ctypes.create_string_buffer(1 << 18), ctypes.c_uint32(1 << 18)
+    ask = ctypes.CDLL("kernel32").GetLogicalProcessorInformationEx
+    if not ask(0, records, ctypes.pointer(size)):  # 0 is RelationProcessorCore
+        return 0
+    classes, start = [], 0
+    while start < size.value:
+        length, efficiency_class = struct.unpack_from("<4xIxB", records, start)
+        classes.append(efficiency_class)
+        start += length
+    return classes.count(max(classes))
 
 
 def _quota(root: Path) -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -41,7 +42,7 @@ def test_the_cache_saves_compiling_and_survives_damage(tmp_path):
     folder = tmp_path / "cache"
     first = compilations(folder)
     assert first > 0 == compilations(folder)
-    assert folder.stat().st_mode & 0o077 == 0
+    assert sys.platform == "win32" or folder.stat().st_mode & 0o077 == 0
     for i, file in enumerate(folder.iterdir()):
         content = file.read_bytes()
         file.write_bytes(content[:99] if i % 2 else content[:200] + b"\xcc" * 9 + content[209:])
@@ -219,6 +220,25 @@ def test_the_cores_of_a_simulated_mac(tmp_path, monkeypatch, first, expected):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(cores.ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
     assert cores.available(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("classes", "expected"), [([0] * 4, 4), ([1] * 6 + [0] * 8, 6)])
+def test_the_cores_of_a_simulated_windows(tmp_path, monkeypatch, classes, expected):
+    def ask(_, records, size):
+        records.raw = b"".join(struct.pack("<IIBB38x", 0, 48, 1, each) for each in classes)
+        size[0] = 48 * len(classes)
+        return 1
+
+    kernel32 = SimpleNamespace(GetLogicalProcessorInformationEx=ask)
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(cores.ctypes, "CDLL", lambda _: kernel32)
+    assert cores.available(tmp_path) == expected
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="asks Windows")
+def test_windows_lists_its_cores():
+    assert 1 <= cores._windows_cores() <= os.cpu_count()
 
 
 @pytest.fixture
