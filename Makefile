@@ -21,8 +21,18 @@ ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
 	matmul/test_matmul matmul/test_integer_products optimizers/test_steps test_fuzz
 
+WINDOWS_PYTHON := $(VENV)/windows/emulated
+WINDOWS_TESTS := $(addprefix backends/cpu/test_,runtime faults) \
+	$(addprefix checkpoints/test_,gguf load save) \
+	$(addprefix ops/convert/test_,cast cast_exact quantize block_schemes layouts) \
+	$(addprefix ops/functions/test_,fuse reductions ufuncs) \
+	$(addprefix ops/,matmul/test_matmul matmul/test_integer_products optimizers/test_steps) \
+	ops/test_attention ops/test_fuzz
+# These need dtypes that the safetensors which runs under Wine does not have.
+NOT_UNDER_WINE := FP8-e8m0 or FP8-fp4 or plain_narrow_tensors or everything_comes_back
+
 .PHONY: test-quick test-oldest-triton
-.PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench
+.PHONY: demo test test-all test-arm test-windows test-install fuzz lint bench bench-page gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
@@ -46,6 +56,11 @@ test-all: test $(VENV)/.with-test-all
 # Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.
 test-arm: $(ARM_PYTHON)
 	PYTHONPATH=src $(ARM_PYTHON) -m pytest -n auto --maxprocesses 8 -k neon $(ARM_TESTS:%=tests/ops/%.py)
+
+# Needs Debian's wine and wine64, and micromamba. It leaves out the tests that need transformers.
+test-windows: $(WINDOWS_PYTHON)
+	PYTHONPATH=$(CURDIR)/src $(WINDOWS_PYTHON) -m pytest -m "not slow" \
+		-k "not ($(NOT_UNDER_WINE))" $(WINDOWS_TESTS:%=tests/%.py)
 
 # Builds a wheel, and runs it outside the checkout with each of $(PYTHONS).
 test-install:
@@ -79,6 +94,9 @@ $(OLDEST_TRITON): | $(BIN)/uv
 
 $(ARM_PYTHON): | $(BIN)/python
 	tests/arm/install.sh $(VENV)/arm $(BIN)/python
+
+$(WINDOWS_PYTHON): | $(BIN)/uv
+	tests/windows/install.sh $(VENV)/windows $(BIN)/uv
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -230,6 +230,7 @@ def test_bad_input_changes_nothing(run, llama, tmp_path):
         assert snapshot(tmp_path) == before
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill sends no signal there")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_an_interruption_leaves_the_destination(llama, tmp_path, name):
     fb.save(destination := tmp_path / "old", {"w": np.ones(3)}, config={"n": 1})

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from fixtures import CASES, EVERY_CASE, write
-from harness import run_python
+from harness import run_python, unlock_files
 from oracles import assert_same
 from safetensors.torch import save_file
 
@@ -31,6 +31,7 @@ def split(file):
 
 def join(file, header, data):
     text = json.dumps(header).encode()
+    unlock_files()
     file.unlink(missing_ok=True)
     file.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
@@ -62,6 +63,7 @@ def test_codes_never_come_without_their_scales(tmp_path, convention, variant):
         except ValueError:
             continue
         assert all(isinstance(checkpoint[name], fb.Quantized) for name in expected), missing
+        del checkpoint
 
 
 def test_older_modelopt_exports_have_their_own_configuration(tmp_path):
@@ -81,6 +83,7 @@ def test_ordinary_configurations_just_work(tmp_path):
         (write(tmp_path, tensors) / "config.json").write_bytes(text.encode(encoding))
         checkpoint = fb.load(tmp_path)
         assert (checkpoint["m.weight"].scheme.name, checkpoint.config) == ("fp8-block", nested)
+        del checkpoint
 
 
 def test_plain_narrow_tensors(tmp_path):
@@ -241,6 +244,7 @@ def test_damaged_files(tmp_path):
         (b"GGML" * 9, "not a safetensors"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
     ]:
+        unlock_files()
         file.write_bytes(content)
         refused(file, word)
 
@@ -311,8 +315,11 @@ def fuzz(folder, rounds, rng):
             assert "\n" not in str(error)  # noqa: PT017
             continue
         opened += 1
-        for value in checkpoint.values():  # what opens must also read
-            assert isinstance(value, np.ndarray) or fb.dequantize(value).shape == value.shape
+        assert all(  # what opens must also read
+            isinstance(value, np.ndarray) or fb.dequantize(value).shape == value.shape
+            for value in checkpoint.values()
+        )
+        del checkpoint
     return opened
 
 

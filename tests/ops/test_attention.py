@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -118,7 +117,7 @@ def test_strides_libraries_and_guard_pages(backend):
         np.testing.assert_array_equal(got, wanted)
         turned = (np.asfortranarray(x[..., ::-1])[..., ::-1] for x in (q, k, v))
         np.testing.assert_array_equal(fb.attention(*turned, mask=np.asfortranarray(mask)), wanted)
-    long = jnp.ones((2100, 4))
+    long = pytest.importorskip("jax.numpy").ones((2100, 4))
     assert type(result := fb.attention(long[:1], long, long)) is type(long)
     assert result.tolist() == [[1] * 4]
 

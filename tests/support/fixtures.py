@@ -7,6 +7,7 @@ import json
 
 import numpy as np
 import torch
+from harness import unlock_files
 from safetensors.torch import save_file
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -18,6 +19,7 @@ def write(folder, tensors, config=None, metadata=None, name="model.safetensors")
         x = np.array(x, order="C")
         return torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
 
+    unlock_files()
     save_file({key: tensor(x) for key, x in tensors.items()}, folder / name, metadata)
     if config is not None:
         (folder / "config.json").write_text(json.dumps({"quantization_config": config}))

@@ -1,10 +1,10 @@
 """Guard pages, fresh interpreters and snapshots."""
 
 import ctypes
+import gc
 import mmap
 import os
 import re
-import resource
 import subprocess
 import sys
 import textwrap
@@ -17,6 +17,14 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 
 
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def guarded(x, at_end=True):
     """A contiguous copy of `x` that touches an inaccessible page on one side."""
     page = mmap.PAGESIZE
@@ -24,11 +32,17 @@ def guarded(x, at_end=True):
     memory = mmap.mmap(-1, room + 2 * page)
     base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for guard in (base, base + page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
+        _forbid(ctypes.c_void_p(guard), ctypes.c_size_t(page))
     start = page + (room - x.nbytes if at_end else 0)
     copy = np.frombuffer(memory, np.uint8, x.nbytes, start).view(x.dtype).reshape(x.shape)
     copy[...] = x
     return copy
+
+
+def unlock_files():
+    """Windows locks a mapped file, and a caught exception keeps its maps until it is collected."""
+    if sys.platform == "win32":
+        gc.collect()
 
 
 def snapshot(folder):
@@ -37,7 +51,14 @@ def snapshot(folder):
 
 def peak_memory():
     """In bytes. On Linux, getrusage would count the parent's peak as well."""
+    if sys.platform == "win32":
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak
+        this_process, size = ctypes.c_void_p(-1), ctypes.sizeof(counters)
+        assert ctypes.windll.psapi.GetProcessMemoryInfo(this_process, counters, size)
+        return counters[1]
     if sys.platform != "linux":
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 

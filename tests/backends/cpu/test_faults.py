@@ -15,7 +15,7 @@ import fewbits as fb
 from fewbits.backends.cpu.jit import cache, compiler, pool
 from fewbits.ops.matmul.products import LINEAR
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals, fork and /proc")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="signals, fork, file modes or /proc")
 
 CAST = """
     import numpy as np, fewbits as fb
@@ -39,6 +39,7 @@ def test_many_threads_plan_compile_and_run_at_once(threads):
         assert all(executor.map(work, range(200)))
 
 
+@linux
 def test_children_by_fork_and_by_spawn_beside_torch(tmp_path):
     (script := tmp_path / "main.py").write_text("""
 import multiprocessing, threading, torch, fewbits as fb
@@ -58,6 +59,7 @@ if __name__ == "__main__":
     assert done.stdout.strip() == str(64 * 512.0**2), done.stderr
 
 
+@linux
 def test_a_child_forked_during_a_compilation_can_compile(tmp_path):
     script = """
     import os, signal, threading, time, numpy as np, fewbits as fb
@@ -107,7 +109,7 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
             LONG
             + """
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(1, signal.raise_signal, (signal.SIGINT,)).start()
     start = time.monotonic()
     try:
         endless()
@@ -120,6 +122,7 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
     )
 
 
+@linux
 def test_ctrl_c_ends_a_single_long_task():
     """Each of these has tasks that take many seconds."""
     script = """
@@ -218,9 +221,8 @@ def test_processes_race_to_fill_one_cache(tmp_path):
     settings = {"FEWBITS_CACHE_DIR": str(tmp_path)}
     with ThreadPoolExecutor(4) as executor:
         list(executor.map(lambda _: run_python(CAST, settings, fork=False), range(4)))
-    assert {(file.suffix, file.stat().st_mode & 0o077) for file in tmp_path.iterdir()} == {
-        (".o", 0)
-    }
+    assert {file.suffix for file in tmp_path.iterdir()} == {".o"}
+    assert sys.platform == "win32" or not any(x.stat().st_mode & 0o077 for x in tmp_path.iterdir())
 
 
 def test_another_cpu_or_version_shares_no_kernel(tmp_path):
@@ -232,6 +234,7 @@ def test_another_cpu_or_version_shares_no_kernel(tmp_path):
     assert [kernels(CAST), kernels(CAST, FEWBITS_ISA="generic"), kernels(older + CAST)] == [1, 2, 3]
 
 
+@linux
 def test_a_full_disk_leaves_nothing_behind(tmp_path):
     limit = "\n    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     settings = {"FEWBITS_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -239,6 +242,7 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@linux
 def test_the_cache_is_bounded_and_private(tmp_path, monkeypatch):
     monkeypatch.setenv("FEWBITS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "LIMIT", 50_000)
@@ -272,6 +276,7 @@ def test_a_warm_cache_on_a_read_only_disk_is_used(tmp_path, monkeypatch):
     assert (cache.read("old"), cache.read("new")) == (b"code", None)
 
 
+@linux
 def test_a_host_that_forbids_executable_memory_warns_once():
     assert (
         run_python("""
@@ -313,6 +318,7 @@ def test_changing_shapes_and_numbers_leak_nothing(calls):
     assert int(grown[1]) < 4
 
 
+@linux
 @pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
 def test_the_code_of_dead_functions_is_unloaded_and_that_of_live_ones_is_not(tmp_path, count):
     script = f"""

@@ -3,7 +3,6 @@
 import pickle
 import tracemalloc
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -172,7 +171,11 @@ def test_a_view_needs_at_most_one_copy_besides_the_result(step, copies):
     assert peak < (copies + 0.05) * 2 * np.prod(view.shape)
 
 
-@pytest.mark.parametrize("library", [fb.to_torch, jnp.asarray])
+def _to_jax(x):
+    return pytest.importorskip("jax.numpy").asarray(x)
+
+
+@pytest.mark.parametrize("library", [fb.to_torch, _to_jax])
 def test_other_libraries(library, rng):
     x = rng.standard_normal((17, 33)).astype("bfloat16")
     b = pickle.loads(pickle.dumps(fb.to_layout(library(x), "FRACTAL_NZ").T))

@@ -4,7 +4,6 @@ import itertools
 import pickle
 
 import functions
-import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
@@ -302,6 +301,7 @@ def test_other_libraries():
     x = torch.tensor([1.0, -2.0]).to(torch.float8_e4m3fn)
     assert (fb.add(x, x).dtype, fb.add(np.ones(2, "f2"), x).tolist()) == (x.dtype, [2, -1])
     assert fb.less(x, 0).dtype == torch.bool
+    jnp = pytest.importorskip("jax.numpy")
     assert type(fb.exp(jnp.ones(2, "bfloat16"))) is type(jnp.ones(1))
 
 
