@@ -28,10 +28,11 @@ WINDOWS_TESTS := $(addprefix backends/cpu/test_,runtime faults) \
 	$(addprefix ops/functions/test_,fuse reductions ufuncs) \
 	$(addprefix ops/,matmul/test_matmul matmul/test_integer_products optimizers/test_steps) \
 	ops/test_attention ops/test_fuzz
-# These need dtypes that the safetensors which runs under Wine does not have.
-NOT_UNDER_WINE := FP8-e8m0 or FP8-fp4 or plain_narrow_tensors or everything_comes_back
+# The safetensors that runs under Wine lacks some dtypes, and torch crashes there when it raises.
+NOT_UNDER_WINE := FP8-e8m0 or FP8-fp4 or plain_narrow_tensors or everything_comes_back \
+	or (too_large_a_result and torch)
 
-.PHONY: test-quick test-oldest-triton
+.PHONY: docs test-quick test-oldest-triton
 .PHONY: demo test test-all test-arm test-windows test-install fuzz lint bench bench-page gpu-test gpu-bench
 
 demo: $(VENV)/.with-plot
@@ -39,7 +40,7 @@ demo: $(VENV)/.with-plot
 
 # Side by side, so that no core waits for mypy, or for the last test of a run.
 test: $(VENV)/.with-test
-	$(MAKE) --no-print-directory --jobs 3 lint test-quick test-oldest-triton
+	$(MAKE) --no-print-directory --jobs 3 lint test-quick test-oldest-triton docs
 
 test-quick: $(VENV)/.with-test
 	$(PYTEST) -m "not slow"
@@ -75,10 +76,14 @@ lint: $(VENV)/.with-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the manual and its API reference into site/. A broken link is an error.
+docs: $(VENV)/.with-test
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks --write
 
-# Measures nothing: renders docs/performance.md and its chart from benchmarks/results.json.
+# Measures nothing: renders the tables and the chart in docs/ from benchmarks/results.json.
 bench-page: $(VENV)/.with-plot
 	$(BIN)/python -m benchmarks --render
 

@@ -22,8 +22,8 @@ cat >"$root/emulated" <<END
 #!/bin/bash
 set -o pipefail
 export WINEPREFIX="$root/prefix" WINEDEBUG=-all WINEPATH="Z:$root/python/Library/bin"
-# NumPy needs Microsoft's C runtime, which comes with Python. The other four would open dialogs.
-export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
+# NumPy needs Microsoft's C runtime, which comes with Python. The other three would open dialogs.
+export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe="
 export KMP_AFFINITY=disabled  # or torch's OpenMP asks for the NUMA nodes, which Wine 8 cannot list
 wine "$root/python/python.exe" -u "\$@" 2>&1 | cat  # Python cannot start if its output is a file
 END
