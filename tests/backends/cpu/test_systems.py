@@ -74,7 +74,7 @@ def check_for_windows(each):
     assert not re.search(r"-\d+\(%rsp", code), "there is no red zone"
     for name in set(re.findall(r"%[re]?(si|di|bx)l?\b", code)):
         assert f"pushq\t%r{name}" in code
-    for number in set(re.findall(r"%[xyz]mm([6-9]|1[0-5])\b", code)):
+    for number in set(re.findall(r"%[xyz]mm([6-9]|1[0-5])(?: \{.*)?$", code, re.M)):  # written
         assert re.search(rf"mov(?:aps|apd|dqa)\t%xmm{number}, \S*\(%r[bs]p\)", code)
     return code
 

@@ -237,4 +237,9 @@ def test_fake_quantize(scheme):
 
 
 def test_a_weight_with_more_axes_than_its_input(backend):
-    check(fb.rms_norm, lambda x, w: functional.rms_norm(x, [4], eps=1e-6) * w, normal(3, 4), normal(2, 1, 1))
+    check(
+        fb.rms_norm,
+        lambda x, w: functional.rms_norm(x, [4], eps=1e-6) * w,
+        normal(3, 4),
+        normal(2, 1, 1),
+    )
