@@ -1,6 +1,7 @@
 """The code for Windows and for macOS on Arm, checked on any host."""
 
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, c_int64
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import run_python
 from routines import routines_of
 from test_codegen import assembly, workload
 
@@ -122,3 +124,20 @@ def test_a_large_frame_runs_on_a_new_stack():
     loaded = deep(Target(host().triple))
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(CFUNCTYPE(*[c_int64] * 6)(loaded.address), 0, 1, 2, 3, 4).result() == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs macOS's registers for arguments")
+def test_code_for_macos_loads_and_runs_here(tmp_path):
+    """Mach-O prefixes symbols and relocates constants in its own way, but calls as Linux does."""
+    script = """
+        import platform, llvmlite.binding as llvm, numpy as np, fewbits as fb
+        triple = platform.machine().replace("aarch64", "arm64") + "-apple-darwin"
+        llvm.get_process_triple = lambda: triple
+        fb.set_num_threads(2)
+        x = np.random.default_rng(0).choice(np.float32([-6, -1, 0.5, 3]), (200, 256))
+        with fb.use("cpu"):
+            assert np.array_equal(fb.linear(x, fb.pack(fb.quantize(x, "mxfp4"))), x @ x.T)
+            assert np.allclose(fb.exp(x), np.exp(x))
+    """
+    run_python(script, {"FEWBITS_CACHE_DIR": str(tmp_path)})
+    assert {file.read_bytes()[32:36] for file in tmp_path.iterdir()} == {b"\xcf\xfa\xed\xfe"}
