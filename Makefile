@@ -21,8 +21,19 @@ ARM_PYTHON := $(VENV)/arm/usr/bin/emulated
 ARM_TESTS := $(addprefix convert/test_,cast cast_exact quantize block_schemes) \
 	matmul/test_matmul matmul/test_integer_products optimizers/test_steps test_fuzz
 
-.PHONY: demo test test-all test-arm test-install fuzz lint bench bench-page gpu-test gpu-bench gpu-report
-.PHONY: docs test-quick test-oldest-triton
+WINDOWS_PYTHON := $(VENV)/windows/emulated
+WINDOWS_TESTS := $(addprefix backends/cpu/test_,runtime faults) \
+	$(addprefix checkpoints/test_,gguf load save) \
+	$(addprefix ops/convert/test_,cast cast_exact quantize block_schemes layouts) \
+	$(addprefix ops/functions/test_,fuse reductions ufuncs) \
+	$(addprefix ops/,matmul/test_matmul matmul/test_integer_products optimizers/test_steps) \
+	ops/test_attention ops/test_fuzz
+# The safetensors that runs under Wine lacks some dtypes, and torch crashes there when it raises.
+NOT_UNDER_WINE := FP8-e8m0 or FP8-fp4 or plain_narrow_tensors or everything_comes_back \
+	or (too_large_a_result and torch)
+
+.PHONY: demo docs lint fuzz bench bench-page gpu-test gpu-bench gpu-report
+.PHONY: test test-quick test-all test-arm test-windows test-install test-oldest-triton
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
@@ -46,6 +57,11 @@ test-all: test $(VENV)/.with-test-all
 # Needs Debian's qemu-user. It leaves out the tests of the reference, and those that need torch.
 test-arm: $(ARM_PYTHON)
 	PYTHONPATH=src $(ARM_PYTHON) -m pytest -n auto --maxprocesses 8 -k neon $(ARM_TESTS:%=tests/ops/%.py)
+
+# Needs Debian's wine and wine64, and micromamba. It leaves out the tests that need transformers.
+test-windows: $(WINDOWS_PYTHON)
+	PYTHONPATH=$(CURDIR)/src $(WINDOWS_PYTHON) -m pytest -m "not slow" \
+		-k "not ($(NOT_UNDER_WINE))" $(WINDOWS_TESTS:%=tests/%.py)
 
 # Builds a wheel, and runs it outside the checkout with each of $(PYTHONS).
 test-install:
@@ -87,6 +103,9 @@ $(OLDEST_TRITON): | $(BIN)/uv
 
 $(ARM_PYTHON): | $(BIN)/python
 	tests/arm/install.sh $(VENV)/arm $(BIN)/python
+
+$(WINDOWS_PYTHON): | $(BIN)/uv
+	tests/windows/install.sh $(VENV)/windows $(BIN)/uv
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -88,7 +88,7 @@ def test_normal_float_is_the_paper_s_quantiles():
         (lambda: fb.Format.named("binary"), "unknown dtype"),
         (lambda: fb.Format(8, 23).values, "values lists up to 16"),
         (lambda: fb.cast([1.0], "int4"), "are for quantize"),
-        (lambda: fb.Scheme.named("q4_k_m"), "unknown scheme 'q4_k_m'"),
+        (lambda: fb.Scheme.named("q4_k_m"), "one of llama.cpp's mixtures"),
         (lambda: fb.Scheme.named("Scheme(int4, (1, 8)"), "brackets"),
         (lambda: fb.Scheme.named("Scheme(int4)"), "missing 1 required"),
         (lambda: fb.Scheme.named("Scheme(open('x', 'w'), None)"), "is not a plain value"),

@@ -126,7 +126,7 @@ def test_a_tied_table_takes_the_scheme_that_is_asked_for():
     wanted = dequantized(fb.quantize(Tied().head.weight.detach().numpy(), "nvfp4"))
     np.testing.assert_allclose(model.table.weight.dequantize(), wanted, rtol=1e-6)
     assert [x.scheme for x in report.layers] == ["nvfp4", "mxfp4", "mxfp4"]
-    assert "now mxfp4 or, if tied, nvfp4" in str(report)
+    assert "now mxfp4 or nvfp4" in str(report)
     assert fbt.quantize_(model, "nvfp4").skipped == {"table.weight": "it is already nvfp4"}
     with pytest.raises(ValueError, match="unknown scheme 'fp7'"):
         fbt.quantize_(model, "fp8", tied_scheme="fp7")

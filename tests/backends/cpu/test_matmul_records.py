@@ -48,7 +48,7 @@ def forget():
 @pytest.fixture
 def _listed(monkeypatch):
     monkeypatch.setattr(decoders, "DECODERS", [SignedBytes, *decoders.DECODERS])
-    monkeypatch.setattr(strategy, "MICROKERNELS", [FiveRows, *strategy.MICROKERNELS])
+    monkeypatch.setattr(microkernels, "MICROKERNELS", [FiveRows, *microkernels.MICROKERNELS])
     forget()
     yield
     forget()

@@ -4,7 +4,6 @@ import itertools
 import pickle
 
 import functions
-import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
@@ -302,6 +301,7 @@ def test_other_libraries():
     x = torch.tensor([1.0, -2.0]).to(torch.float8_e4m3fn)
     assert (fb.add(x, x).dtype, fb.add(np.ones(2, "f2"), x).tolist()) == (x.dtype, [2, -1])
     assert fb.less(x, 0).dtype == torch.bool
+    jnp = pytest.importorskip("jax.numpy")
     assert type(fb.exp(jnp.ones(2, "bfloat16"))) is type(jnp.ones(1))
 
 
@@ -325,7 +325,8 @@ def test_arange(backend):
 
 def test_every_entry_is_public_and_pickles():
     entries = {name: x for name, x in vars(ufuncs).items() if isinstance(x, ufuncs.Ufunc)}
-    assert [name for name, x in entries.items() if getattr(fb, name, None) is not x] == []
+    missing = [name for name, x in entries.items() if getattr(fb, name, None) is not x]
+    assert [name for name in missing if not name.startswith("_")] == []
     for function in (fb.abs, fb.exp, fb.sum, fb.var, fb.softmax):
         assert pickle.loads(pickle.dumps(function)) is function
     assert not {"sum", "max", "abs", "all"} & set(fb.__all__)

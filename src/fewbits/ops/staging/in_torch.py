@@ -28,6 +28,16 @@ _shapes = importlib.import_module("torch.fx.experimental.symbolic_shapes")
 _calls: dict[int, Call] = {}
 _result_forms = SimpleNamespace()  # by number. Dynamo would not see what a dict gains as it traces.
 
+# A call of either breaks the graph. Under `fullgraph=True` the reason is the error.
+break_at_fuse = torch.compiler.disable(
+    lambda: None, reason="Call fewbits.fuse outside the compiled code."
+)
+_break_at_closure = torch.compiler.disable(
+    lambda: None,
+    reason="fewbits: this activation is a closure that is made in the compiled code. "
+    "Make it a method, or define it outside.",
+)
+
 
 def _as_tensor(x: Any) -> Any:
     return torch.tensor(x, dtype=torch.float32) if isinstance(x, float) else to_torch(x)
@@ -158,10 +168,7 @@ def _captured(function: Any) -> list[Any]:
         held = [cell.cell_contents for cell in function.__closure__ or ()]
     except AttributeError:  # it is defined in the compiled code, and Dynamo has seen it all
         if function.__code__.co_freevars:  # but would crash on most cells, where it can break
-            torch._dynamo.graph_break(
-                msg="fewbits: this activation is a closure that is made in the compiled code. "
-                "Make it a method, or define it outside."
-            )
+            _break_at_closure()
         return []
     held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [_fixed(x) if isinstance(x, int | float | str | tuple | None) else id(x) for x in held]
