@@ -135,14 +135,8 @@ def matmul(f: Function, target: Target) -> None:
             totals = scratch + select(parameters.k > parameters.kc, offset, 0) * pitches.totals
             upcoming = a_origin + _offset(parameters.a, m + rows, k)
             with f.loop(0, rows, pitches.mr) as r:
-                operands = (
-                    a.data + r * pitches.a,
-                    b.data,
-                    b.stride,
-                    b.block_scales[0].address,
-                    nc,
-                    kc,
-                )
+                weight = (b.data, b.stride, b.block_scales[0].address)
+                operands = (a.data + r * a.stride, a.stride, *weight, nc, kc)
                 scales = (a.segment_scales + 4 * r, b.segment_scales)
                 tile = totals + r * pitches.totals
                 parameters.microkernel.call(pitches.address, *operands, *scales, tile, k, upcoming)

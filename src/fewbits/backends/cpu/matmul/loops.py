@@ -24,8 +24,9 @@ from fewbits.backends.cpu.scales import coarse
 from fewbits.backends.shared.types import F32, I64, PTR, float_type
 from fewbits.backends.shared.values import minimum, select
 
+_SHORT_K = 64  # too few products to hide a prefetch behind
 _Range = tuple[Value, Value]  # (start, stop) along K
-_TYPES = (PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `TileCall`
+_TYPES = (PTR, PTR, I64, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `TileCall`
 
 
 class Pitches(Record):
@@ -71,6 +72,7 @@ class TileCall(NamedTuple):
 
     pitches_at: Value
     a: Value
+    a_stride: Value  # bytes per row
     b: Value
     b_stride: Value  # bytes per output
     block_scales: Value  # a `BlockScales` for each grid
@@ -109,16 +111,16 @@ def tile(
     decoder: Decoder,
     mr: int,
     nr: int,
-    strips: bool,
+    trims: bool,
 ) -> None:
     """Multiply by panels, mr x nr at a time, with outputs across the lanes.
 
-    nr is some whole panels, or a part of one. With `strips`, a last panel that is half empty or
-    more is taken a register at a time.
+    nr is some whole panels, or a part of one. With `trims`, a last panel that is partly empty is
+    taken in as few registers as hold it.
     """
     call, width = TileCall(*f.parameters(*_TYPES)), panel_width(target)
     pitches, lanes = Pitches(call.pitches_at), target.vector_bits // 32
-    whole = (call.nc + (width // 2 - 1)) & -width if strips else call.nc
+    whole = (call.nc + (lanes - 1)) & -width if trims else call.nc
 
     def run(column: Value, lanes: int) -> PanelRun:
         lane = column & (width - 1) if lanes < width else 0
@@ -132,13 +134,15 @@ def tile(
         firsts = [minimum(column + p, (call.nc - 1) & -width) for p in range(width, nr, width)]
         if nr <= width:  # fetch a's next rows a little at a time, so that staging need not wait
             with f.when(4 * column < pitches.source_size):
-                for r, offset in product(range(mr), range(0, 4 * nr, 64)):
-                    (call.upcoming + (r * pitches.source + 4 * column + offset)).prefetch(2)
+                rows = [call.upcoming + (r * pitches.source + 4 * column) for r in range(mr)]
+                for row, offset in product(rows, range(0, 4 * nr, 64)):
+                    (row + offset).prefetch(2)
         runs = [run(first, min(nr, width)) for first in (column, *firsts)]
         sums(decoder, call, mr, min(nr, width), runs).add(column)
-    if strips:
-        with f.loop(whole, call.nc, lanes) as column:
-            sums(decoder, call, mr, lanes, [run(column, lanes)]).add(column)
+    for used in range(lanes, width, lanes) if trims else ():
+        with f.when(((call.nc + (lanes - 1)) & -lanes).eq(whole + used)):
+            runs = [run(whole + first, lanes) for first in range(0, used, lanes)]
+            sums(decoder, call, mr, lanes, runs).add(whole)
     sums.end(f)
 
 
@@ -153,7 +157,7 @@ class TileSums:
         self.f, self.target, self.decoder, self.call = call.a.f, decoder.target, decoder, call
         self.pitches, self.lanes, self.runs = Pitches(call.pitches_at), lanes, runs
         self.real = float_type(decoder.instruction.accumulator)
-        self.a_rows = [call.a + r * self.pitches.a for r in range(mr)]
+        self.a_rows = [call.a + r * call.a_stride for r in range(mr)]
 
     @classmethod
     def begin(cls, f: Function, decoder: Decoder) -> None:
@@ -167,8 +171,9 @@ class TileSums:
         """Add them to the totals from `column` on."""
         call, lanes, real, rows = self.call, self.lanes, self.real, range(len(self.a_rows))
         totals = [call.totals + (r * self.pitches.totals + column * real.size) for r in rows]
-        for row, offset in product(totals, range(0, lanes * len(self.runs) * real.size, 64)):
-            (row + offset).prefetch()
+        with self.f.when(call.kc > _SHORT_K):
+            for row, offset in product(totals, range(0, lanes * len(self.runs) * real.size, 64)):
+                (row + offset).prefetch()
         with call.segments() as (start, stop, a_scales, b_scales):
             sums = [self._zeros() for _ in self.runs]
             self.sum_segment(start, stop, sums)
@@ -249,7 +254,7 @@ def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> Non
     call, instruction = TileCall(*f.parameters(*_TYPES)), decoder.instruction
     pitches, real = Pitches(call.pitches_at), float_type(instruction.accumulator)
     lanes = 2 * target.vector_bits // real.bits
-    a_rows, decoded = [call.a + r * pitches.a for r in range(mr)], BlockScales(call.block_scales)
+    a_rows, decoded = [call.a + r * call.a_stride for r in range(mr)], BlockScales(call.block_scales)
     step, pairs = lanes * instruction.group, [(r, j) for j in range(nr) for r in range(mr)]
     with f.loop(0, call.nc, nr) as column:
         columns = [minimum(column + j, call.nc - 1) for j in range(nr)]

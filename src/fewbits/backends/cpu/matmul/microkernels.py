@@ -11,6 +11,7 @@ from fewbits.backends.cpu.matmul import amx, decoders, loops
 from fewbits.backends.cpu.matmul.instructions import Instruction
 from fewbits.backends.cpu.matmul.rounded import RoundedSums
 from fewbits.backends.cpu.matmul.scaling import OperandForm, Scaling, scaling_of
+from fewbits.backends.cpu.matmul.stages import ROW_STEP
 from fewbits.formats.dtypes import INT8
 
 
@@ -32,6 +33,11 @@ class Microkernel:
         self.in_place = not self.reads_panels or decoders.is_packed_for(target, weight, instruction)
         self.width = self.decoder.panels.width
         self.cache = 1 << (19 if target.vector_bits == 512 else 18)  # half of a typical L2
+
+    @property
+    def step(self) -> int:
+        """The values of a row of `a` that it reads at a time, or 0 if the row must be staged."""
+        return self.decoder.turn
 
     def accepts(self) -> bool:
         return True
@@ -92,6 +98,7 @@ class Dots(Microkernel):
 
     description = "the weight is read in place and decoded in registers"
     reads_panels = decodes_ahead = False
+    step = ROW_STEP
 
     def accepts(self) -> bool:
         return _suits_dots(self.weight) and self.scaling is not Scaling.STAGED
@@ -139,6 +146,7 @@ class Matrix(Microkernel):
     """For AMX, at any size that its instruction accepts. No host that has it has timed this."""
 
     sums: type[loops.TileSums] = amx.MatrixSums
+    step = 0
 
     def tiles(self) -> list[tuple[int, int]]:
         return [(amx.SIDE, amx.SIDE)]

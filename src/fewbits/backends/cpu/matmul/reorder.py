@@ -50,8 +50,13 @@ class PanelCopy:
         if packed is None:
             with f.when(self.lane_stride.eq(size)):
                 tiled_rows.value, tiled_lanes.value, whole = rows & -group, lanes, lanes & -width
-                self._interleave(tiled_rows.value, (0, whole), width, is_whole=True)
-                self._interleave(tiled_rows.value, (whole, lanes), self.tile_lanes, is_whole=False)
+                with f.loop(0, tiled_rows.value, group) as row, f.loop(0, whole, width) as lane:
+                    self._interleave(row, lane, width, f.value(width, I64))
+                with (  # in this order, a mask is made once
+                    f.loop(whole, lanes, self.tile_lanes) as lane,
+                    f.loop(0, tiled_rows.value, group) as row,
+                ):
+                    self._interleave(row, lane, self.tile_lanes, lanes - lane)
             if self.tile_lanes >= self.units:
                 with f.when(self.row_stride.eq(size) & self.lane_stride.ne(size)):
                     tiled_rows.value = rows & -(self.units * group)
@@ -75,21 +80,16 @@ class PanelCopy:
     def _out(self, row: Value, lane: Value) -> Value:
         return self.start + _offset(self.panels, self.size, row, lane, self.step, self.panel_step)
 
-    def _interleave(
-        self, rows: Value, lanes: tuple[Value | int, Value], width: int, is_whole: bool
-    ) -> None:
-        """Copy from a source whose lanes are contiguous, `width` of them at a time."""
-        f, group, type = self.f, self.panels.group, uint(8 * self.size)[width]
-        with f.loop(0, rows, group) as row, f.loop(*lanes, width) as lane:
-            corner = self._source(row, lane)
-            count = f.value(width, I64) if is_whole else lanes[1] - lane
-            starts = (corner + i * self.row_stride for i in range(group))
-            vectors = [memory.load(start, type, self.size, count) for start in starts]
-            for i in range(group):
-                (corner + (i + 8) * self.row_stride).prefetch()
-            while half := len(vectors) // 2:
-                vectors = [interleave(vectors[i], vectors[i + half]) for i in range(half)]
-            self._out(row, lane).store(vectors[0])
+    def _interleave(self, row: Value, lane: Value, width: int, count: Value) -> None:
+        """Copy one step of up to `width` lanes, from a source whose lanes are contiguous."""
+        group, type = self.panels.group, uint(8 * self.size)[width]
+        starts = [self._source(row, lane) + i * self.row_stride for i in range(group)]
+        vectors = [memory.load(start, type, self.size, count) for start in starts]
+        for start in starts:
+            (start + 8 * self.row_stride).prefetch()
+        while half := len(vectors) // 2:
+            vectors = [interleave(vectors[i], vectors[i + half]) for i in range(half)]
+        self._out(row, lane).store(vectors[0])
 
     def _transpose(self, rows: Value, lanes: Value) -> None:
         """Copy from a source whose rows are contiguous. No shuffle crosses a 128-bit half."""

@@ -89,12 +89,21 @@ def reorder_codes(
 
 
 @routine
-def decode_rows(f: Function, target: Target, dtype: DType, instruction: Instruction) -> None:
-    """Convert the contiguous rows of `a`, repeating the last one to fill a tile."""
+def decode_rows(
+    f: Function, target: Target, dtype: DType, instruction: Instruction, step: int
+) -> None:
+    """Convert the contiguous rows of `a`, repeating the last one to fill a tile.
+
+    With a `step`, a microkernel can read them where they lie, that many values at a time. They are
+    then copied only if they need padding.
+    """
     block, pitches, out, pitch = begin(f)
     source, stride, rows, kc, mr = block.data, block.stride, block.rows, block.kc, pitches.mr
-    lanes, size = target.vector_bits // 8, dtype.itemsize
-    with f.loop(0, (rows + mr - 1) // mr * mr) as r:
+    lanes, size, padded = target.vector_bits // 8, dtype.itemsize, (rows + mr - 1) // mr * mr
+    if step:
+        with f.when(padded.eq(rows) & (kc & (step - 1)).eq(0)):
+            f.exit()
+    with f.loop(0, padded) as r:
         source_row, out_row = source + minimum(r, rows - 1) * stride, out + r * pitch
         with f.loop(0, kc, lanes) as k:
             codes = memory.load(source_row + k * size, code_type(dtype)[lanes], size, kc - k)

@@ -70,7 +70,10 @@ class Strategy:
         rounds, dtype = isinstance(decoder, WholeBytes), a.dtype
         instruction = FLOAT32_FMA if rounds else decoder.instruction
         if not rounds or a.grids or not starts_at_zero(dtype):
-            decode, dtype = stages.decode_rows(target, dtype, instruction), instruction.operands
+            is_changed = rounds or decoder.deficit or scaling is Scaling.STAGED
+            step = 0 if is_changed or dtype != instruction.operands else self.kernel.step
+            decode = stages.decode_rows(target, dtype, instruction, step)
+            dtype = instruction.operands
             yield Stage(decode, dtype.itemsize, pitch_name="a")
         if scaling is Scaling.STAGED:
             yield self._fold(instruction, a, is_weight=False)
