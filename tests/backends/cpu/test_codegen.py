@@ -109,9 +109,9 @@ def test_inner_loops_use_the_intended_instructions(name, wanted):
         fb.linear(np.ones(64, "bfloat16"), fb.pack(weight))
 
     tiles = [routine for routine in routines_of(DEVICES[name], work) if routine.name == "tile"]
-    (one_row,), *_, (panel, strip) = (hot_loops(assembly(tile)) for tile in tiles)
+    (one_row,), *_, (panel, *parts) = (hot_loops(assembly(tile)) for tile in tiles)
     assert all(re.search(instruction, one_row) for instruction in wanted)
-    for many_rows in (panel, strip):
+    for many_rows in (panel, *parts):
         assert re.search(wanted[0], many_rows)
         assert not re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d", many_rows), "a vector is spilled"
 

@@ -17,7 +17,7 @@ from fewbits.backends.cpu.jit.record import Field, Record
 from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared import step as arithmetic
-from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, code_type, float_type
+from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, Type, code_type, float_type
 from fewbits.backends.shared.values import select
 from fewbits.formats.dtypes import BFLOAT16
 from fewbits.plan.blocks import Block, Scalar, Slots
@@ -27,6 +27,7 @@ from fewbits.plan.walk import step_walk
 
 _PREFETCH_AHEAD = 1024  # bytes, measured on Zen 5
 _KEY = 8 * len(Rates._fields)  # the arguments are the rates, the key, and then the addresses
+_SCRATCH = 8 * 32 * (len(Rates._fields) + 1)  # for `_constants`, in up to 32 lanes of float64
 
 
 class _Entry(Record):
@@ -54,35 +55,57 @@ def _find(parameters: Value, task: Value) -> tuple[Value, _Entry]:
     return low.value, entry(low.value)
 
 
+def _in_halves(rule: Rule) -> bool:
+    """Taken as the two halves of words, bfloat16 codes widen and narrow with no shuffle."""
+    return all(fmt == BFLOAT16 for _, fmt in arithmetic.as_floats(rule).formats)
+
+
+def _constants(
+    rule: Rule, lanes: int, rates: Value, along: Value, scratch: Value
+) -> dict[str, Value]:
+    """The address of a vector of each rate, and of the lanes' indices, which are `along` apart.
+
+    There are too few registers to keep them in. On the stack, LLVM would broadcast them again.
+    """
+    work, order = float_type(rule.work), range(lanes)
+    order = [*order[::2], *order[1::2]] if _in_halves(rule) else order
+    vectors = {"index": rates.f.vector(U32, order) * along.to(U32)}
+    for i, name in enumerate(Rates._fields):
+        vectors[name] = (rates + 8 * i).load(F64).to(work).splat(lanes)
+    places = {name: scratch + i * work[lanes].size for i, name in enumerate(vectors)}
+    for name, vector in vectors.items():
+        places[name].store(vector)
+    return places
+
+
 def _stepped(
     target: Target,
     rule: Rule,
     codes: dict[Role, Value],
-    rates: dict[str, Value],
+    constants: dict[str, Value],
     first: Value,
-    along: Value,
     key: Value,
 ) -> dict[Role, Value]:
-    """The new codes of a vector whose indices go from `first` in steps of `along`."""
-    isa, lanes = Vectors(target), codes["param"].type.lanes
+    """The new codes of a vector whose first lane has the index `first`."""
 
-    def part(some: dict[Role, Value], numbers: range) -> dict[Role, Value]:
-        index, width = first.f.vector(U32, numbers) * along + first, len(numbers)
-        return arithmetic.step(
-            isa, rule, some, lambda name: rates[name].load(float_type(rule.work)[width]), index, key
-        )
+    def part(some: dict[Role, Value], i: int) -> dict[Role, Value]:
+        def constant(name: str, element: Type = float_type(rule.work)) -> Value:
+            type = element[some["param"].type.lanes]
+            return (constants[name] + i * type.size).load(type)
 
-    if any(fmt != BFLOAT16 for _, fmt in arithmetic.as_floats(rule).formats):
-        return part(codes, range(lanes))
-    # Taken as the two halves of words, bfloat16 codes widen and narrow with no shuffle.
+        index = constant("index", U32) + first
+        return arithmetic.step(Vectors(target), rule, some, constant, index, key)
+
+    if not _in_halves(rule):
+        return part(codes, 0)
     halves = ({role: x.view(U32) >> 16 * i & 0xFFFF for role, x in codes.items()} for i in (0, 1))
-    even, odd = (part(half, range(i, lanes, 2)) for i, half in enumerate(halves))
+    even, odd = (part(half, i) for i, half in enumerate(halves))
     return {role: (even[role].to(U32) | odd[role].to(U32) << 16).view(U16) for role in even}
 
 
 @routine
 def step(f: Function, target: Target, rule: Rule) -> None:
-    arguments, parameters, task, _ = f.parameters(PTR, PTR, I64, PTR)
+    arguments, parameters, task, scratch = f.parameters(PTR, PTR, I64, PTR)
     number, entry = _find(parameters, task)
     lanes = STATE_BLOCK if rule.in_bytes else target.vector_bits // 16
     scales, count = rule.in_bytes.values(), len(rule.formats)
@@ -92,11 +115,7 @@ def step(f: Function, target: Target, rule: Rule) -> None:
     tile = locate(shape + 16 * len(bases), task - entry.first_task, bases)
     strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
     downs, alongs = strides[: len(bases)], strides[len(bases) :]
-    work = float_type(rule.work)
-    # As vectors in memory, since there are too few registers to keep them in.
-    rates = {name: f.stack(work[lanes]) for name in Rates._fields}
-    for i, room in enumerate(rates.values()):
-        room.store((arguments + 8 * i).load(F64).to(work).splat(lanes))
+    constants = _constants(rule, lanes, arguments, alongs[-1], scratch)
     key = (arguments + _KEY).load(U64) + entry.salt
     sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
     is_dense = reduce(and_, map(Value.eq, alongs, sizes))
@@ -127,7 +146,7 @@ def step(f: Function, target: Target, rule: Rule) -> None:
                 role, codes[role], places[scale][0].load(U16).splat(lanes)
             )
         first = (starts[-1] + j * alongs[-1]).to(U32)
-        results = _stepped(target, rule, codes, rates, first, alongs[-1].to(U32), key)
+        results = _stepped(target, rule, codes, constants, first, key)
         for role, scale in rule.in_bytes.items():
             results[role], new = arithmetic.narrowed(role, results[role], largest)
             places[scale][0].store(shuffle(new, new, [0]))
@@ -169,7 +188,8 @@ def _prepare(call: OptimizerStep, target: Target) -> Commands:
         slots["addresses"] = table.pack(*[buffer.address for buffer in slots["arrays"]])
 
     arguments: Block = (*rates, Scalar("key", "Q"), Scalar("addresses", f"{table.size}s"))
-    whole = launch(step(target, call.rule), tasks, arguments, parameters, 0.3 * call.work)
+    task = step(target, call.rule)
+    whole = launch(task, tasks, arguments, parameters, 0.3 * call.work, _SCRATCH)
     # Half a step could be neither finished nor undone, so it may not pause.
     return [InPython("list the addresses", list_addresses), replace(whole, may_pause=False)]
 

@@ -105,32 +105,42 @@ def _encode_float(isa: Isa[V], values: V, fmt: Format, rounding: Rounding, rando
             magnitude = (wide + ((1 << dropped - 1) - 1) + (wide >> dropped & 1)) >> dropped
         if is_truncation:
             return select(values.ne(values), dtypes.nan_code(fmt), magnitude).to(_storage(fmt))
-    elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent and fmt.bits <= 8:
-        return _encode_byte(isa, values, fmt, rounding.saturation)
+    elif simple and fmt.max_exponent + 1 + dropped <= work.max_exponent:
+        if fmt.bits <= 8:
+            return _encode_byte(isa, values, fmt, rounding.saturation)
+        magnitude = _round_by_adding(absolute(values), fmt, True).to(types.uint(work.bits))
     else:
         magnitude = _round_parts(_float_parts(size, negative, work), fmt, rounding.mode, random)
     infinity = _bits_of(math.inf, work)
     return _finish(magnitude, negative, size.eq(infinity), size > infinity, fmt, rounding, size > 0)
 
 
-def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) -> V:
-    """Round to nearest in a format of 8 bits or fewer, by adding a magic power of two.
+def _round_by_adding(size: V, fmt: Format, overflows: bool) -> V:
+    """The code of a magnitude, rounded to nearest by adding a magic power of two.
 
-    The sum's last place is the format's, so the adder does the rounding. NaN survives as a huge
-    code, so that it and the sign can be handled on bytes, four or eight times as many at once.
+    The sum's last place is the format's, so the adder does the rounding. What is too large gets the
+    largest finite code or, if it `overflows`, the next.
+    """
+    work = _format_of(size)
+    word, point = types.sint(work.bits), work.mantissa_bits
+    dropped, last_step = point - fmt.mantissa_bits, 2.0 ** (fmt.max_exponent - fmt.mantissa_bits)
+    clamped = minimum(size, fmt.max + last_step if overflows else fmt.max)
+    binade = maximum((clamped.view(word) & -(1 << point)).view(size.type), fmt.smallest_normal)
+    magic = binade * 2.0**dropped
+    steps = (clamped + magic).view(word) - magic.view(word)
+    return steps + ((binade.view(word) - _bits_of(fmt.smallest_normal, work)) >> dropped)
+
+
+def _encode_byte(isa: Isa[V], values: V, fmt: Format, saturation: Saturation) -> V:
+    """Round to nearest in a format of 8 bits or fewer.
+
+    NaN survives as a huge code, so that it and the sign can be handled on bytes, four or eight
+    times as many at once.
     """
     if saturation == "finite" and not fmt.has_infinity:  # x * 0 + x makes infinity NaN
         values, saturation = isa.multiply_add(values, 0.0, values), "all"
-    work, size = _format_of(values), absolute(values)
-    word, point = types.sint(work.bits), work.mantissa_bits
-    dropped, top = point - fmt.mantissa_bits, dtypes.max_code(fmt)
-    last_step = math.ldexp(1.0, fmt.max_exponent - fmt.mantissa_bits)
-    clamped = minimum(size, fmt.max + last_step if saturation == "none" else fmt.max)
-    binade = maximum((clamped.view(word) & -(1 << point)).view(values.type), fmt.smallest_normal)
-    magic = binade * 2.0**dropped
-    steps = (clamped + magic).view(word) - magic.view(word)
-    code = steps + ((binade.view(word) - _bits_of(fmt.smallest_normal, work)) >> dropped)
-    code = isa.saturate_to_bytes(code, U8)
+    size, word, top = absolute(values), types.sint(values.type.bits), dtypes.max_code(fmt)
+    code = isa.saturate_to_bytes(_round_by_adding(size, fmt, saturation == "none"), U8)
     nan = code.eq(255)
     if saturation == "finite":
         code = select(size.eq(math.inf), top + 1, code)

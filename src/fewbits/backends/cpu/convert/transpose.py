@@ -18,7 +18,7 @@ from fewbits.backends.cpu.memory import Strides, strides_of
 from fewbits.backends.cpu.tiling import TaskTile, Tiling, locate
 from fewbits.backends.shared.scaling import Conversion, convert
 from fewbits.backends.shared.types import I64, PTR, code_type
-from fewbits.backends.shared.values import select
+from fewbits.backends.shared.values import minimum, select
 from fewbits.plan import boxes
 from fewbits.plan.blocks import Address
 from fewbits.plan.calls import Cast
@@ -26,7 +26,7 @@ from fewbits.plan.launches import Commands, bound
 from fewbits.plan.walk import LARGE, Axis, merged
 
 _LINE = 64
-_TILE_WIDTH, _TILE_SIZE = 2048, 1 << 18  # bytes of the result, measured on Zen 5
+_TILE_WIDTH, _TILE_SIZE = 512, 1 << 18  # bytes of the result, measured on Zen 5
 
 
 class _Patch(NamedTuple):
@@ -116,23 +116,29 @@ def transpose(f: Function, target: Target, patch: _Patch) -> None:
     load_step = loaded * itemsize if patch.one_load else source_column
     store_step = stored * conversion.out.itemsize if patch.one_store else out_row
     base += tile.origins[0]
+    # Each line of the source is used up at once, since a large stride soon evicts it.
+    band = patch.rows * (1 if patch.one_load else -(-_LINE // (loaded * itemsize)))
+    bottom = tile.row + tile.rows
     with (
-        f.loop(tile.row, tile.row + tile.rows, patch.rows) as i,
+        f.loop(tile.row, bottom, band) as top,
         f.loop(tile.column, tile.column + tile.columns, patch.columns) as j,
+        f.loop(top, minimum(top + band, bottom), patch.rows) as i,
     ):
         source = base + (i * source_row + j * source_column)
         out = tile.origins[1] + (i * out_row + j * out_column)
         places = [source + k * load_step for k in range(size // loaded)]
-        below = patch.rows * source_row + (tile.column - j) * source_column
+        below = band * source_row + (tile.column - j) * source_column
         is_last = j + patch.columns >= tile.column + tile.columns
         to_next = select(is_last, below, patch.columns * source_column)
-        for at in places:
-            (at + to_next).prefetch()
+        for at in places:  # many such lines would crowd each other out of the L1 cache
+            (at + to_next).prefetch(1 if len(places) <= 8 else 2)
         vectors = [at.load(code_type(conversion.source)[loaded]) for at in places]
         vectors = _transposed(_recut(vectors, lanes), patch)
         vectors = [converted(target, conversion, x, lost, f.value(lanes, I64)) for x in vectors]
         for k, vector in enumerate(_recut(vectors, stored)):
             (out + k * store_step).store(vector)
+            if not patch.one_store:
+                (out + k * store_step + _LINE).prefetch(2)
     f.exit(lost.value)
 
 

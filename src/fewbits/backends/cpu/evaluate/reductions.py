@@ -99,6 +99,15 @@ class _ReductionTask:
         self.kept = _worth_keeping(self.graph) if keeps else {}
         self.strip, self.split = self.parameters.strip, self.parameters.chunks > 1
 
+    @contextmanager
+    def positions(self) -> Iterator[Value]:
+        """Loop over the vectors of a strip. Along a reduced axis there is one, and no loop."""
+        if self.along_reduced:
+            yield self.f.value(0, I64)
+        else:
+            with self.f.loop(0, self.width, self.lanes) as j:
+                yield j
+
     def totals(self, number: int, j: Value, base: Value | None = None) -> Value:
         """The address of a reduction's totals for the vector from `j`."""
         size = max(self.graph.steps[number].work.itemsize, 1)
@@ -118,7 +127,7 @@ class _ReductionTask:
         return total
 
     def clear(self, numbers: Sequence[int]) -> None:
-        with self.f.loop(0, self.width, self.lanes) as j:
+        with self.positions() as j:
             for number in numbers:
                 self.totals(number, j).store(self.neutral(self.graph.steps[number]))
 
@@ -135,13 +144,13 @@ class _ReductionTask:
         self.clear(numbers)
         f, first = self.f, self.number - self.number % self.parameters.chunks
         stop = first + self.parameters.chunks
-        with f.loop(first, stop) as task, f.loop(0, self.width, self.lanes) as j:
+        with f.loop(first, stop) as task, self.positions() as j:
             for number in numbers:
                 self.absorb(number, j, self.load(number, j, self.partials(task)))
 
     def scatter(self, numbers: Sequence[int]) -> None:
         """Save this chunk's totals where the next launch's tasks will `gather` them."""
-        with self.f.loop(0, self.width, self.lanes) as j:
+        with self.positions() as j:
             for number in numbers:
                 self.totals(number, j, self.partials(self.number)).store(self.load(number, j))
 
@@ -209,7 +218,7 @@ class _ReductionTask:
         with (
             self.segments(start) as (corner, length),
             f.when(length > 0),
-            f.loop(0, self.width, self.lanes) as j,
+            self.positions() as j,
         ):
             corner, width = operands.moved(corner, operands.columns, j), self.width - j
             steady, outer = graph.steady(roots, repeated), operands.root()
@@ -241,7 +250,7 @@ class _ReductionTask:
             self.clear(self.graph.numbers("scan"))
             self.sweep(start, len(self.graph.passes))
         if True in closing:
-            with f.when(self.tile.column.eq(0)), f.loop(0, self.width, self.lanes) as j:
+            with f.when(self.tile.column.eq(0)), self.positions() as j:
                 places = operands.moved(start, operands.columns, j)
                 operands.store(self.at(places, j), places, self.width - j, closing=True)
 
