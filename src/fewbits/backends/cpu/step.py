@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, reduce
 from operator import and_
+from typing import NamedTuple
 
 from fewbits.arrays.buffers import Spec
 from fewbits.backends.cpu import memory, tiers
@@ -18,7 +20,7 @@ from fewbits.backends.cpu.launch import launch
 from fewbits.backends.cpu.tiling import locate, tiling_of
 from fewbits.backends.shared import step as arithmetic
 from fewbits.backends.shared.types import F64, I64, PTR, U16, U32, U64, Type, code_type, float_type
-from fewbits.backends.shared.values import select
+from fewbits.backends.shared.values import minimum, select
 from fewbits.formats.dtypes import BFLOAT16
 from fewbits.plan.blocks import Block, Scalar, Slots
 from fewbits.plan.calls import STATE_BLOCK, OptimizerStep, Rates, Role, Rule
@@ -27,7 +29,15 @@ from fewbits.plan.walk import step_walk
 
 _PREFETCH_AHEAD = 1024  # bytes, measured on Zen 5
 _KEY = 8 * len(Rates._fields)  # the arguments are the rates, the key, and then the addresses
-_SCRATCH = 8 * 32 * (len(Rates._fields) + 1)  # for `_constants`, in up to 32 lanes of float64
+_RUN = 512  # elements that are updated before their state is narrowed
+_CONSTANTS = 8 * 32 * (len(Rates._fields) + 1)  # bytes, for up to 32 lanes of float64
+
+
+class _Vector(NamedTuple):
+    places: dict[Role, tuple[Value, Value]]  # each array's address and stride
+    waiting: dict[Role, Value]  # where state in bytes waits, as bfloat16, to be narrowed
+    index: Value  # of the first lane
+    count: Value
 
 
 class _Entry(Record):
@@ -67,8 +77,8 @@ def _constants(
 
     There are too few registers to keep them in. On the stack, LLVM would broadcast them again.
     """
-    work, order = float_type(rule.work), range(lanes)
-    order = [*order[::2], *order[1::2]] if _in_halves(rule) else order
+    work, order = float_type(rule.work), list(range(lanes))
+    order = order[::2] + order[1::2] if _in_halves(rule) else order
     vectors = {"index": rates.f.vector(U32, order) * along.to(U32)}
     for i, name in enumerate(Rates._fields):
         vectors[name] = (rates + 8 * i).load(F64).to(work).splat(lanes)
@@ -88,8 +98,10 @@ def _stepped(
 ) -> dict[Role, Value]:
     """The new codes of a vector whose first lane has the index `first`."""
 
+    work = float_type(rule.work)
+
     def part(some: dict[Role, Value], i: int) -> dict[Role, Value]:
-        def constant(name: str, element: Type = float_type(rule.work)) -> Value:
+        def constant(name: str, element: Type = work) -> Value:
             type = element[some["param"].type.lanes]
             return (constants[name] + i * type.size).load(type)
 
@@ -103,64 +115,88 @@ def _stepped(
     return {role: (even[role].to(U32) | odd[role].to(U32) << 16).view(U16) for role in even}
 
 
-@routine
-def step(f: Function, target: Target, rule: Rule) -> None:
-    arguments, parameters, task, scratch = f.parameters(PTR, PTR, I64, PTR)
-    number, entry = _find(parameters, task)
-    lanes = STATE_BLOCK if rule.in_bytes else target.vector_bits // 16
-    scales, count = rule.in_bytes.values(), len(rule.formats)
-    addresses = arguments + (_KEY + 8 + number * (8 * count))
-    shape = parameters + entry.shape
-    bases = [*((addresses + 8 * i).load(PTR) for i in range(count)), entry.first_index]
-    tile = locate(shape + 16 * len(bases), task - entry.first_task, bases)
-    strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
-    downs, alongs = strides[: len(bases)], strides[len(bases) :]
-    constants = _constants(rule, lanes, arguments, alongs[-1], scratch)
-    key = (arguments + _KEY).load(U64) + entry.salt
-    sizes = [f.value(fmt.itemsize, I64) for _, fmt in rule.formats]
-    is_dense = reduce(and_, map(Value.eq, alongs, sizes))
+def _largest(levels: Value) -> Value:
+    name = f"llvm.vector.reduce.umax.{levels.type.suffix}"
+    return levels.f.external(name, U16, levels).splat(levels.type.lanes)
 
-    def moved(starts: Sequence[Value], j: Value, steps: Sequence[Value]) -> list[Value]:
+
+class _StepTask:
+    """One tile of one weight. Its lists have an entry for each role, and then one for the index."""
+
+    def __init__(self, f: Function, target: Target, rule: Rule) -> None:
+        arguments, parameters, task, self.scratch = f.parameters(PTR, PTR, I64, PTR)
+        self.f, self.target, self.rule, count = f, target, rule, len(rule.formats)
+        self.lanes = STATE_BLOCK if rule.in_bytes else target.vector_bits // 16
+        number, entry = _find(parameters, task)
+        addresses, shape = arguments + (_KEY + 8 + number * (8 * count)), parameters + entry.shape
+        bases = [*((addresses + 8 * i).load(PTR) for i in range(count)), entry.first_index]
+        self.tile = locate(shape + 16 * len(bases), task - entry.first_task, bases)
+        strides = [(shape + 8 * i).load(I64) for i in range(2 * len(bases))]
+        self.downs, self.alongs = strides[: len(bases)], strides[len(bases) :]
+        self.dense = [*(f.value(fmt.itemsize, I64) for _, fmt in rule.formats), self.alongs[-1]]
+        self.constants = _constants(rule, self.lanes, arguments, self.alongs[-1], self.scratch)
+        self.key = (arguments + _KEY).load(U64) + entry.salt
+
+    def moved(self, starts: list[Value], j: Value, steps: list[Value]) -> list[Value]:
         """By `j` columns, which for a scale is that many blocks' worth."""
-        roles = (*(role for role, _ in rule.formats), None)
-        each = zip(roles, starts, steps, strict=False)
+        roles, scales = (*dict(self.rule.formats), None), self.rule.in_bytes.values()
+        each = zip(roles, starts, steps, strict=True)
         return [at + (j // STATE_BLOCK if role in scales else j) * step for role, at, step in each]
 
-    def largest(levels: Value) -> Value:
-        name = f"llvm.vector.reduce.umax.{levels.type.suffix}"
-        return f.external(name, U16, levels).splat(lanes)
+    @contextmanager
+    def vectors(
+        self, starts: list[Value], start: Value, stop: Value, is_whole: bool
+    ) -> Iterator[_Vector]:
+        """Loop over some columns of a row. If `is_whole`, they make whole, contiguous vectors."""
+        steps, rule = self.dense if is_whole else self.alongs, self.rule
+        with self.f.loop(start, stop, self.lanes) as j:
+            *addresses, index = self.moved(starts, j, steps)
+            places = dict(zip(dict(rule.formats), zip(addresses, steps, strict=False), strict=True))
+            room = self.scratch + (_CONSTANTS + 2 * (j - start))
+            waiting = {role: room + 2 * _RUN * i for i, role in enumerate(rule.in_bytes)}
+            count = self.f.value(self.lanes, I64) if is_whole else stop - j
+            yield _Vector(places, waiting, index.to(U32), count)
 
-    def one_vector(starts: list[Value], j: Value, steps: Sequence[Value], left: Value) -> None:
-        places, codes = {}, {}
-        for (role, fmt), at, along in zip(
-            rule.formats, moved(starts, j, steps), steps, strict=False
-        ):
-            places[role] = at, along
-            if role in scales:
-                continue
-            for offset in range(0, lanes * fmt.itemsize, 64):
-                (at + (_PREFETCH_AHEAD + offset)).prefetch()
-            codes[role] = memory.load(at, code_type(fmt)[lanes], along, left)
+    def update(self, vector: _Vector) -> None:
+        rule, places, codes = self.rule, vector.places, {}
+        for role, fmt in rule.formats:
+            if role not in rule.in_bytes.values():
+                at, along = places[role]
+                for offset in range(0, self.lanes * fmt.itemsize, 64):
+                    (at + (_PREFETCH_AHEAD + offset)).prefetch()
+                codes[role] = memory.load(at, code_type(fmt)[self.lanes], along, vector.count)
         for role, scale in rule.in_bytes.items():
-            codes[role] = arithmetic.widened(
-                role, codes[role], places[scale][0].load(U16).splat(lanes)
-            )
-        first = (starts[-1] + j * alongs[-1]).to(U32)
-        results = _stepped(target, rule, codes, constants, first, key)
-        for role, scale in rule.in_bytes.items():
-            results[role], new = arithmetic.narrowed(role, results[role], largest)
-            places[scale][0].store(shuffle(new, new, [0]))
+            old = places[scale][0].load(U16).splat(self.lanes)
+            codes[role] = arithmetic.widened(role, codes[role], old)
+        results = _stepped(self.target, rule, codes, self.constants, vector.index, self.key)
         for role, result in results.items():
-            memory.store(places[role][0], result, places[role][1], left)
+            if role in vector.waiting:
+                vector.waiting[role].store(result)
+            else:
+                memory.store(places[role][0], result, places[role][1], vector.count)
 
-    whole = select(is_dense, tile.columns & -lanes, 0)
+    def narrow(self, vector: _Vector) -> None:
+        for role, scale in self.rule.in_bytes.items():
+            wide = vector.waiting[role].load(U16[self.lanes])
+            (codes, new), (at, along) = arithmetic.narrowed(role, wide, _largest), vector.places[role]
+            vector.places[scale][0].store(shuffle(new, new, [0]))
+            memory.store(at, codes, along, vector.count)
+
+
+@routine
+def step(f: Function, target: Target, rule: Rule) -> None:
+    """Narrowing has a loop of its own: joined to the update, it makes too long a chain."""
+    task = _StepTask(f, target, rule)
+    tile, is_dense = task.tile, reduce(and_, map(Value.eq, task.alongs, task.dense))
+    whole = select(is_dense, tile.columns & -task.lanes, 0)
     with f.loop(tile.row, tile.row + tile.rows) as row:
-        rows = [origin + row * down for origin, down in zip(tile.origins, downs, strict=True)]
-        starts = moved(rows, tile.column, alongs)
-        with f.loop(0, whole, lanes) as j:
-            one_vector(starts, j, sizes, f.value(lanes, I64))
-        with f.loop(whole, tile.columns, lanes) as j:
-            one_vector(starts, j, alongs, tile.columns - j)
+        rows = [origin + row * down for origin, down in zip(tile.origins, task.downs, strict=True)]
+        starts = task.moved(rows, tile.column, task.alongs)
+        for start, stop, is_whole in ((0, whole, True), (whole, tile.columns, False)):
+            with f.loop(start, stop, _RUN) as first:
+                for work in (task.update, task.narrow) if rule.in_bytes else (task.update,):
+                    with task.vectors(starts, first, minimum(first + _RUN, stop), is_whole) as each:
+                        work(each)
 
 
 @lru_cache(maxsize=4096)
@@ -188,8 +224,8 @@ def _prepare(call: OptimizerStep, target: Target) -> Commands:
         slots["addresses"] = table.pack(*[buffer.address for buffer in slots["arrays"]])
 
     arguments: Block = (*rates, Scalar("key", "Q"), Scalar("addresses", f"{table.size}s"))
-    task = step(target, call.rule)
-    whole = launch(task, tasks, arguments, parameters, 0.3 * call.work, _SCRATCH)
+    task, scratch = step(target, call.rule), _CONSTANTS + 2 * _RUN * len(call.rule.in_bytes)
+    whole = launch(task, tasks, arguments, parameters, 0.3 * call.work, scratch)
     # Half a step could be neither finished nor undone, so it may not pause.
     return [InPython("list the addresses", list_addresses), replace(whole, may_pause=False)]
 

@@ -99,7 +99,9 @@ def matmul(f: Function, target: Target) -> None:
     """One task: mc x nc outputs. The result says whether a NaN was lost."""
     arguments_at, parameters_at, index, scratch = f.parameters(PTR, PTR, I64, PTR)
     given, parameters = MatmulArguments(arguments_at), MatmulParameters(parameters_at)
-    pitches, lost, stage_size = parameters.pitches, f.variable(0), StageParameters.layout.size
+    words = I64[Pitches.layout.size // 8]
+    pitches, lost, stage_size = Pitches(f.stack(words)), f.variable(0), StageParameters.layout.size
+    pitches.address.store(parameters.pitches.address.load(words))
     a_stages = parameters.end
     b_stages = a_stages + parameters.a.stages * stage_size
     constants = b_stages + parameters.b.stages * stage_size
@@ -131,12 +133,13 @@ def matmul(f: Function, target: Target) -> None:
             m, rows = first_row + offset, minimum(parameters.slab, mc - offset)
             a.update(row=m, rows=rows, k=k, kc=kc)
             run(a_stages, a, parameters.a, a_origin)
+            pitches.update(a=a.stride)  # the rows may have stayed where they lie
             # If kc is all of K, the slabs can share their totals, which then stay in cache.
             totals = scratch + select(parameters.k > parameters.kc, offset, 0) * pitches.totals
             upcoming = a_origin + _offset(parameters.a, m + rows, k)
             with f.loop(0, rows, pitches.mr) as r:
                 weight = (b.data, b.stride, b.block_scales[0].address)
-                operands = (a.data + r * a.stride, a.stride, *weight, nc, kc)
+                operands = (a.data + r * a.stride, *weight, nc, kc)
                 scales = (a.segment_scales + 4 * r, b.segment_scales)
                 tile = totals + r * pitches.totals
                 parameters.microkernel.call(pitches.address, *operands, *scales, tile, k, upcoming)

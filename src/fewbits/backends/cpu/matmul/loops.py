@@ -26,7 +26,7 @@ from fewbits.backends.shared.values import minimum, select
 
 _SHORT_K = 64  # too few products to hide a prefetch behind
 _Range = tuple[Value, Value]  # (start, stop) along K
-_TYPES = (PTR, PTR, I64, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `TileCall`
+_TYPES = (PTR, PTR, PTR, I64, PTR, I64, I64, PTR, PTR, PTR, I64, PTR)  # of a `TileCall`
 
 
 class Pitches(Record):
@@ -35,7 +35,7 @@ class Pitches(Record):
     segment = Field()  # values of K
     source_size = Field()  # bytes of a row of `a` in one kc, or 0 if it is not contiguous
     source = Field()  # of `a` as it is stored
-    a = Field()  # of `a` as it is staged
+    a = Field()  # of `a` as the microkernel reads it
     totals = Field()
     a_scales = Field()
     b_scales = Field()
@@ -72,7 +72,6 @@ class TileCall(NamedTuple):
 
     pitches_at: Value
     a: Value
-    a_stride: Value  # bytes per row
     b: Value
     b_stride: Value  # bytes per output
     block_scales: Value  # a `BlockScales` for each grid
@@ -157,7 +156,7 @@ class TileSums:
         self.f, self.target, self.decoder, self.call = call.a.f, decoder.target, decoder, call
         self.pitches, self.lanes, self.runs = Pitches(call.pitches_at), lanes, runs
         self.real = float_type(decoder.instruction.accumulator)
-        self.a_rows = [call.a + r * call.a_stride for r in range(mr)]
+        self.a_rows = [call.a + r * self.pitches.a for r in range(mr)]
 
     @classmethod
     def begin(cls, f: Function, decoder: Decoder) -> None:
@@ -254,7 +253,7 @@ def dots(f: Function, target: Target, decoder: Decoder, mr: int, nr: int) -> Non
     call, instruction = TileCall(*f.parameters(*_TYPES)), decoder.instruction
     pitches, real = Pitches(call.pitches_at), float_type(instruction.accumulator)
     lanes = 2 * target.vector_bits // real.bits
-    a_rows, decoded = [call.a + r * call.a_stride for r in range(mr)], BlockScales(call.block_scales)
+    a_rows, decoded = [call.a + r * pitches.a for r in range(mr)], BlockScales(call.block_scales)
     step, pairs = lanes * instruction.group, [(r, j) for j in range(nr) for r in range(mr)]
     with f.loop(0, call.nc, nr) as column:
         columns = [minimum(column + j, call.nc - 1) for j in range(nr)]
