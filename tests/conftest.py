@@ -35,6 +35,7 @@ machines.install()
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU tests on this machine's GPUs")
+    parser.addoption("--amx", action="store_true", help="dispatch as a Xeon with AMX would")
 
 
 def pytest_configure(config):
@@ -86,6 +87,14 @@ def pretending(device):
         finally:
             for operation in OPERATIONS:
                 operation.forget_plans()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _default_machine(request):
+    """With --amx, a test that names no tier gets the kernels that it would get on such a host."""
+    is_asked = request.config.getoption("--amx")
+    with pretending(machines.with_amx()) if is_asked else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager

@@ -4,8 +4,9 @@ A tile that is used unconfigured, or in a product whose shapes do not fit, comes
 """
 
 import re
+from contextlib import contextmanager
 
-from fewbits.backends.cpu.jit.ir import Function
+from fewbits.backends.cpu.jit.ir import Function, Variable
 from fewbits.backends.shared.types import F32, I8, I32, I64, PTR, U8, U16, U32
 from fewbits.backends.shared.values import select
 
@@ -43,36 +44,50 @@ def _moving(is_load):
     return move
 
 
-def _multiplying(add):
+def _multiplying(add_row):
     def multiply(f):
         state, *numbers = f.parameters(PTR, U8, U8, U8)
         (c, c_width, rows), (a, depth, a_rows), (b, b_width, b_rows) = (
             _tile(state, x) for x in numbers
         )
         fits = rows.eq(a_rows) & c_width.eq(b_width) & depth.eq(4 * b_rows) & c_width.eq(64)
-        with f.loop(0, rows) as m, f.loop(0, b_rows) as k:
-            left, right = (a + (64 * m + 4 * k)).load(U32).splat(16), (b + 64 * k).load(U32[16])
-            (c + 64 * m).store(
-                select(fits, add((c + 64 * m).load(U32[16]), left, right), 0x7FFFFFFF)
-            )
+
+        @contextmanager
+        def steps():
+            with f.loop(0, b_rows) as k:
+                yield (a + (64 * m + 4 * k)).load(U32).splat(16), (b + 64 * k).load(U32[16])
+
+        with f.loop(0, rows) as m:
+            total = add_row((c + 64 * m).load(U32[16]), steps)
+            (c + 64 * m).store(select(fits, total, 0x7FFFFFFF))
 
     return multiply
 
 
-def _flushed(bits):
+def _flushed(x):
+    bits = x.view(U32)
     return select((bits & 0x7F800000).eq(0), bits & 1 << 31, bits).view(F32)
 
 
-def _pairs(total, a, b):
-    for part in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
-        total = (_flushed(total) + _flushed(part(a)) * _flushed(part(b))).view(U32)
-    return _flushed(total).view(U32)
+def _pairs(total, steps):
+    """The even and the odd products are summed apart, from zero, and only then join the total.
+
+    That is the Software Developer's Manual's order. The Intrinsics Guide simplifies it.
+    """
+    even, odd = (total.f.variable(0, F32[16]) for _ in range(2))
+    with steps() as (a, b):
+        even.value = _flushed(even.value + _flushed(a << 16) * _flushed(b << 16))
+        odd.value = _flushed(odd.value + _flushed(a & 0xFFFF0000) * _flushed(b & 0xFFFF0000))
+    return _flushed(_flushed(total) + _flushed(even.value + odd.value)).view(U32)
 
 
-def _bytes(total, a, b):
-    for shift in range(0, 32, 8):
-        total += ((a >> shift).to(U8).to(I8).to(I32) * (b >> shift & 255).to(I32)).to(U32)
-    return total
+def _bytes(total, steps):
+    total = Variable(total)
+    with steps() as (a, b):
+        for shift in range(0, 32, 8):
+            signed, unsigned = (a >> shift).to(U8).to(I8).to(I32), (b >> shift & 255).to(I32)
+            total.value += (signed * unsigned).to(U32)
+    return total.value
 
 
 _MODELS = {

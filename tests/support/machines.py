@@ -38,6 +38,10 @@ def device(name):
     return replace(host(), features=EVERY[name], cap=None)
 
 
+def with_amx():
+    return replace(host(), features=WITH_AMX, cap=None)
+
+
 def is_native(name):
     return EVERY[name] - {AMD} <= host().features
 

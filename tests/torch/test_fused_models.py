@@ -16,7 +16,9 @@ from harness import DATA
 
 import fewbits as fb
 import fewbits.torch as fbt
+from fewbits.arrays.devices import AMX
 from fewbits.backends.cpu.jit import compiler
+from fewbits.ops.chains.products import CHAINED_LINEAR
 from fewbits.torch.fusion import cache as rooms
 from fewbits.torch.fusion.steps import Steps
 
@@ -87,6 +89,8 @@ def test_an_encoder_needs_one_record_for_every_size(name, recordings):
 def test_a_new_length_compiles_nothing(recordings, monkeypatch):
     model, fused, _ = pair(small("llama", "q4_0", "int8"))
     fused(tokens(1, 5))
+    if CHAINED_LINEAR.host().features >= AMX:  # whose kernel takes over at 16 rows
+        fused(tokens(1, 16))
     with monkeypatch.context() as patch:
         patch.setattr(compiler.Routine, "text", lambda routine: pytest.fail(routine.name))
         found = {n: fused(tokens(1, n)).logits for n in (2, 9, 40, 300, 1000)}
