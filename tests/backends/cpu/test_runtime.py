@@ -68,7 +68,8 @@ def test_a_new_shape_compiles_nothing(tmp_path, scheme):
         run(*shape)
     print(len(compiled))
     """
-    assert run_python(script, {"FEWBITS_CACHE_DIR": str(tmp_path)}) == "0"
+    # AMX would take the larger shapes, with routines of its own.
+    assert run_python(script, {"FEWBITS_CACHE_DIR": str(tmp_path), "FEWBITS_ISA": "avx512"}) == "0"
 
 
 @pytest.mark.parametrize(

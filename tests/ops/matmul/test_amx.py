@@ -1,7 +1,8 @@
 """The AMX tiers, modelled unless the host has them, and their machine code."""
 
 import re
-from dataclasses import replace
+import sys
+from types import SimpleNamespace
 
 import machines
 import numpy as np
@@ -12,9 +13,9 @@ from fusing import pair, small, tokens
 from harness import guarded
 
 import fewbits as fb
-from fewbits.arrays.devices import AMX, DEVICES
+from fewbits.arrays.devices import DEVICES
 from fewbits.backends.cpu import tiers
-from fewbits.backends.cpu.jit import permission
+from fewbits.backends.cpu.jit import llvm, permission
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.matmul import strategy
 from fewbits.backends.cpu.matmul.instructions import INSTRUCTIONS
@@ -23,12 +24,13 @@ from fewbits.backends.cpu.matmul.scaling import form_of
 from fewbits.ops.matmul.pack import as_operand
 
 pytestmark = pytest.mark.skipif(not machines.can_run("avx512"), reason="it needs an x86 with AVX2")
+XEON = DEVICES["sapphirerapids"]
 SHAPES = [(16, 16, 1), (33, 70, 45), (70, 17, 1100), (32, 130, 64)]
 
 
 @pytest.fixture
 def amx():
-    with pretending(replace(host(), features=machines.WITH_AMX, cap=None)), fb.use("cpu"):
+    with pretending(machines.with_amx()), fb.use("cpu"):
         yield
 
 
@@ -93,7 +95,7 @@ def test_the_machine_code(tier, dot, activations, wanted, amx, monkeypatch):
         fb.pack(fb.quantize(np.ones((64, 64)), "mxfp4"), activations=activations),
     )
     forms = (form_of(as_operand("", x).operand) for x in operands)
-    (found,) = strategy.candidates(tier.target(DEVICES["sapphirerapids"]), dot, *forms)
+    (found,) = strategy.candidates(tier.target(XEON), dot, *forms)
     (routine,) = found.tiles.values()
     monkeypatch.setattr(type(routine), "text", machines.real_text)
     used = re.findall(r"\t(ldtilecfg|tdp\w+|tilerelease)", routine.assembly())
@@ -104,8 +106,20 @@ def test_the_machine_code(tier, dot, activations, wanted, amx, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("is_granted", [False, True])
-def test_the_tiers_need_permission(is_granted, monkeypatch):
-    monkeypatch.setattr(permission, "_is_granted", lambda: is_granted)
-    monkeypatch.setattr(permission.sys, "platform", "linux")
-    assert (permission.permitted(machines.WITH_AMX) >= AMX) == is_granted
+@pytest.mark.parametrize(
+    ("cap", "answers", "kernel"),
+    [("", [True], "cpu.amx_bf16"), ("", [False], "cpu.avx512"), ("avx512", [], "cpu.avx512")],
+)
+def test_the_tiers_need_permission_which_a_cap_forgoes(cap, answers, kernel, monkeypatch):
+    answers, x = answers.copy(), np.ones((16, 16), "bfloat16")
+    monkeypatch.setenv("FEWBITS_ISA", cap)
+    monkeypatch.setattr(llvm, "describe_host", lambda: (XEON.triple, XEON.cpu, XEON.features))
+    monkeypatch.setattr(permission, "_is_granted", answers.pop)
+    monkeypatch.setattr(permission, "sys", SimpleNamespace(platform="linux"))
+    with pretending(host.__wrapped__()):
+        assert (fb.explain(fb.linear, x, x).kernel, answers) == (kernel, [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux needs a request")
+def test_linux_denies_what_the_cpu_lacks():
+    assert not permission._is_granted() or "amx-tile" in llvm.describe_host()[2]

@@ -275,6 +275,7 @@ def pack(weight: Array, *, activations: str | None = None) -> Packed:
 
     The codes keep their format and their size, apart from padding N to a multiple of 64 at most.
     With a packed weight on a CPU, a row gives the same bits alone as in a batch of any size.
+    The exception is AMX, which sums bfloat16 products of 16 rows or more in an order of its own.
 
     Args:
         weight: one that is already packed is returned as it is, unless `activations` asks for more.

@@ -18,7 +18,7 @@ from fewbits.backends.cpu.jit.ir import Function
 from fewbits.backends.cpu.jit.permission import permitted
 from fewbits.caching import cached_property
 
-ISA_CAPS = ("avx512", "avx2", "generic")
+ISA_CAPS = ("amx", "avx512", "avx2", "generic")
 
 # LLVM is not reentrant, and a child must not inherit it in the middle of a compilation.
 _lock = threading.RLock()
@@ -42,9 +42,8 @@ def host() -> Device:
         from fewbits.backends.cpu.jit import llvm
 
         triple, cpu, features = llvm.describe_host()
-        return Device(
-            "cpu", triple, cpu, permitted(features & KNOWN_FEATURES), cap, llvm.why_no_jit()
-        )
+        usable = permitted(features & KNOWN_FEATURES, is_wanted=cap in (None, "amx"))
+        return Device("cpu", triple, cpu, usable, cap, llvm.why_no_jit())
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,12 @@ def _is_granted() -> bool:
     return bool(ctypes.CDLL(None).syscall(*words) == 0)
 
 
-def permitted(features: frozenset[str]) -> frozenset[str]:
-    """Those that this process may use. The permission covers every thread, and a forked child."""
-    is_usable = features >= AMX and (sys.platform != "linux" or _is_granted())
+def permitted(features: frozenset[str], is_wanted: bool) -> frozenset[str]:
+    """The features that this process may use. It asks for AMX only if that `is_wanted`.
+
+    The permission covers every thread, and a forked child. It cannot be given back, and from then
+    on `sigaltstack` refuses a stack with no room for the tiles' 8 KB. Linux denies it if a thread
+    has such a stack already, and so does a kernel or a sandbox that predates AMX.
+    """
+    is_usable = is_wanted and features >= AMX and (sys.platform != "linux" or _is_granted())
     return features if is_usable else features - AMX
