@@ -7,6 +7,7 @@ fails there is refused from then on, so the call goes to the next. The calls are
 from __future__ import annotations
 
 import contextvars
+import re
 import threading
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from fewbits.plan.fitting import Fitting
 # What was wrong, if anything, by kind of kernel, library and device. It lasts for the process.
 VERDICTS: dict[tuple[str, str, str], list[str]] = {}
 _lock = threading.RLock()  # one trial may need another: attention's gradients use `gpu.evaluate`
+_LACK_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED", re.IGNORECASE)  # the latter is cuBLAS's
 
 
 def kind_of(kernel: str, call: Described) -> str:
@@ -37,7 +39,7 @@ def _problem(kind: str, home: Spec) -> str | None:
         return contextvars.Context().run(probes.mismatch, kind, home.library, home.device)
     except Exception as error:  # a compiler's or a driver's
         # These two say nothing about the kernel, so it is tried again on the next call.
-        if isinstance(error, ImportError | MemoryError) or "out of memory" in str(error).lower():
+        if isinstance(error, ImportError | MemoryError) or _LACK_OF_MEMORY.search(str(error)):
             raise
         return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 

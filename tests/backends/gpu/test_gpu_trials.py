@@ -124,12 +124,19 @@ def test_random_state_is_left_alone():
             assert_same(ours, wanted)
 
 
-def test_a_lack_of_memory_is_not_held_against_a_kernel():
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory."),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_lack_of_memory_is_not_held_against_a_kernel(error):
     def full(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise error.with_traceback(None)
 
     with untried("sm_90", run=full) as machine:
-        with pytest.raises(torch.OutOfMemoryError):
+        with pytest.raises(type(error)):
             fb.cast(GPU.put(X), "float32")
         machine.run = interpreter.run
         fb.cast(GPU.put(X), "float32")

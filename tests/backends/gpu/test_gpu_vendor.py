@@ -8,6 +8,7 @@ import pytest
 import simulated
 import torch
 from places import Place, assert_same, on
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fewbits as fb
 from fewbits.arrays import torch_kernels
@@ -143,3 +144,14 @@ def test_where_the_vendor_is_out_of_reach(monkeypatch):
         assert "gradients" in trained.refused["gpu.vendor_attention"][0]
         monkeypatch.setattr(torch.backends.cuda, "flash_sdp_enabled", lambda: False)
         assert "switched off" in str(fb.explain(fb.attention, x, x, x))
+
+
+def test_flash_attention_may_be_switched_off_after_a_call_is_planned():
+    gpu, arrays = Place("torch", "cuda:0"), [x[0, 0] for x in (Q, K, V)]
+    with simulated.machine_with("sm_90", run=interpreter.run) as machine:
+        there = list(map(gpu.put, arrays))
+        first = fb.attention(*there)
+        with sdpa_kernel(SDPBackend.MATH):
+            second = fb.attention(*there)
+        assert len(machine.vendor_calls) == 1
+        np.testing.assert_allclose(gpu.get(second), gpu.get(first), rtol=0, atol=4e-3)

@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from fewbits.arrays import torch_kernels
-from fewbits.arrays.buffers import ALIGNMENT, Buffer, Spec
+from fewbits.arrays.buffers import ALIGNMENT, Buffer, Spec, as_integers
 from fewbits.arrays.devices import BF16_MATRIX, Gpu
 from fewbits.backends.gpu import attention, launch
 from fewbits.formats.dtypes import BFLOAT16, FLOAT16
@@ -76,8 +76,11 @@ def _prepare(call: Attention, gpu: Gpu) -> Commands:
     is_causal = call.band[1] < call.keys - 1
 
     def attend(slots: Slots) -> None:
-        q, k, v = (torch_kernels.tensor(slots[name], spec) for name, spec in specs.items())
         site, spec = call.home.site, slots["out"].spec
+        if not torch_kernels.has_flash_attention(site):  # switched off since this plan was made
+            site.assign(as_integers(slots["out"].owner), -1)  # NaN, so every tile is repaired
+            return
+        q, k, v = (torch_kernels.tensor(slots[name], spec) for name, spec in specs.items())
         result = torch_kernels.attention(site, q, k, v, is_causal, slots["scale"])
         slots["out"] = Buffer(spec, site.address(result), result.view(spec.shape))
 
