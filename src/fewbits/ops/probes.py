@@ -24,6 +24,7 @@ from fewbits.ops.convert.cast import round_to
 from fewbits.ops.convert.quantize import dequantize, quantize
 from fewbits.ops.functions.fill import full
 from fewbits.ops.functions.reductions import softmax
+from fewbits.ops.functions.ufuncs import multiply
 from fewbits.ops.matmul.pack import Packed, pack
 from fewbits.ops.matmul.products import linear
 from fewbits.ops.optimizers.steps import adamw_step
@@ -137,6 +138,24 @@ def _edges() -> Values:
     return (np.arange(1 << 13, dtype=np.uint32) << 19).view(np.float32)[3:]
 
 
+def _casts() -> Probe:
+    """`dequantize` is this kernel's too, and only it reads scales and packed codes."""
+
+    def both(x: Array, q: Quantized) -> list[Array]:
+        return [round_to(x, "e4m3fn"), dequantize(q)]
+
+    return Probe(both, [_edges(), quantize(_normal(20, 96), "nvfp4")])
+
+
+def _graphs() -> Probe:
+    """A graph with a reduction and one without get different programs."""
+
+    def both(x: Array) -> list[Array]:
+        return [softmax(x, dtype="float32"), multiply(x, x[0], dtype="float32")]
+
+    return Probe(both, [_normal(20, 200)], 2.0**-16)
+
+
 def _transposed(storage: Array) -> Array:
     return from_layout(Blocked(storage, "FRACTAL_NZ", (30, 60)).T)
 
@@ -153,11 +172,11 @@ PROBES: dict[str, Callable[[], Probe]] = {
     "gpu.panels": partial(_product, 72),
     "gpu.fma": partial(_product, 20),
     "gpu.pack": lambda: Probe(pack, [quantize(_normal(20, 96), "mxfp4")]),
-    "gpu.cast": lambda: Probe(partial(round_to, format="e4m3fn"), [_edges()]),
+    "gpu.cast": _casts,
     "gpu.fill": lambda: Probe(lambda x: full(4500, 0.1, "float16", like=x), [_normal(1)]),
     "gpu.quantize": lambda: Probe(partial(quantize, scheme="nvfp4"), [_normal(20, 96)]),
     "gpu.quantize, fitting": lambda: Probe(partial(quantize, scheme="q4_1"), [_normal(20, 96)]),
-    "gpu.evaluate": lambda: Probe(partial(softmax, dtype="float32"), [_normal(20, 200)], 2.0**-16),
+    "gpu.evaluate": _graphs,
     "gpu.vendor_attention": partial(_attention, "float16", 2.0**-8),
     "gpu.attention_half": partial(_attention, "float16", 2.0**-8),
     "gpu.attention_fma": partial(_attention, "float32", 2.0**-14),

@@ -93,6 +93,24 @@ def test_a_bad_kernel_gives_way(run, reason):
             assert fb.explain(fb.linear, x, x).kernel == "gpu.half"
 
 
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        ("gpu.cast", lambda: fb.dequantize(GPU.put(fb.quantize(X, "nvfp4")))),
+        ("gpu.evaluate", lambda: fb.add(GPU.put(X), 1)),
+    ],
+)
+def test_a_fault_in_a_kernels_second_job_is_noticed(kind, call):
+    def partly(source, *arguments):
+        has_scales = any("grid" in parameter.name for parameter in source.parameters)
+        if not has_scales if source.name == "cast" else "tl.sum" in source.text:
+            interpreter.run(source, *arguments)
+
+    with untried("sm_90", run=partly), pytest.warns(fb.PerformanceWarning) as caught:
+        call()
+    assert f"{kind} failed its trial" in str(caught[0].message)
+
+
 def test_the_host_is_the_last_resort():
     with untried("sm_90", run=lambda *_: None), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -104,7 +122,7 @@ def test_the_host_is_the_last_resort():
 def test_a_capture_puts_the_trial_off(library):
     with untried("sm_90") as machine:
         x = Place(library, "cuda:0").put(X)
-        for capturing, launches, waits in [(True, 1, False), (False, 2, True), (False, 1, False)]:
+        for capturing, launches, waits in [(True, 1, False), (False, 3, True), (False, 1, False)]:
             machine.capturing, machine.launches, machine.waits = capturing, [], 0
             fb.cast(x, "float32")
             assert (len(machine.launches), bool(machine.waits)) == (launches, waits)
