@@ -42,6 +42,12 @@ def test_info_agrees_with_explain(run):
     assert "lacks" in other["unavailable"]["cpu.avx512"][0]
 
 
+def test_info_shows_what_amx_takes(run):
+    report = json.loads(run("info", "--device", "sapphirerapids", "--json"))
+    assert report["kernels"]["matmul with many rows of bf16"]["fp8"] == "cpu.amx_bf16"
+    assert not [kernel for kernel in report["unavailable"] if "amx" in kernel]
+
+
 def test_compare_reports_size_error_and_speed(run, model):
     report = json.loads(run("compare", model, "--json", "--batch", 2))
     formats = {entry["name"]: entry for entry in report["formats"]}

@@ -12,7 +12,7 @@ import typer
 from rich.table import Table
 
 import fewbits as fb
-from fewbits.arrays.devices import DEVICE_NAMES, DEVICES, Device, Gpu, resolve_device
+from fewbits.arrays.devices import AMX, DEVICE_NAMES, DEVICES, Device, Gpu, resolve_device
 from fewbits.arrays.quantized import blank
 from fewbits.backends.cpu.jit import cache
 from fewbits.backends.cpu.jit.compiler import host
@@ -42,10 +42,10 @@ def _with_int8_activations(x: Any, weight: fb.Quantized) -> Callable[[], object]
         return partial(fb.linear, x, fb.pack(weight, activations="int8"))
 
 
-def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
+def _calls(device: Device | Gpu) -> Iterator[tuple[str, str, Callable[[], object]]]:
     """A sample call of each operation on each format that it takes."""
     single, half = np.zeros(_SHAPE, np.float32), np.zeros(_SHAPE, "bfloat16")
-    weights = _weights(_SHAPE)
+    weights, for_gpu = _weights(_SHAPE), isinstance(device, Gpu)
     for fmt in _FORMATS:
         short = _short_name(fmt)
         yield "cast", short, partial(fb.cast, single, fmt)
@@ -71,12 +71,19 @@ def _calls(for_gpu: bool) -> Iterator[tuple[str, str, Callable[[], object]]]:
             many = np.zeros(_MANY, resolve("info", short).name)
             for name, weight in _weights(_MANY).items():
                 yield f"matmul with many rows of {short}", name, partial(fb.linear, many, weight)
+    elif device.features >= AMX:  # which takes only many rows
+        many = np.zeros(_MANY, "bfloat16")
+        for name, weight in _weights(_MANY).items():
+            yield "matmul with many rows of bf16", name, partial(fb.linear, many, weight)
+            if name in SCHEMES and not why_no_integer_dots(weight.scheme):
+                call = _with_int8_activations(many, weight)
+                yield "matmul with many rows of int8 activations", name, call
 
 
 def _survey(device: Device | Gpu) -> dict[str, Any]:
     kernels: dict[str, dict[str, str | None]] = {}
     refusals = []
-    for operation, format, call in _calls(isinstance(device, Gpu)):
+    for operation, format, call in _calls(device):
         explanation = dry_run(call, device)
         assert explanation
         kernels.setdefault(operation, {})[format] = explanation.kernel
