@@ -142,6 +142,7 @@ def spread(
             with f.loop(0, minimum(total - i, OVERRUN)) as j:
                 entry = (line + axis.entry(first + i + j)).load(type[1])
                 (source.value + j * fmt.itemsize).store(entry)
+        (source.value + 8 * OVERRUN * spacing.value).prefetch()
         codes = memory.load(source.value, type, spacing.value, total - i)
         values = decode(target, codes, fmt, FLOAT32) * factor
         decoded.store(values)

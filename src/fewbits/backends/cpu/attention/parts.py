@@ -36,6 +36,18 @@ class MatrixAccess(Record):
     grids = Nested(scales.Grids)
 
 
+def _stage_whole_panels(
+    target: Target, dtype: DType, matrix: MatrixAccess, codes: Value, rows: Value, out: Value
+) -> None:
+    """The usual case, which needs no test for each vector: contiguous rows that need no padding."""
+    f, type = codes.f, code_type(dtype)[panel_width(target)]
+    width, pitch, row_step = matrix.width, matrix.pitch, matrix.row
+    with f.loop(0, rows) as r, f.loop(0, width, type.lanes) as j:
+        at = codes + r * row_step + j * dtype.itemsize
+        (at + 16 * row_step).prefetch()
+        (out + r * pitch + 4 * j).store(decode(target, at.load(type), dtype, FLOAT32))
+
+
 @routine
 def stage(f: Function, target: Target, dtype: DType, grids: GridTypes, in_blocks: bool) -> None:
     """Decode `rows` rows from `first`. Scales change along a row only if it is `in_blocks`.
@@ -47,6 +59,10 @@ def stage(f: Function, target: Target, dtype: DType, grids: GridTypes, in_blocks
     matrix, globals = MatrixAccess(record), scales.GlobalScales(factors)
     lanes, sub_byte = min(panel_width(target), 32), bool(grids) and dtype.bits < 8
     width, pitch, row_step, step = matrix.width, matrix.pitch, matrix.row, matrix.column
+    if not grids:
+        with f.when(step.eq(dtype.itemsize) & pitch.eq(4 * width)):
+            _stage_whole_panels(target, dtype, matrix, codes + first * row_step, rows, out)
+            f.exit()
     line_size = maximum(pitch, 4 * rows) + 8 * scales.OVERRUN
     each = [
         (role, kind, (origins + 8 * i).load(PTR), matrix.grids.axes[i], spare + i * line_size)

@@ -53,7 +53,7 @@ class Instruction:
 
 def leaves_tiles_empty(call: Matmul) -> list[str]:
     """Why a product is too thin for a matrix unit, if it is."""
-    return ["it has under 16 rows or outputs"] * (min(call.out.shape[-2:]) < 16)
+    return ["it has under 16 rows or outputs"] * (min(orient(call)[0].out.shape[-2:]) < 16)
 
 
 class _Float64(Instruction):
