@@ -178,7 +178,10 @@ class _StepTask:
     def narrow(self, vector: _Vector) -> None:
         for role, scale in self.rule.in_bytes.items():
             wide = vector.waiting[role].load(U16[self.lanes])
-            (codes, new), (at, along) = arithmetic.narrowed(role, wide, _largest), vector.places[role]
+            (codes, new), (at, along) = (
+                arithmetic.narrowed(role, wide, _largest),
+                vector.places[role],
+            )
             vector.places[scale][0].store(shuffle(new, new, [0]))
             memory.store(at, codes, along, vector.count)
 

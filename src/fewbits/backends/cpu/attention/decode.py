@@ -6,6 +6,7 @@ so they stay rows, and each lane of the scores belongs to a key.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import NamedTuple
 
@@ -92,23 +93,28 @@ def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count
     values, v_row, v_step = t.at("v", 0, first), v.row, v.column
     block = k.block if k else 0
     scales_pitch = _block_scales(t, "k", k, first, count) if k and block else t.zero
+
+    def key(number: Value, d: Value) -> Value:
+        codes = (source + number * step + d * dtype.itemsize).load(code_type(dtype)[t.lanes])
+        decoded, own = (
+            decode(target, codes, dtype, FLOAT32),
+            area["other_rows"] + number * scales_pitch,
+        )
+        return parts.scaled(decoded, own + 4 * (d // block), block) if block else decoded
+
     with f.loop(0, rows, TILE_ROWS) as top, f.loop(0, count, keys) as j:
         sums = [f.variable(0, F32[lanes]) for _ in range(lanes)]
         queries = area["panel"] + top * pitch
-        lines = [source + minimum(j + i, count - 1) * step for i in range(keys)]
         with f.loop(0, t.matrix["k"].width, t.lanes) as d:
-            for i, line in enumerate(lines):
-                for offset in range(0, t.lanes * dtype.itemsize, 64):
+            for start in range(0, keys, 2):  # two keys share each load of a query
+                pair = range(keys)[start : start + 2]
+                for i, offset in itertools.product(pair, range(0, t.lanes * dtype.itemsize, 64)):
                     (values + (d * v_step + (j + i) * v_row) + offset).prefetch(2)
-                codes = (line + d * dtype.itemsize).load(code_type(dtype)[t.lanes])
-                decoded = decode(target, codes, dtype, FLOAT32)
-                if block:
-                    own = area["other_rows"] + minimum(j + i, count - 1) * scales_pitch
-                    decoded = parts.scaled(decoded, own + 4 * (d // block), block)
-                for half, part in enumerate(decoded.split(lanes)):
-                    for r, total in enumerate(sums[i::keys]):
-                        query = (queries + (4 * d + r * pitch) + 4 * half * lanes).load(F32[lanes])
-                        total.value = multiply_add(target, part, query, total.value)
+                pieces = [key(minimum(j + i, count - 1), d).split(lanes) for i in pair]
+                for n, r in itertools.product(range(t.lanes // lanes), range(TILE_ROWS)):
+                    query = (queries + (4 * d + r * pitch) + 4 * n * lanes).load(F32[lanes])
+                    for total, own in zip(sums[r * keys + start :], pieces, strict=False):
+                        total.value = multiply_add(target, own[n], query, total.value)
         scores = reduce_each([total.value for total in sums], operator.add)
         for r, some in enumerate(scores.split(keys)):
             (area["scores"] + 4 * ((top + r) * t.lanes + j)).store(some)
