@@ -36,8 +36,8 @@ _CONSTANTS = 8 * 32 * (len(Rates._fields) + 1)  # bytes, for up to 32 lanes of f
 class _Vector(NamedTuple):
     places: dict[Role, tuple[Value, Value]]  # each array's address and stride
     waiting: dict[Role, Value]  # where state in bytes waits, as bfloat16, to be narrowed
-    index: Value  # of the first lane
-    count: Value
+    first: Value  # the index of the first lane
+    left: Value  # columns, from the first lane on
 
 
 class _Entry(Record):
@@ -164,16 +164,16 @@ class _StepTask:
                 at, along = places[role]
                 for offset in range(0, self.lanes * fmt.itemsize, 64):
                     (at + (_PREFETCH_AHEAD + offset)).prefetch()
-                codes[role] = memory.load(at, code_type(fmt)[self.lanes], along, vector.count)
+                codes[role] = memory.load(at, code_type(fmt)[self.lanes], along, vector.left)
         for role, scale in rule.in_bytes.items():
             old = places[scale][0].load(U16).splat(self.lanes)
             codes[role] = arithmetic.widened(role, codes[role], old)
-        results = _stepped(self.target, rule, codes, self.constants, vector.index, self.key)
+        results = _stepped(self.target, rule, codes, self.constants, vector.first, self.key)
         for role, result in results.items():
             if role in vector.waiting:
                 vector.waiting[role].store(result)
             else:
-                memory.store(places[role][0], result, places[role][1], vector.count)
+                memory.store(places[role][0], result, places[role][1], vector.left)
 
     def narrow(self, vector: _Vector) -> None:
         for role, scale in self.rule.in_bytes.items():
@@ -183,7 +183,7 @@ class _StepTask:
                 vector.places[role],
             )
             vector.places[scale][0].store(shuffle(new, new, [0]))
-            memory.store(at, codes, along, vector.count)
+            memory.store(at, codes, along, vector.left)
 
 
 @routine
