@@ -54,17 +54,17 @@ _TARGETS = {
     "1 row x packed fp8 65536x4096": 1.5,
     "1 row x packed mxfp4 65536x4096": 2,
     "1 row x packed nvfp4 65536x4096": 2,
+    "add, bf16": 1,
+    "sum, bf16": 1,
+    "attention, causal bf16 16x2048x64": 1.4,
+    "attention, decoding 32 on 8x32768x128 bf16": 2,
+    "step of AdamW, 64M bf16": 1,
     **dict.fromkeys(
         (
             "quantize bf16 to fp8, 64M",
             "quantize bf16 to nvfp4, 64M",
-            "add, bf16",
-            "sum, bf16",
             "exp, bf16",
             "softmax, bf16",
-            "attention, causal bf16 16x2048x64",
-            "attention, decoding 32 on 8x32768x128 bf16",
-            "step of AdamW, 64M bf16",
             "layout, to NC1HWC0, 16M fp16",
         )
     ),

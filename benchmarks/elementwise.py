@@ -124,6 +124,12 @@ def in_fp8(function, count=1, writes_out=False):
     return Case(ours, _error(ours), [(1, {"fewbits in bf16": wider})])
 
 
+def without_allocating(function):
+    """What a result costs: the system zeroes each of its pages when it is first written."""
+    ours, fresh = (_call(function, "bf16", 1, writes_out) for writes_out in (True, False))
+    return _case(ours, {"fewbits, allocating": fresh}, None, 2 * values().nbytes)
+
+
 def broadcast_row():
     whole = _call(fb.add, "bf16", 2, True)
     ours = partial(fb.add, values(), values(seed=1)[0], **whole.keywords)
@@ -146,6 +152,8 @@ CASES = {
     "fused silu(x) * y + z, bf16": fused,
     "softmax, bf16": softmax,
     "rms_norm, bf16": rms_norm,
+    "softmax into `out`, bf16": partial(without_allocating, fb.softmax),
+    "rms_norm into `out`, bf16": partial(without_allocating, fb.rms_norm),
     "add a row, bf16": broadcast_row,
     "sum the first axis, bf16": first_axis,
     "add, e4m3fn": partial(in_fp8, fb.add, 2, True),

@@ -12,6 +12,7 @@ from torch.nn import functional
 import fewbits as fb
 from fewbits.cli.machine import memory
 
+_TARGET = 0.7  # of torch's speed, at every shape
 _ROWS = (1, 2, 3, 5, 8, 9, 13, 16, 31, 33, 64, 127, 256, 1021, 4096)
 _SHAPES = [
     *((n, n, n) for n in (127, 128, 257, 512, 1021, 1024)),
@@ -146,7 +147,7 @@ def _measure_family(family):
         "median_ratio": statistics.median_high(ratio for ratio, _ in ratios),
         "worst_ratio": worst_ratio,
         "worst_shape": worst_shape,
-        "under_half": sum(ratio < 0.5 for ratio, _ in ratios),
+        "missed": sum(ratio < _TARGET for ratio, _ in ratios),
     }
 
 

@@ -49,11 +49,11 @@ def _kernels(title, records):
 
 
 def _sweep(records):
-    yield "Sweep, beside torch in bf16", "Shapes", "Median ratio", "Worst", "Under half"
+    yield "Sweep, beside torch in bf16", "Shapes", "Median ratio", "Worst", "Under 0.7x"
     yield "lrrlr"
     for r in records:
         worst = f"{r['worst_ratio']:.2f}x at {r['worst_shape']}"
-        yield r["name"], r["shapes"], f"{r['median_ratio']:.2f}x", worst, r["under_half"]
+        yield r["name"], r["shapes"], f"{r['median_ratio']:.2f}x", worst, r["missed"]
 
 
 def _growth(records):

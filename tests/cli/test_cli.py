@@ -99,7 +99,7 @@ def test_compare_needs_no_torch(model):
         import sys
         sys.modules["torch"] = None
         from fewbits.cli import main
-        sys.exit(main(["compare", {str(model)!r}, "--batch", "1"]))
+        sys.exit(main(["compare", {str(model)!r}, "--batch", "1", "--scheme", "fp8-block"]))
     """
     assert "fp8-block" in run_python(script)
 

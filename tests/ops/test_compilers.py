@@ -60,6 +60,7 @@ def with_gradients(function, rows=6):
     return y, *torch.autograd.grad(y, leaves, y.detach(), materialize_grads=True)
 
 
+@pytest.mark.quick("norms", "fused", "packed", "attention")
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_torch_compile_with_gradients(name):
     function = DIFFERENTIABLE[name]
@@ -184,6 +185,7 @@ def test_inductor():
     )
 
 
+@pytest.mark.quick("elementwise", "reductions", "casts", "product", "quantized", "fills")
 @pytest.mark.parametrize("name", DIFFERENTIABLE | OTHERS)
 def test_jit_and_vmap(name):
     function, (x, w) = (DIFFERENTIABLE | OTHERS)[name], map(jnp.asarray, inputs())

@@ -221,6 +221,7 @@ def test_two_processes_stay_in_step(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_the_example_keeps_up_with_float32():
     ends = {
         name: example.losses(*way, steps=150, width=64)[-1] for name, way in example.WAYS.items()

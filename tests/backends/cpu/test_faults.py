@@ -295,7 +295,8 @@ def test_a_host_that_forbids_executable_memory_warns_once():
     )
 
 
-@pytest.mark.parametrize("calls", [12_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("calls", [12_000, 1_000_000])
 def test_changing_shapes_and_numbers_leak_nothing(calls):
     grown = run_python(
         f"""

@@ -101,6 +101,7 @@ def test_streaming_stores_at_every_alignment(backend, monkeypatch, rng, name):
         assert not raw[offset + size :].any()
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_32_elements():
     """Stochastic noise must not repeat when the index outgrows 32 bits."""
     x = np.broadcast_to(np.full(1 << 16, 1.06, np.float32), ((1 << 16) + 1, 1 << 16))

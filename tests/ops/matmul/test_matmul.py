@@ -254,10 +254,22 @@ def test_activations_and_block_scales_of_opposite_magnitudes(matmul_backend, rng
 @pytest.mark.parametrize("kind", ["bfloat16", "mxfp4"])
 def test_every_width_of_the_last_panel(tier, rng, kind):
     x, dense = make(rng, (50, 64), "bfloat16"), make(rng, (129, 64), kind)
-    for n in (1, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 72, 81, 96, 97, 129):
+    for n in (1, 4, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 72, 81, 96, 97, 129):
         weight = guarded(dense[:n].T).T if kind == "bfloat16" else fb.pack(dense[:n])
         product = fb.linear(x, weight, out=guarded(np.zeros((50, n), "float32")))
         assert_within_bound(product, values(x), values(dense[:n]).T)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_rows_that_are_read_in_place_are_not_overrun(tier, rng, dtype):
+    """Whole tiles of whole steps are not copied. Beside them is a NaN, or no memory at all."""
+    for m, k, n in itertools.product((1, 4, 48, 50), (4, 62, 64, 68, 576), (3, 40)):
+        x, weight = (rng.integers(-4, 5, (rows, k)).astype(dtype) for rows in (m, n))
+        spaced = np.pad(x, ((0, 1), (0, 4)), constant_values=np.nan)[:m, :k]
+        for a in (guarded(x), guarded(x[::-1])[::-1], spaced):
+            product = fb.linear(a, weight, out_dtype="float32")
+            assert (product == x.astype(float) @ weight.T.astype(float)).all(), (m, k, n)
 
 
 def test_thousands_of_small_products_are_each_done_once(threads, rng):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 
 from fewbits.arrays.devices import AMD, Device
@@ -82,7 +83,8 @@ class _Bfloat16Dot(Instruction):
             form, dtype = form_of(operand), operand.codes.dtype
             scaling = scaling_of(form, BFLOAT16, is_weight, blocks=form.panels is not None)
             if not holds(BFLOAT16, dtype):
-                reasons.append(f"{name} is {dtype}, which bfloat16 does not hold")
+                kind = textwrap.shorten(str(dtype), 40, placeholder=" ...])")  # a codebook is long
+                reasons.append(f"{name} is {kind}, which bfloat16 does not hold")
             elif scaling in (Scaling.CODES, Scaling.STAGED):
                 if not form.scales_within_bfloat16:
                     reasons.append(f"bfloat16 does not hold {name}'s codes times its scales")
