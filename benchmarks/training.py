@@ -70,12 +70,14 @@ import sys, time, peft, torch, transformers
 from transformers import LlamaForCausalLM
 import fewbits.torch as fbt
 from fewbits.cli.machine import memory
-name, scheme, dtype, loss, rounds = sys.argv[1:]
+name, scheme, dtype, loss, recomputes, rounds = sys.argv[1:]
 before, options = memory("VmRSS"), {"dtype": getattr(torch, dtype)}
 if scheme:
     model = fbt.from_pretrained(name, scheme, **options)
 else:
     model = LlamaForCausalLM.from_pretrained(name, **options)
+if recomputes:
+    model.gradient_checkpointing_enable()
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
 ids = torch.randint(1000, (4, 256))
@@ -95,10 +97,12 @@ print(memory("VmHWM") - before)
 def measure_lora(rounds):
     """Each in a process of its own, one after another, so that its peak memory is known."""
     ways = {
-        "transformers in bf16": ("", "bfloat16", ""),
-        "transformers in float32": ("", "float32", ""),
-        "fewbits in nf4": ("nf4", "bfloat16", ""),
-        "the same, with `linear_cross_entropy`": ("nf4", "bfloat16", "fused"),
+        "transformers in bf16": ("", "bfloat16", "", ""),
+        "transformers in float32": ("", "float32", "", ""),
+        "fewbits in nf4": ("nf4", "bfloat16", "", ""),
+        "the same, with `linear_cross_entropy`": ("nf4", "bfloat16", "fused", ""),
+        "with gradient checkpointing: transformers in bf16": ("", "bfloat16", "", "yes"),
+        "with it: fewbits in nf4, and `linear_cross_entropy`": ("nf4", "bfloat16", "fused", "yes"),
     }
     for name, way in ways.items():
         command = [sys.executable, "-c", _LORA, models.SMOL, *way, str(rounds)]
