@@ -272,6 +272,32 @@ def test_rows_that_are_read_in_place_are_not_overrun(tier, rng, dtype):
             assert (product == x.astype(float) @ weight.T.astype(float)).all(), (m, k, n)
 
 
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"),
+    [((), 17, 33, 16384), ((), 40, 3, 20001), ((3,), 4, 5, 16385), ((), 1, 2, 300_000)],
+)
+def test_a_long_sum_with_few_outputs_is_cut_into_parts(tier, rng, batch, m, n, k):
+    """Small integers are exact, so a part that is lost, repeated or overrun shows."""
+    shapes = (*batch, m, k), (*batch, k, n), (m, n)
+    a, b, bias = (rng.integers(-3, 4, shape).astype("bfloat16") for shape in shapes)
+    wanted = np.maximum(0.5 * (wide(a) @ wide(b)) + wide(bias), 0)
+    options = {"bias": bias, "scale": 0.5, "activation": "relu", "out_dtype": "float32"}
+    assert "add up the parts of K" in str(fb.explain(fb.matmul, a, b, **options))
+    for x, y in itertools.product(*([guarded(z), guarded(z.mT.copy()).mT] for z in (a, b))):
+        assert_same(wide(fb.matmul(x, y, **options)), wanted)
+    assert_same(wide(fb.matmul(a[..., ::-1], b[..., ::-1, :], **options)), wanted)
+
+
+@pytest.mark.parametrize(("kind", "epsilon"), [("float32", 2.0**-24), ("float64", 2.0**-53)])
+def test_the_parts_of_a_long_sum_do_not_depend_on_the_threads(threads, rng, kind, epsilon):
+    a, b = make(rng, (9, 50_000), kind), make(rng, (50_000, 7), kind)
+    threads(1)
+    alone = fb.matmul(a, b)
+    assert_within_bound(alone, wide(a), wide(b), epsilon)
+    threads(3)
+    assert_same(fb.matmul(a, b), alone)
+
+
 def test_thousands_of_small_products_are_each_done_once(threads, rng):
     a, b = rng.integers(-9, 9, (2, 4099, 3, 3)).astype("float32")
     for count in (1, 2, 3):

@@ -87,6 +87,12 @@ def store(address: Value, vector: Value, stride: Value, count: Value) -> None:
             (address + i * stride).store((staging + i * type[1].size).load(type[1]))
 
 
+def prefetch(address: Value, size: int) -> None:
+    """Ask for `size` bytes, which may lie anywhere."""
+    for offset in range(0, size, 64):
+        (address + offset).prefetch()
+
+
 def copy(out: Value, source: Value, type: Type, stride: ValueLike, count: Value) -> None:
     """Bring `count` elements that are `stride` bytes apart side by side."""
     f, lanes = out.f, 64 // type.size

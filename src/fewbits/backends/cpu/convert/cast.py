@@ -120,8 +120,7 @@ def _row(
         count = minimum(step.value, columns - j)
         codes_at = source + _along(j, source_step, conversion.source, variant.sub_byte_source)
         out_at = out + _along(j, out_step, conversion.out, variant.sub_byte_out)
-        for offset in range(0, lanes * conversion.source.itemsize, 64):
-            (codes_at + ahead + offset).prefetch()
+        memory.prefetch(codes_at + ahead, lanes * conversion.source.itemsize)
         if variant.sub_byte_source:
             codes = bits.load(codes_at, conversion.source.bits, lanes, source_step, count)
         else:
@@ -139,6 +138,7 @@ def _row(
             with f.when(streamed):
                 out_at.stream(result)
             with f.when(~streamed):
+                memory.prefetch(out_at + _PREFETCH_AHEAD, lanes * size)
                 memory.store(out_at, result, out_step, count)
         done.value, step.value = j + count, f.value(lanes, I64)
 

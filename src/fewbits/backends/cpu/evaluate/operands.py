@@ -114,8 +114,7 @@ class Operands:
         if self.variant.repeated[i]:
             return address.load(type[1]).splat(self.lanes)
         if ahead:
-            for offset in range(ahead, ahead + type.size, 64):
-                (address + offset).prefetch()
+            memory.prefetch(address + ahead, type.size)
         return memory.load(address, type, self.columns[i], count)
 
     def prefetch_next_row(self, places: Sequence[Value]) -> None:

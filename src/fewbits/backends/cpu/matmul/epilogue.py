@@ -14,8 +14,6 @@ from fewbits.formats.dtypes import DType, Format
 from fewbits.formats.rounding import for_store
 from fewbits.plan.graph import Graph
 
-_ROWS_AHEAD = 4
-
 
 @routine
 def epilogue(
@@ -33,7 +31,7 @@ def epilogue(
     real, lanes = float_type(work), target.vector_bits // 16
     bias_strides, out_strides = Strides(bias_at), Strides(out_at)
     bias_step, out_step, alpha = bias_strides.column, out_strides.column, scale.to(real)
-    lost, ahead = f.variable(0), _ROWS_AHEAD * out_strides.row
+    lost, ahead = f.variable(0), rows * out_strides.row  # the next call's outputs
     wanted = len(activation.numbers("scalar")) if activation else 0
     scalars = [(numbers + 8 * i).load(U64).splat(lanes) for i in range(wanted)]
     with f.loop(0, rows) as r:

@@ -13,7 +13,7 @@ from fewbits.arrays.devices import Device
 from fewbits.arrays.operands import Operand, grid_slot
 from fewbits.backends.cpu import scales, tiers
 from fewbits.backends.cpu.jit.compiler import Target
-from fewbits.backends.cpu.matmul import ahead, driver
+from fewbits.backends.cpu.matmul import ahead, driver, split
 from fewbits.backends.cpu.matmul.instructions import (
     FLOAT32_FMA,
     FLOAT64_FMA,
@@ -56,34 +56,37 @@ def _variant(dot: Instruction, call: Matmul, target: Target) -> Instruction:
     return FLOAT64_FMA if call.accumulator == FLOAT64 else dot
 
 
-def _prepare(dot: Instruction, call: Matmul, target: Target) -> Commands:
+def _multiply(dot: Instruction, target: Target, call: Matmul, a: str, b: str) -> Commands:
+    return [launch_of(_variant(dot, call, target), call, target, arguments_of(call, a, b))]
+
+
+def _in_one_launch(dot: Instruction, call: Matmul, target: Target) -> Commands:
     if not call.out.size:
         return []
     call, swap = orient(call)
     if call.work:
-        return [
-            launch_of(
-                _variant(dot, call, target),
-                call,
-                target,
-                arguments_of(call, *("ba" if swap else "ab")),
-            )
-        ]
+        return _multiply(dot, target, call, *("ba" if swap else "ab"))
     # With K = 0, multiply one zero byte by itself instead.
     a, b = (Operand(_ZERO.spec.broadcast_to((*x.codes.shape[:-1], 1))) for x in (call.a, call.b))
-    call = replace(call, a=a, b=b)
     return [
         Constant("a zero, for an empty sum", "zero", lambda: _ZERO),
-        launch_of(
-            _variant(FLOAT32_FMA, call, target), call, target, arguments_of(call, "zero", "zero")
-        ),
+        *_multiply(FLOAT32_FMA, target, replace(call, a=a, b=b), "zero", "zero"),
     ]
+
+
+def _prepare(dot: Instruction, call: Matmul, target: Target) -> Commands:
+    oriented, swap = orient(call)
+    if not split.pays(oriented):
+        return _in_one_launch(dot, call, target)
+    multiply, add_up = (partial(_multiply, x, target) for x in (dot, FLOAT32_FMA))
+    a, b = ("b", "a") if swap else ("a", "b")
+    return split.prepare(oriented, a, b, multiply, add_up)
 
 
 def _prepare_to_share(dot: Instruction, call: Matmul, target: Target) -> Commands:
     oriented, swap = orient(call)
     if swap or not (call.work and rounds_input(call)):
-        return _prepare(dot, call, target)
+        return _in_one_launch(dot, call, target)
     arguments = arguments_of(oriented, "a", "b")
     return ahead.prepare(_variant(dot, oriented, target), oriented, target, arguments)
 

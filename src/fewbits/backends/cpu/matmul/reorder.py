@@ -37,13 +37,18 @@ class PanelCopy:
         self.units = 16 // (size * panels.group)
         self.tile_lanes = min(panels.width, self.units * min(2, target.vector_bits // 128))
 
-    def emit(self, packed: Panels | None = None, turned: bool = False) -> None:
-        """A `packed` source has `row_stride` bytes an output. If `turned`, its K is our lanes."""
+    def emit(
+        self, packed: Panels | None = None, turned: bool = False, pads_lanes: Value | bool = True
+    ) -> None:
+        """A `packed` source has `row_stride` bytes an output. If `turned`, its K is our lanes.
+
+        Without `pads_lanes`, an earlier copy of as many lanes has zeroed the others.
+        """
         f, size, rows, lanes = self.f, self.size, self.rows, self.lanes
         width, group, multiple = self.panels
         padded_rows = (rows + (multiple - 1)) // multiple * multiple
         with f.loop(0, lanes, width) as lane:  # zero every step that holds any padding
-            first = select(lane + width > lanes, 0, rows & -group)
+            first = select((lane + width > lanes) & pads_lanes, 0, rows & -group)
             with f.loop(first, padded_rows, group) as row:
                 self._out(row, lane).store(f.value(0, uint(8 * size)[width * group]))
         tiled_rows, tiled_lanes = f.variable(0), Variable(lanes & -self.tile_lanes)

@@ -84,7 +84,8 @@ def reorder_codes(
         source = (origin, k, row, kc, rows, block.stride if old else block.k_stride, block.stride)
         steps = (f.value(size * new.width * new.group, I64), pitch * new.width)
     turned = flipped if new else not flipped
-    PanelCopy(target, size, new or _ROWS, [*source, out, *steps]).emit(old, turned)
+    pads_lanes = block.k.eq(0) if new else True  # a task's outputs are the same for every kc
+    PanelCopy(target, size, new or _ROWS, [*source, out, *steps]).emit(old, turned, pads_lanes)
     block.update(data=out, stride=pitch)
 
 
