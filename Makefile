@@ -9,6 +9,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST_TRITON := $(VENV)/triton-3.6.0
+OLDEST_TORCH := $(VENV)/torch-2.11.0
 
 # uv installs the tests' packages in a quarter of pip's time. It reads none of pip's settings, so
 # those that say where packages are, such as a CPU build of torch, are handed on.
@@ -33,7 +34,8 @@ NOT_UNDER_WINE := FP8-e8m0 or FP8-fp4 or plain_narrow_tensors or everything_come
 	or (too_large_a_result and torch)
 
 .PHONY: demo docs lint fuzz bench bench-page gpu-test gpu-bench gpu-report
-.PHONY: test test-quick test-all test-arm test-windows test-install test-oldest-triton
+.PHONY: test test-quick test-all test-arm test-windows test-install
+.PHONY: test-oldest-triton test-oldest-torch
 
 demo: $(VENV)/.with-plot
 	$(BIN)/fewbits compare $(MODEL)
@@ -49,6 +51,10 @@ test-quick: $(VENV)/.with-test
 test-oldest-triton: $(VENV)/.with-test $(OLDEST_TRITON)
 	output=$$(PYTHONPATH=$(OLDEST_TRITON) $(BIN)/pytest --quiet tests/backends/gpu \
 		-m "every_triton and not slow" 2>&1); status=$$?; printf '\n%s\n' "$$output"; exit $$status
+
+# Downloads 3 GB: the CUDA build, with the oldest Triton.
+test-oldest-torch: $(VENV)/.with-test $(OLDEST_TORCH)
+	PYTHONPATH=$(OLDEST_TORCH) $(PYTEST) -m "not slow"
 
 test-all: test $(VENV)/.with-test-all
 	$(PYTEST) -m slow
@@ -100,6 +106,9 @@ gpu-report:
 
 $(OLDEST_TRITON): | $(BIN)/uv
 	$(UV_INSTALL) --no-deps --target $@ triton==3.6.0
+
+$(OLDEST_TORCH): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ torch==2.11.0
 
 $(ARM_PYTHON): | $(BIN)/python
 	tests/arm/install.sh $(VENV)/arm $(BIN)/python

@@ -68,6 +68,8 @@ GUIDES = ["api", "arrays", "compilers", "fusion", "layouts", "models", "quantizi
 
 @pytest.mark.parametrize("page", [*GUIDES, "tutorials/study-a-format", "tutorials/train"])
 def test_the_examples_of_a_guide(page, tmp_path, monkeypatch):
+    if page == "compilers":
+        pytest.importorskip("torch", minversion="2.13")
     monkeypatch.chdir(tmp_path)
     exec(code_of(page), {"__name__": "example"})
 

@@ -243,6 +243,7 @@ def test_torch_s_causal_biases_and_broadcast_queries(make):
 
 
 def test_torch_s_compiler_takes_it_whole():
+    pytest.importorskip("torch", minversion="2.13")
     x, function = torch.randn(2, 5, 8), lambda x: fbt.scaled_dot_product_attention(x, x, x) * 2
     assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))
 

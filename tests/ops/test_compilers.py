@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fewbits as fb
+from fewbits.ops.staging import in_torch
 
 PACKED = fb.pack(fb.quantize(np.random.default_rng(0).standard_normal((5, 64)), "q4_0"))
 
@@ -50,6 +51,7 @@ def inputs(rows=6):
 
 
 def compiled(function, **options):
+    pytest.importorskip("torch", minversion="2.13")
     torch.compiler.reset()
     return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
 
@@ -73,6 +75,19 @@ def test_torch_compile_with_gradients(name):
 def test_torch_compile(name):
     x, w = map(torch.from_numpy, inputs())
     assert torch.equal(compiled(OTHERS[name])(x, w), OTHERS[name](x, w))
+
+
+@pytest.mark.quick("fused", "packed", "fake")
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_an_older_torch_runs_the_calls_between_its_graphs(monkeypatch, name):
+    monkeypatch.setattr(in_torch, "_IS_SUPPORTED", False)
+    function = DIFFERENTIABLE[name]
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"from torch 2\.13 on"):
+        with_gradients(torch.compile(function, backend="aot_eager", fullgraph=True))
+    torch.compiler.reset()
+    got = with_gradients(torch.compile(function, backend="aot_eager"))
+    torch.testing.assert_close(got, with_gradients(function), rtol=1e-6, atol=1e-6)
 
 
 def test_one_graph_serves_every_length_and_number():

@@ -106,6 +106,7 @@ def test_a_model_stays_ordinary(name):
 
 
 def test_a_narrow_layer_compiles():
+    pytest.importorskip("torch", minversion="2.13")
     layer, x, dy = nn.Linear(32, 48), torch.randn(20, 32), torch.randn(20, 48)
     fbt.train_in_(layer, "mxfp8")
     ours = torch.compile(layer, fullgraph=True, backend="aot_eager")
@@ -208,6 +209,7 @@ def test_the_fused_loss_takes_a_packed_head_and_keeps_no_logits():
 
 
 def test_the_fused_loss_compiles_whole():
+    pytest.importorskip("torch", minversion="2.13")
     ours = torch.compile(fbt.linear_cross_entropy, fullgraph=True, backend="aot_eager")
     w = torch.randn(50, 32, requires_grad=True)
     for rows, weight in ((6, w), (9, w), (9, fb.pack(fb.quantize(w.detach(), "q8_0")))):

@@ -126,6 +126,8 @@ def test_fp8_tensor_cores(gpu, rng, a, b):
 @on("sm_100", "gfx950", "cupy sm_120")
 @pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4", fb.Scheme("e5m2", (1, 32), "e8m0")], ids=str)
 def test_block_scaled_units(gpu, rng, scheme):
+    if gpu.machine:
+        pytest.importorskip("triton", minversion="3.7", reason="3.6 cannot interpret dot_scaled")
     a, b = exact(rng, (2, 9, 160), scheme), exact(rng, (133, 160), scheme)
     assert_exact(gpu, "gpu.mx", a, b)
     assert_exact(gpu, "gpu.mx", a, b, pack=True)

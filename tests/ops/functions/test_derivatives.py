@@ -65,6 +65,8 @@ def normal(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_function_at_its_kinks_and_ties(name):
     function, edges = FUNCTIONS[name], torch.tensor(EDGES)
+    if name == "nextafter":  # whose derivative an older torch lacks
+        pytest.importorskip("torch", minversion="2.13")
     if name == "cbrt":  # which torch lacks, and which is infinitely steep at zero
         edges = edges[edges != 0]
     if name in ("remainder", "fmod", "divmod"):  # whose quotients float32 would round

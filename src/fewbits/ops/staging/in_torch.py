@@ -38,6 +38,14 @@ _break_at_closure = torch.compiler.disable(
     "Make it a method, or define it outside.",
 )
 
+# An older Dynamo cannot take a format or a scheme as a constant.
+_IS_SUPPORTED = torch.__version__ >= "2.13"
+_outside_the_graph = torch.compiler.disable(
+    lambda function, args, kwargs: function(*args, **kwargs),
+    reason=f"fewbits: a compiled graph can hold this call from torch 2.13 on, and this is torch "
+    f"{torch.__version__}. Upgrade it, or compile without fullgraph=True.",
+)
+
 
 def _as_tensor(x: Any) -> Any:
     return torch.tensor(x, dtype=torch.float32) if isinstance(x, float) else to_torch(x)
@@ -191,6 +199,8 @@ def _form_of(name: str | None, x: Any, entry: Entry) -> tuple[list[Any], str, An
 
 
 def call(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not _IS_SUPPORTED:
+        return _outside_the_graph(entry.function, args, kwargs)
     if (out := kwargs.get("out")) is not None:
         own = "out_dtype" if entry.function.__name__ in ("matmul", "linear") else "dtype"
         is_typed = kwargs.get(own) is not None or entry.function.__name__ == "cast"
