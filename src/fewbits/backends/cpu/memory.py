@@ -7,6 +7,7 @@ the body.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from fewbits.backends.cpu.jit.ir import Function, Value, ValueLike, Variable
 from fewbits.backends.cpu.jit.record import Field, Record
@@ -87,10 +88,10 @@ def store(address: Value, vector: Value, stride: Value, count: Value) -> None:
             (address + i * stride).store((staging + i * type[1].size).load(type[1]))
 
 
-def prefetch(address: Value, size: int) -> None:
-    """Ask for `size` bytes, which may lie anywhere."""
+def prefetch(address: Value, size: int, level: Literal[1, 2] = 1) -> None:
+    """Ask for `size` bytes, which may lie anywhere, in the L1 or L2 cache."""
     for offset in range(0, size, 64):
-        (address + offset).prefetch()
+        (address + offset).prefetch(level)
 
 
 def copy(out: Value, source: Value, type: Type, stride: ValueLike, count: Value) -> None:

@@ -162,8 +162,7 @@ class _StepTask:
         for role, fmt in rule.formats:
             if role not in rule.in_bytes.values():
                 at, along = places[role]
-                for offset in range(0, self.lanes * fmt.itemsize, 64):
-                    (at + (_PREFETCH_AHEAD + offset)).prefetch()
+                memory.prefetch(at + _PREFETCH_AHEAD, self.lanes * fmt.itemsize)
                 codes[role] = memory.load(at, code_type(fmt)[self.lanes], along, vector.left)
         for role, scale in rule.in_bytes.items():
             old = places[scale][0].load(U16).splat(self.lanes)

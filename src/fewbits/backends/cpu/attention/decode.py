@@ -10,7 +10,7 @@ import itertools
 import operator
 from typing import NamedTuple
 
-from fewbits.backends.cpu import scales
+from fewbits.backends.cpu import memory, scales
 from fewbits.backends.cpu.attention import parts
 from fewbits.backends.cpu.attention.parts import TILE_ROWS
 from fewbits.backends.cpu.attention.task import GRIDS, AttentionTask, AttentionVariant, Scaler
@@ -108,8 +108,9 @@ def _dots(t: AttentionTask, k: Streamed | None, rows: Value, first: Value, count
         with f.loop(0, t.matrix["k"].width, t.lanes) as d:
             for start in range(0, keys, 2):  # two keys share each load of a query
                 pair = range(keys)[start : start + 2]
-                for i, offset in itertools.product(pair, range(0, t.lanes * dtype.itemsize, 64)):
-                    (values + (d * v_step + (j + i) * v_row) + offset).prefetch(2)
+                for i in pair:
+                    ahead = values + (d * v_step + (j + i) * v_row)
+                    memory.prefetch(ahead, t.lanes * dtype.itemsize, 2)
                 pieces = [key(minimum(j + i, count - 1), d).split(lanes) for i in pair]
                 for n, r in itertools.product(range(t.lanes // lanes), range(TILE_ROWS)):
                     query = (queries + (4 * d + r * pitch) + 4 * n * lanes).load(F32[lanes])

@@ -140,8 +140,7 @@ def product(
             if block:
                 right = scaled(right, ahead[2] + k * ahead[3], block)
             if streamed:
-                for offset in (0, 64):
-                    (ahead[0] + k * ahead[1] + offset).prefetch(2)
+                memory.prefetch(ahead[0] + k * ahead[1], 128, 2)
             for r, total in enumerate(sums):
                 left = (column + r * a_row).load(F32).splat(panel.lanes)
                 added = multiply_add(target, left, right, total.value)

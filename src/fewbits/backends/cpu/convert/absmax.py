@@ -52,8 +52,7 @@ def update_absmax(f: Function, target: Target, dtype: DType, short_block: int | 
         largest, wide = f.variable(0, word[2 * lanes]), code_type(dtype)[2 * lanes]
         with f.loop(0, rows) as r, f.loop(done + first, done + stop, 2 * lanes) as j:
             at = source + (r * strides.row + j * step)
-            for offset in range(0, wide.size, 64):
-                (at + (_PREFETCH_AHEAD + offset)).prefetch(2)
+            memory.prefetch(at + _PREFETCH_AHEAD, wide.size, 2)
             codes = memory.load(at, wide, step, done + stop - j)
             largest.value = maximum(largest.value, magnitudes(codes))
         update(done // (short_block or 1) + number, reduce(largest.value, maximum))

@@ -124,8 +124,7 @@ class Operands:
         arrays = [(i, dtype) for i, dtype in arrays if not self.variant.repeated[i]]
         outputs = enumerate(graph.outputs, start=len(self.variant.repeated))
         for i, dtype in arrays + [(i, x.dtype) for i, x in outputs if not x.closing]:
-            for offset in range(0, self.lanes * dtype.itemsize, 64):
-                (places[i] + (self.rows[i] + offset)).prefetch(2)
+            memory.prefetch(places[i] + self.rows[i], self.lanes * dtype.itemsize, 2)
 
     def store(
         self, evaluator: Evaluator[Value], places: Sequence[Value], count: Value, closing: bool

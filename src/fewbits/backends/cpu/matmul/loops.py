@@ -14,6 +14,7 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from fewbits.backends.cpu import memory
 from fewbits.backends.cpu.jit.compiler import Target, routine
 from fewbits.backends.cpu.jit.ir import Function, Value, Variable, reduce
 from fewbits.backends.cpu.jit.record import Field, Record
@@ -134,8 +135,8 @@ def tile(
         if nr <= width:  # fetch a's next rows a little at a time, so that staging need not wait
             with f.when(4 * column < pitches.source_size):
                 rows = [call.upcoming + (r * pitches.source + 4 * column) for r in range(mr)]
-                for row, offset in product(rows, range(0, 4 * nr, 64)):
-                    (row + offset).prefetch(2)
+                for row in rows:
+                    memory.prefetch(row, 4 * nr, 2)
         runs = [run(first, min(nr, width)) for first in (column, *firsts)]
         sums(decoder, call, mr, min(nr, width), runs).add(column)
     for used in range(lanes, width, lanes) if trims else ():
@@ -171,8 +172,8 @@ class TileSums:
         call, lanes, real, rows = self.call, self.lanes, self.real, range(len(self.a_rows))
         totals = [call.totals + (r * self.pitches.totals + column * real.size) for r in rows]
         with self.f.when(call.kc > _SHORT_K):
-            for row, offset in product(totals, range(0, lanes * len(self.runs) * real.size, 64)):
-                (row + offset).prefetch()
+            for row in totals:
+                memory.prefetch(row, lanes * len(self.runs) * real.size)
         with call.segments() as (start, stop, a_scales, b_scales):
             sums = [self._zeros() for _ in self.runs]
             self.sum_segment(start, stop, sums)
@@ -218,8 +219,7 @@ class TileSums:
             ):
                 size = decoder.panels.width * dtype.itemsize
                 at = line + (k >> block.bit_length() - 1) * size
-                for offset in range(0, size, 64):
-                    (at + (offset + self.ahead // 4)).prefetch()
+                memory.prefetch(at + self.ahead // 4, size)
 
     def step_at(self, run: PanelRun, k: Value, step: int) -> Value:
         """The address of the codes `step` values into the turn at `k`. It fetches later ones."""

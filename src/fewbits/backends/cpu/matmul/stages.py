@@ -129,8 +129,9 @@ def decode_panels(f: Function, target: Target, decoder: Decoder) -> None:
             read = scaled.reader(lines, start, stop, width)
             with f.loop(start, (stop + (decoder.turn - 1)) & -decoder.turn, decoder.group) as k:
                 address = source + (column * stride + k * (width * decoder.bits // 8))
-                for offset in range(0, width * decoder.group * decoder.bits // 8, 64):
-                    (address + (width * stride + offset)).prefetch(2)
+                memory.prefetch(
+                    address + width * stride, width * decoder.group * decoder.bits // 8, 2
+                )
                 step = out + (column * pitch + k * (width * size))
                 for i, vector in enumerate(read(address)):
                     (step + i * vector.type.size).store(vector)
