@@ -133,6 +133,7 @@ def test_to_torch_raises_rather_than_copy():
             call()
 
 
+@pytest.mark.slow
 def test_blocks_on_a_dask_cluster(rng):
     x = rng.standard_normal((700, 96)).astype("bfloat16")
     weight = fb.pack(fb.quantize(rng.standard_normal((40, 96)), "nvfp4"))

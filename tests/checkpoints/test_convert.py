@@ -53,6 +53,7 @@ def quantized_names(folder):
     return {name for name, value in fb.load(folder).items() if isinstance(value, fb.Quantized)}
 
 
+@pytest.mark.quick("fp8", "fp8-block", "mxfp4", "nvfp4")
 @pytest.mark.parametrize(
     "scheme", ["fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
 )
@@ -230,6 +231,7 @@ def test_bad_input_changes_nothing(run, llama, tmp_path):
         assert snapshot(tmp_path) == before
 
 
+@pytest.mark.quick("SIGINT")
 @pytest.mark.skipif(sys.platform == "win32", reason="os.kill sends no signal there")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_an_interruption_leaves_the_destination(llama, tmp_path, name):
@@ -250,6 +252,7 @@ def test_an_interruption_leaves_the_destination(llama, tmp_path, name):
     assert name == "SIGKILL" or list(tmp_path.iterdir()) == [destination]
 
 
+@pytest.mark.slow
 def test_conversion_holds_about_two_tensors(tmp_path):
     x = np.ones((2048, 4096), "bfloat16")
     fb.save(tmp_path / "small", {"0.weight": x[:512]})

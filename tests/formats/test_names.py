@@ -34,7 +34,7 @@ def test_p3109_s_names_limits_and_values():
     assert fb.Format.named("binary8p4sf").name == "float8_e4m3fnuz"
 
 
-@pytest.mark.sweep(at_most=8)
+@pytest.mark.sweep(at_most=4)
 @pytest.mark.parametrize(
     "name", [x for x in P3109 if x[6:9] in ("8p1", "8p3", "8p7", "4p2", "6p5")]
 )

@@ -163,6 +163,7 @@ def test_torchs_signature():
     assert [torch.equal(results[0], other) for other in results[1:]] == [True, False]
 
 
+@pytest.mark.slow
 def test_memory_is_linear_both_ways():
     script = """
         import torch, fewbits as fb

@@ -62,7 +62,7 @@ def with_gradients(function, rows=6):
     return y, *torch.autograd.grad(y, leaves, y.detach(), materialize_grads=True)
 
 
-@pytest.mark.quick("norms", "fused", "packed", "attention")
+@pytest.mark.quick("fused", "packed", "attention")
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_torch_compile_with_gradients(name):
     function = DIFFERENTIABLE[name]
@@ -77,7 +77,7 @@ def test_torch_compile(name):
     assert torch.equal(compiled(OTHERS[name])(x, w), OTHERS[name](x, w))
 
 
-@pytest.mark.quick("fused", "packed", "fake")
+@pytest.mark.quick("packed")
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_an_older_torch_runs_the_calls_between_its_graphs(monkeypatch, name):
     monkeypatch.setattr(in_torch, "_IS_SUPPORTED", False)
@@ -102,6 +102,7 @@ def test_one_graph_serves_every_length_and_number():
     assert len(graphs) <= 3
 
 
+@pytest.mark.slow
 def test_a_graph_is_not_used_for_another_function_or_weight():
     x = torch.from_numpy(inputs()[0])
     ours = compiled(lambda f, q, act: fb.linear(f(x), q, activation=act))
@@ -134,6 +135,7 @@ class Gain:
         return z * self.factor
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize(
     "make",
     [

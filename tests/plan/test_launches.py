@@ -89,6 +89,7 @@ def _cache(rng, kind, length):
     return fb.quantize(values[:, :, :length], kind) if kind else values[:, :, :length].copy()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [None, "sliced", "transposed", "columns", "fp8", "mxfp4"])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": "bottom_right", "window": (40, 0)}, {"mask": True}], ids=str

@@ -195,6 +195,7 @@ def test_a_budget_goes_to_the_layer_that_matters():
     assert "q8_0" in str(report)
 
 
+@pytest.mark.quick("llama")
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_a_budget_is_kept_and_pays(name):
     dense = small(name, None)
@@ -234,6 +235,7 @@ def test_bad_arguments_change_nothing(options, error, words):
     assert type(model.weight) is nn.Parameter
 
 
+@pytest.mark.quick("llama")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe"])
 def test_the_command_writes_the_calibrated_model(name, tmp_path, run):
     folder = chatting.saved(tmp_path / "dense", name)

@@ -44,6 +44,7 @@ def padded(rows, length):
     return {"input_ids": tokens(rows, length) * mask, "attention_mask": mask}
 
 
+@pytest.mark.quick("llama", "gemma3_text", "gpt2", "qwen3_moe")
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_past_its_window_and_its_room(name, cramped):
     model, fused, report = pair(small(name))

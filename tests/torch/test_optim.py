@@ -206,6 +206,7 @@ def test_autograd_sees_a_step():
         loss.backward()
 
 
+@pytest.mark.slow
 def test_two_processes_stay_in_step(tmp_path):
     command = [sys.executable, ROOT / "tests/support/replicas.py", tmp_path / "store"]
     ranks = [

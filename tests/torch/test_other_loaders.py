@@ -53,6 +53,7 @@ def test_a_tied_table_is_refused_by_name_or_saved_dense(tmp_path):
     assert torch.equal(again.lm_head.weight.dequantize(), model.lm_head.weight.dequantize())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scheme", ["fp8", "int8", "int4", "uint4", "q4_0", "q5_0", "q8_0"])
 def test_transformers_reads_a_tied_model_and_we_get_back_the_same(tmp_path, scheme, dtype):

@@ -248,6 +248,7 @@ def test_the_command(tmp_path, run, monkeypatch):
     assert "fewbits[torch]" in run("generate", tmp_path, "w5", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_the_dense_model_is_never_held(tmp_path):
     dense("llama").save_pretrained(tmp_path / "small")

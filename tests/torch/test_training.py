@@ -291,6 +291,7 @@ def test_state_in_bytes_resumes_and_converts():
         back.load_state_dict(saved)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_fine_tuning_example(tmp_path, monkeypatch):
     monkeypatch.setattr(finetune, "topics", {"": " ".join(f"w{i % 7}" for i in range(400))})

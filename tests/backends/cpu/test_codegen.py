@@ -45,7 +45,7 @@ def workload():
     fb.dequantize(fb.quantize(x, fb.Scheme(fb.Codebook(range(40)), (1, 8))))
 
 
-@pytest.mark.quick("generic", "zen4", "neon")
+@pytest.mark.quick("generic", "neon")
 @pytest.mark.parametrize(
     "name", [*DEVICES, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
 )

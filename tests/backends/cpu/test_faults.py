@@ -39,6 +39,7 @@ def test_many_threads_plan_compile_and_run_at_once(threads):
         assert all(executor.map(work, range(200)))
 
 
+@pytest.mark.slow
 @linux
 def test_children_by_fork_and_by_spawn_beside_torch(tmp_path):
     (script := tmp_path / "main.py").write_text("""

@@ -43,7 +43,7 @@ THOROUGH = ("sm_75", "sm_90", "gfx942")
 UNLESS_OLDEST = [] if triton.__version__.startswith("3.6.") else [pytest.mark.slow]
 CASES = [
     pytest.param("sm_75", False, marks=[pytest.mark.every_triton, *UNLESS_OLDEST]),
-    pytest.param("sm_90", True),
+    pytest.param("sm_90", False),
     pytest.param("gfx942", False),
     *(pytest.param(t, True, marks=[pytest.mark.slow, pytest.mark.every_triton]) for t in THOROUGH),
     *(pytest.param(t, False, marks=pytest.mark.slow) for t in support.TARGETS if t not in THOROUGH),

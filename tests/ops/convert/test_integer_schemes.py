@@ -107,7 +107,7 @@ def test_mxint8_is_ocp_s(backend, rng):
     assert error(fb.dequantize(fb.quantize(x, "mxint8")), x) <= error(np.array(wanted), x)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=20)
 @pytest.mark.parametrize("name", EVERY)
 def test_every_kernel_gives_the_reference_s_bits(tier, rng, name):
     x = (rng.standard_normal((2, 19, 301)) * rng.lognormal(0, 2, (2, 19, 1))).astype(np.float32)

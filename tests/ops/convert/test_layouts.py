@@ -68,7 +68,7 @@ def test_low_ranks_and_empty_arrays(backend, name, shape, wanted, rng):
     np.testing.assert_array_equal(fb.from_layout(b), x, strict=True)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=8)
 @pytest.mark.filterwarnings("ignore:.*has no NaN")
 @pytest.mark.parametrize("dtype", [*FLOATS, "int8", "int64"])
 def test_a_cast_in_the_same_pass(dtype, rng):

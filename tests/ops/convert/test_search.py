@@ -28,6 +28,7 @@ def misses(w, *args, **options):
     return fb.dequantize(fb.quantize(w, *args, **options), "float64") - w
 
 
+@pytest.mark.sweep(at_most=14)
 @pytest.mark.parametrize("scheme", EVERY, ids=str)
 def test_each_method_lowers_the_error_that_it_is_for(scheme, layer):
     w, x = layer

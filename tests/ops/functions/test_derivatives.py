@@ -133,6 +133,7 @@ def test_norms(order):
     check(lambda x: fb.norm(x, order, 1), lambda x: torch.linalg.vector_norm(x, order, 1), x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 5e-3), (torch.float64, 1e-12)]
 )
@@ -166,6 +167,7 @@ FUSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize(
     "shapes",

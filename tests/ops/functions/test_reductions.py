@@ -212,6 +212,7 @@ def test_out_may_overlap(backend, rng):
         assert_same(*each)
 
 
+@pytest.mark.slow
 def test_no_temporary_is_as_large_as_the_input():
     script = """
         import numpy as np, fewbits as fb

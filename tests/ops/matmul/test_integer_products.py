@@ -35,7 +35,7 @@ def assert_close(got, x, w, terms):
     ).all()
 
 
-@pytest.mark.sweep(at_most=16)
+@pytest.mark.sweep(at_most=10)
 @pytest.mark.parametrize("name", EVERY)
 def test_small_integers_are_exact(matmul_backend, rng, name):
     k = 600 if EVERY[name].element.has_nan else 601  # or else only the reference would take it
@@ -84,7 +84,7 @@ def test_keys_and_values(matmul_backend, rng, name):
         np.testing.assert_allclose(got, wanted, atol=2e-5)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=16)
 @pytest.mark.parametrize("name", WHOLE)
 def test_int8_activations_give_the_product_of_the_rounded_input(dot_tier, rng, name):
     q = random_weight(rng, (150, 1077), WHOLE[name])

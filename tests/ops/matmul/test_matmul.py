@@ -38,7 +38,7 @@ def assert_within_bound(actual, a, b, epsilon=2.0**-24):
     assert (error <= bound).all(), (error / bound).max()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=15)
 @pytest.mark.parametrize("kind", [*FLOATS, *SCHEMES])
 def test_every_weight_format(matmul_backend, rng, kind):
     weight = make(rng, (70, 300), kind)
@@ -92,7 +92,7 @@ def test_every_code_times_every_scale(matmul_backend, element, scale):
             assert_same(y[:16].T + 0, dequantized(q) + 0)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize("kind", ["mxfp8", "mxfp6", "nvfp4"])
 def test_block_scales_in_every_orientation(matmul_backend, rng, kind):
     flips = itertools.product([False, True], repeat=2)
