@@ -35,6 +35,7 @@ def test_a_view_keeps_its_memory_alive():
     assert (view == 3).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scheme", ["fp8", "mxfp6", "nvfp4"])
 @pytest.mark.parametrize("wrap", [torch.from_numpy, jnp.asarray], ids=["torch", "jax"])
 def test_results_are_the_same_kind_of_array(wrap, rng, scheme):

@@ -41,6 +41,7 @@ def test_every_type_has_ggmls_values(name, rng, tmp_path):
         assert_same(values_of(name, blocks.encode(q)), values_of(name, rows))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["q4_0", "q3_k", "iq4_xs"])
 def test_blocks_on_every_tier_and_beside_a_guard_page(name, rng, backend):
     rows = random_blocks(name, rng)

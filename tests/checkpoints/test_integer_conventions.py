@@ -12,7 +12,7 @@ from oracles import assert_same
 import fewbits as fb
 
 
-@pytest.mark.sweep(at_most=16)
+@pytest.mark.sweep(at_most=10)
 @pytest.mark.parametrize("case", CASES)
 def test_values_are_the_owners_and_stay_so(case, tmp_path):
     tensors, config, values = CASES[case]

@@ -293,6 +293,7 @@ def test_scores_by_bfloat16_dot_products(width):
         assert fb.attention(q, k, v, causal="bottom_right").isnan().any(-1).sum() == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block", [16, 32, 64])
 def test_keys_and_values_with_a_scale_for_each_block(backend, block):
     q, k, v = normal(2, 3, 128), normal(2, 150, 192, seed=1), normal(2, 150, 192, seed=2)

@@ -62,7 +62,7 @@ def with_gradients(function, rows=6):
     return y, *torch.autograd.grad(y, leaves, y.detach(), materialize_grads=True)
 
 
-@pytest.mark.quick("fused", "packed", "attention")
+@pytest.mark.quick("fused", "packed")
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_torch_compile_with_gradients(name):
     function = DIFFERENTIABLE[name]

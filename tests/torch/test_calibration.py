@@ -248,6 +248,7 @@ def test_the_command_writes_the_calibrated_model(name, tmp_path, run):
     assert torch.equal(fbt.from_pretrained(tmp_path / "a")(UNSEEN).logits, wanted(UNSEEN).logits)
 
 
+@pytest.mark.slow
 def test_the_command_spends_bits_in_a_gguf_file(tmp_path, run):
     gguf_cases.save(folder := tmp_path / "dense", *gguf_cases.MODELS["llama"])
     run("quantize", folder, plain := tmp_path / "plain.gguf", "--scheme", "q4_k")

@@ -54,6 +54,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert compilations(tmp_path / "file" / "cache") > 0
 
 
+@pytest.mark.quick("nvfp4")
 @pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
 def test_a_new_shape_compiles_nothing(tmp_path, scheme):
     script = f"""{COUNTING}

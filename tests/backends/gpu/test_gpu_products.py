@@ -40,9 +40,7 @@ def assert_exact(gpu, kernel, a, b, flip_a=False, flip_b=True, pack=False):
     np.testing.assert_array_equal(gpu.get(got), a @ b)
 
 
-@pytest.mark.quick(
-    "sm_90-one row of bfloat16", "sm_90-many rows of float16", "sm_90-bias", "sm_75-bias"
-)
+@pytest.mark.quick("sm_90-many rows of float16", "sm_90-bias", "sm_75-bias")
 @on("sm_90", "sm_75")
 @pytest.mark.parametrize(
     "rows",
@@ -72,7 +70,7 @@ WEIGHTS += [
 ]
 
 
-@pytest.mark.sweep(at_most=14)
+@pytest.mark.sweep(at_most=9)
 @on("sm_80")
 @pytest.mark.parametrize("weight", WEIGHTS, ids=str)
 @pytest.mark.parametrize(("kernel", "rows"), [("gpu.rows", 3), ("gpu.half", 17), ("gpu.fma", 5)])

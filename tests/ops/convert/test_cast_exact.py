@@ -42,7 +42,7 @@ def test_every_midpoint_and_its_neighbours(backend, name, carrier):
             assert_same(actual, oracles.rounded(INFOS[name], x, mode, saturate), x)
 
 
-@pytest.mark.sweep(at_most=6)
+@pytest.mark.sweep(at_most=4)
 @pytest.mark.parametrize("source", NARROW)
 def test_every_code_to_every_format(backend, source):
     """A kernel is a decoder and an encoder, so beyond 16 bits the modes take turns."""

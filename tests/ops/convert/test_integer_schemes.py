@@ -125,6 +125,7 @@ def test_every_kernel_gives_the_reference_s_bits(tier, rng, name):
         assert_same(fb.dequantize(mapped(q, guarded)), dequantized(q))
 
 
+@pytest.mark.sweep(at_most=16)
 @pytest.mark.parametrize("name", EVERY)
 def test_what_any_scheme_promises(rng, name):
     x = rng.standard_normal((40, 520)).astype(np.float32)

@@ -200,6 +200,7 @@ def test_a_kernel_has_code_only_for_its_formats(xyz):
     assert "half" not in text(xyz[0])
 
 
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_a_function_as_an_activation(matmul_backend, rng, dtype):
     x, weight = (rng.integers(-3, 4, (rows, 40)).astype(dtype) for rows in (5, 70))

@@ -42,7 +42,7 @@ def test_each_over_any_axes(rng, name):
 SHAPES = [(3, 9000), (9000, 3), (2, 300001), (300, 2100), (40000, 17), (2, 70, 3, 600), (1, 1)]
 
 
-@pytest.mark.sweep(at_most=5)
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_way_of_cutting_the_work(backend, rng, shape):
     whole = rng.integers(-4, 5, shape).astype("float8_e4m3fn")

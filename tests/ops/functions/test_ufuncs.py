@@ -51,7 +51,7 @@ def ulps(got, exact):
     return np.where(same, 0, np.nan_to_num(abs(got - exact) / np.spacing(abs(near)), nan=np.inf))
 
 
-@pytest.mark.sweep(at_most=2)
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_16_bit_input_is_correctly_rounded(backend, dtype):
     x = every_code(dtype)

@@ -61,7 +61,7 @@ def test_bfloat16_tiles_scale_the_sums_of_blocks(scheme, amx, rng):
     np.testing.assert_allclose(fb.linear(x, fb.pack(q), out_dtype="float32"), wanted, atol=1e-4)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=4)
 @pytest.mark.parametrize("scheme", ["q8_0", "q4_0", "q4_k", "q6_k", "int8", "uint4", "nvfp4"])
 def test_integer_tiles_give_the_bits_of_the_vectors(scheme, amx, rng):
     for m, n, k in SHAPES:

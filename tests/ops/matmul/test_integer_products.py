@@ -84,7 +84,7 @@ def test_keys_and_values(matmul_backend, rng, name):
         np.testing.assert_allclose(got, wanted, atol=2e-5)
 
 
-@pytest.mark.sweep(at_most=16)
+@pytest.mark.sweep(at_most=12)
 @pytest.mark.parametrize("name", WHOLE)
 def test_int8_activations_give_the_product_of_the_rounded_input(dot_tier, rng, name):
     q = random_weight(rng, (150, 1077), WHOLE[name])

@@ -74,7 +74,7 @@ def test_every_code_is_decoded_exactly(matmul_backend, name):
                 assert_same(fb.linear(x, w, out_dtype="float32")[-1], wide(usable) + 0.0)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize("element", ["e2m1", "e2m3", "e3m2", "e4m3fn"])
 @pytest.mark.parametrize("scale", ["e8m0", "e4m3fn"])
 def test_every_code_times_every_scale(matmul_backend, element, scale):
@@ -146,6 +146,7 @@ def problems(draw):
     return operands
 
 
+@pytest.mark.quick("reference-40", "avx2-40", "avx512-bf16-vbmi-40")
 @pytest.mark.parametrize("examples", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_small_integers_are_exact_in_any_arrangement(matmul_backend, examples):
     settings(max_examples=examples)(given(problems())(assert_exact))()
