@@ -2,7 +2,7 @@ import fuzz
 import pytest
 
 
-@pytest.mark.quick("avx2", "avx512-bf16-vbmi")
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.filterwarnings("ignore:.*has no NaN")
 def test_random_calls(tier):
     first = 100 * sum(tier.encode())

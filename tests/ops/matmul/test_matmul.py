@@ -146,7 +146,7 @@ def problems(draw):
     return operands
 
 
-@pytest.mark.quick("reference-40", "avx2-40", "avx512-bf16-vbmi-40")
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("examples", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_small_integers_are_exact_in_any_arrangement(matmul_backend, examples):
     settings(max_examples=examples)(given(problems())(assert_exact))()
