@@ -8,6 +8,7 @@ import torch
 
 import fewbits as fb
 from benchmarks import (
+    amx,
     attention,
     avx2,
     beside_llama_cpp,
@@ -49,6 +50,7 @@ def measure(pattern, rounds):
         "first steps": lambda: models.measure_first_steps(rounds),
         "kernels": lambda: kernels.measure(rounds),
         "held to AVX2": lambda: avx2.measure(rounds),
+        "with AMX": lambda: amx.measure(rounds),
         "sweep": sweep.measure,
         "growth": sweep.measure_growth,
         "first call": lambda: startup.measure(rounds),

@@ -180,6 +180,7 @@ TABLES = {
     "first steps": _first_steps,
     "kernels": partial(_kernels, "Work"),
     "held to AVX2": partial(_kernels, "Held to AVX2"),
+    "with AMX": partial(_kernels, "With AMX"),
     "sweep": _sweep,
     "growth": _growth,
     "first call": _first_call,

@@ -85,15 +85,15 @@ def _bytes(total, steps):
     total = Variable(total)
     with steps() as (a, b):
         for shift in range(0, 32, 8):
-            signed, unsigned = (a >> shift).to(U8).to(I8).to(I32), (b >> shift & 255).to(I32)
-            total.value += (signed * unsigned).to(U32)
+            x, y = ((each >> shift).to(U8).to(I8).to(I32) for each in (a, b))
+            total.value += (x * y).to(U32)
     return total.value
 
 
 _MODELS = {
     **{x.__name__: x for x in (ldtilecfg, tilerelease, tilezero)},
     **{"tileloadd64": _moving(True), "tilestored64": _moving(False)},
-    **{"tdpbf16ps": _multiplying(_pairs), "tdpbsud": _multiplying(_bytes)},
+    **{"tdpbf16ps": _multiplying(_pairs), "tdpbssd": _multiplying(_bytes)},
 }
 
 

@@ -90,8 +90,8 @@ def test_an_encoder_needs_one_record_for_every_size(name, recordings):
 def test_a_new_length_compiles_nothing(recordings, monkeypatch):
     model, fused, _ = pair(small("llama", "q4_0", "int8"))
     fused(tokens(1, 5))
-    if CHAINED_LINEAR.host().features >= AMX:  # whose kernel takes over at 16 rows
-        fused(tokens(1, 16))
+    if CHAINED_LINEAR.host().features >= AMX:  # whose kernel takes over at 64 rows
+        fused(tokens(1, 64))
     with monkeypatch.context() as patch:
         patch.setattr(compiler.Routine, "text", lambda routine: pytest.fail(routine.name))
         found = {n: fused(tokens(1, n)).logits for n in (2, 9, 40, 300, 1000)}

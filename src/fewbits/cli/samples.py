@@ -136,7 +136,7 @@ def _integer_dots() -> Iterator[Sample]:
     packed = {weight.scheme: fb.pack(weight, activations="int8") for weight in weights}
     for weight in weights:
         label = f"int8 activations x {weight.scheme}"
-        yield Sample("linear", label, product, (_normal(37, _K), weight), exact=False, on_gpu=False)
+        yield Sample("linear", label, product, (_normal(67, _K), weight), exact=False, on_gpu=False)
 
 
 def _graphs() -> Iterator[Sample]:

@@ -21,10 +21,12 @@ from fewbits.backends.cpu.matmul import strategy
 from fewbits.backends.cpu.matmul.instructions import INSTRUCTIONS
 from fewbits.backends.cpu.matmul.integer_dots import INTEGER_DOTS
 from fewbits.backends.cpu.matmul.scaling import form_of
+from fewbits.cli import check, samples
 from fewbits.ops.matmul.pack import as_operand
 
 pytestmark = pytest.mark.skipif(not machines.can_run("avx512"), reason="it needs an x86 with AVX2")
 XEON = DEVICES["sapphirerapids"]
+UINT8 = fb.Scheme("uint8", (1, 32), "float16")  # which the signed tiles take with a bias
 SHAPES = [(16, 16, 1), (33, 70, 45), (70, 17, 1100), (32, 130, 64)]
 
 
@@ -62,9 +64,9 @@ def test_bfloat16_tiles_scale_the_sums_of_blocks(scheme, amx, rng):
 
 
 @pytest.mark.sweep(at_most=4)
-@pytest.mark.parametrize("scheme", ["q8_0", "q4_0", "q4_k", "q6_k", "int8", "uint4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["q8_0", "q4_0", "q4_k", UINT8, "int8", "uint4", "mxfp4"])
 def test_integer_tiles_give_the_bits_of_the_vectors(scheme, amx, rng):
-    for m, n, k in SHAPES:
+    for m, n, k in [(64, 1, 1), (65, 70, 45), (70, 17, 1100), (80, 130, 96)]:
         x, q = (
             guarded(np.float32(rng.standard_normal((m, k)))),
             fb.quantize(rng.standard_normal((n, k)), scheme),
@@ -75,9 +77,25 @@ def test_integer_tiles_give_the_bits_of_the_vectors(scheme, amx, rng):
         assert np.array_equal(fb.linear(x, weight), [fb.linear(row, weight) for row in x])
 
 
+@pytest.mark.parametrize(
+    ("rows", "scheme", "reason"), [(63, "q4_0", "under 64 rows"), (64, "q6_k", "within 32 values")]
+)
+def test_integer_tiles_give_way_where_the_vectors_are_faster(rows, scheme, reason, amx):
+    weight = fb.pack(fb.quantize(np.ones((64, 256)), scheme), activations="int8")
+    found = fb.explain(fb.linear, np.ones((rows, 256), "float32"), weight)
+    assert found.kernel == "cpu.avx512_vnni"
+    assert reason in str(found.refused["cpu.amx_int8"])
+
+
+def test_check_has_samples_for_both_tiers(amx):
+    calls = (x.on("numpy", "cpu") for x in samples.samples() if x.operation == "linear")
+    reached = {kernel for call in calls if call for kernel in check.admitted(call, False)}
+    assert reached >= {"cpu.amx_bf16", "cpu.amx_int8"}
+
+
 def test_a_fused_prompt(amx, without_gradients):
     model, fused, _ = pair(small("llama", activations="int8"))
-    for length in (17, 40):
+    for length in (17, 70):
         got, wanted = (x(tokens(1, length)).logits for x in (fused, model))
         assert torch.dist(got, wanted) < 0.03 * wanted.norm()
 
@@ -86,7 +104,7 @@ def test_a_fused_prompt(amx, without_gradients):
     ("tier", "dot", "activations", "wanted"),
     [
         (tiers.AMX_BF16, INSTRUCTIONS[0], None, "tdpbf16ps"),
-        (tiers.AMX_INT8, INTEGER_DOTS[0], "int8", "tdpbsud"),
+        (tiers.AMX_INT8, INTEGER_DOTS[0], "int8", "tdpbssd"),
     ],
 )
 def test_the_machine_code(tier, dot, activations, wanted, amx, monkeypatch):
@@ -99,11 +117,7 @@ def test_the_machine_code(tier, dot, activations, wanted, amx, monkeypatch):
     (routine,) = found.tiles.values()
     monkeypatch.setattr(type(routine), "text", machines.real_text)
     used = re.findall(r"\t(ldtilecfg|tdp\w+|tilerelease)", routine.assembly())
-    assert (used[0], set(used[1:]), used.count(wanted) % 4) == (
-        "ldtilecfg",
-        {wanted, "tilerelease"},
-        0,
-    )
+    assert (used[0], set(used[1:])) == ("ldtilecfg", {wanted, "tilerelease"})
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,6 @@ class Instruction:
         return (vector.to(self.lane) for vector in vectors)
 
 
-def leaves_tiles_empty(call: Matmul) -> list[str]:
-    """Why a product is too thin for a matrix unit, if it is."""
-    return ["it has under 16 rows or outputs"] * (min(orient(call)[0].out.shape[-2:]) < 16)
-
-
 class _Float64(Instruction):
     description = "float64 multiply-adds"
     operands, accumulator, lane = FLOAT64, FLOAT64, F64
@@ -72,9 +67,9 @@ class _Bfloat16Dot(Instruction):
         return rounds_input(call)
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
-        reasons, swapped = call.objections(), orient(call)[1]
+        reasons, (oriented, swapped) = call.objections(), orient(call)
         if self.is_matrix:
-            reasons += leaves_tiles_empty(call)
+            reasons += ["it has under 16 rows or outputs"] * (min(oriented.out.shape[-2:]) < 16)
         elif "avx512bf16" in device.features and AMD not in device.features:
             reasons.append("on Intel cores the bfloat16 dot product is no faster than FMA")
         if rounds_input(call):

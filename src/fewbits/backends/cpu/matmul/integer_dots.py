@@ -1,7 +1,7 @@
 """The instructions for `activations="int8"`, which multiply bytes and sum them exactly.
 
-x86 multiplies unsigned by signed bytes. So a *bias* is added to the weight's whole numbers, and
-each sum starts from the *correction* that takes it off again: -bias times the sum of the inputs.
+x86's vectors multiply unsigned by signed bytes. So a *bias* is added to the weight's whole numbers,
+and each sum starts from the *correction* that takes it off: -bias times the sum of the inputs.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from fewbits.arrays.devices import Device
 from fewbits.backends.cpu import dots, tiers
 from fewbits.backends.cpu.jit.compiler import Target
 from fewbits.backends.cpu.jit.ir import Value, concat, interleave, shuffle
-from fewbits.backends.cpu.matmul.instructions import Instruction, leaves_tiles_empty
+from fewbits.backends.cpu.matmul.instructions import Instruction
+from fewbits.backends.cpu.matmul.scaling import form_of
 from fewbits.backends.cpu.tiers import AVX512_VNNI, AVX_VNNI, Tier
 from fewbits.backends.shared.types import I32
 from fewbits.formats.dtypes import INT8
 from fewbits.plan.calls import Matmul
-from fewbits.plan.orientation import rounds_input
+from fewbits.plan.orientation import orient, rounds_input
 
 
 class IntegerDot(Instruction):
@@ -74,13 +75,24 @@ class _Vnni(IntegerDot):
         return -min(lowest, 0)
 
 
-class _ByteTiles(_Vnni):
-    """AMX's `tdpbsud`. The sums are exact, so the bits are those of the other integer dots."""
+class _ByteTiles(IntegerDot):
+    """AMX's `tdpbssd`. The sums are exact, so the bits are those of the other integer dots.
 
-    description, tiers, is_matrix = "int8 tile products (tdpbsud)", (tiers.AMX_INT8,), True
+    Tiles are stored after every run, so they gain little on VNNI. Measured on Emerald Rapids.
+    """
+
+    description, tiers, is_matrix = "int8 tile products (tdpbssd)", (tiers.AMX_INT8,), True
 
     def refuses(self, call: Matmul, device: Device) -> list[str]:
-        return super().refuses(call, device) + leaves_tiles_empty(call)
+        reasons, oriented = super().refuses(call, device), orient(call)[0]
+        if oriented.out.shape[-2] < 64:
+            reasons.append("for under 64 rows, VNNI is about as fast or faster")
+        if form_of(oriented.b).block < call.ROUNDED_BLOCK:
+            reasons.append(f"the weight's scales change within {call.ROUNDED_BLOCK} values")
+        return reasons
+
+    def bias(self, lowest: int, highest: int) -> int:
+        return 0 if highest <= 127 else -128
 
 
 class _Pairs(IntegerDot):

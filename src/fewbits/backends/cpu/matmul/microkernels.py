@@ -143,7 +143,7 @@ class RoundedNarrow(Narrow):
 
 
 class Matrix(Microkernel):
-    """For AMX, at any size that its instruction accepts. No host that has it has timed this."""
+    """For AMX, at any size that its instruction accepts."""
 
     sums: type[loops.TileSums] = amx.MatrixSums
     step = 0
@@ -154,6 +154,9 @@ class Matrix(Microkernel):
 
 class RoundedMatrix(Matrix):
     sums = amx.RoundedMatrixSums
+
+    def tiles(self) -> list[tuple[int, int]]:
+        return [(amx.HALF, amx.HALF)]
 
 
 # The first that accepts the weight and suits the size.
