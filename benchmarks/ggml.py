@@ -4,7 +4,7 @@ import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +18,8 @@ class _Parameters(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
 
 
+# ggml configures AMX's tiles once for each thread, and torch and fewbits release them.
+_OWN_THREAD = ThreadPoolExecutor(1)
 _P = c_void_p
 _SIGNATURES = {  # each function's result, and then its arguments
     "init": (_P, _Parameters),
@@ -73,6 +75,7 @@ class _Product:
 
     def __init__(self, backend, buffer_type, x, blocks, kind):
         g, self.backend, self.shape = _library(), backend, (len(x), len(blocks))
+        self.uses_tiles = g.backend_buft_name(buffer_type) == b"AMX" and len(x) > 1
         own, others = (g.init(_Parameters(1 << 20, None, True)) for _ in range(2))
         weight = g.new_tensor_2d(own, kind, x.shape[1], len(blocks))
         rows = g.new_tensor_2d(others, GGMLQuantizationType.F32, x.shape[1], len(x))
@@ -89,7 +92,8 @@ class _Product:
             g.backend_tensor_set(rows, x.ctypes.data, 0, x.nbytes)
 
     def __call__(self):
-        assert _library().backend_graph_compute(self.backend, self.graph) == 0
+        compute = partial(_library().backend_graph_compute, self.backend, self.graph)
+        assert (_OWN_THREAD.submit(compute).result() if self.uses_tiles else compute()) == 0
 
     def result(self):
         self()
