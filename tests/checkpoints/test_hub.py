@@ -31,6 +31,8 @@ class Hub(BaseHTTPRequestHandler):
         if commit == "main":
             commit, hub.main = hub.main, NEW
         files = hub.commits[commit]
+        if kind == "tree" and not hub.has_trees:
+            return self.reply(404, b"", {})
         if kind == "resolve":
             content = files["/".join(place)]
             return self.reply(200, content, {"X-Repo-Commit": commit, "ETag": digest(content)})
@@ -73,7 +75,7 @@ def on_hub(tmp_path, monkeypatch):
     server.commits = {x: commit(tmp_path / x, i, monkeypatch) for i, x in enumerate((OLD, NEW), 1)}
     part = commit(tmp_path / "part", 20, monkeypatch)
     server.commits[NEW] |= {f"part/{name}": content for name, content in part.items()}
-    server.main, server.tokens = OLD, set()
+    server.main, server.tokens, server.has_trees = OLD, set(), True
     threading.Thread(target=server.serve_forever, daemon=True).start()
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -109,6 +111,13 @@ def test_offline_what_another_library_has_cached_will_do(on_hub, tmp_path):
     assert "only the cached files of a/b are used" in on_hub(command, HF_HUB_OFFLINE="1")
     assert fb.load(out)["a.weight"][0, 0] == 1
     assert "HF_HUB_OFFLINE" in on_hub("main(['inspect', 'a/other'])", HF_HUB_OFFLINE="1")
+
+
+def test_weights_that_are_listed_but_do_not_arrive_are_not_called_absent(on_hub):
+    on_hub.server.main = NEW
+    on_hub("import huggingface_hub as h; h.hf_hub_download('a/b', 'config.json')")
+    on_hub.server.has_trees = False
+    assert "the hub did not supply" in on_hub("main(['inspect', 'a/b'])")
 
 
 def test_a_gated_repository_says_why(on_hub):

@@ -213,6 +213,9 @@ def _download(name: str, extras: Sequence[str], options: hub.Options) -> Files:
         if not has_own and any(map(choosing.is_named, names)):
             return _download_gguf(name, options, choosing.choose(name, names, None))
         snapshot.fetch([f"*{SUFFIX}"])
+        # When a request fails, the client makes do with what it has cached, and says nothing.
+        if has_own and not any(snapshot.folder.glob(f"*{SUFFIX}")):
+            raise OSError(f"{name} has {SUFFIX} files, but the hub did not supply them. Try again.")
     if extras and (snapshot.folder / CONFIG).is_file():
         for is_nested in (False, True):
             # The client complains if nothing matches, which the configuration prevents.
