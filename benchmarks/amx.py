@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import cases, integers, kernels, timing
+from benchmarks import cases, kernels, timing
 from fewbits.backends.cpu.jit.compiler import host
 from fewbits.backends.cpu.tiers import AMX_BF16
 
@@ -13,14 +13,11 @@ _SHARED = (
     "2048^3 fp8 x fp8",
     "attention, causal bf16 16x2048x64",
     "attention, the same and backward",
+    *(f"int8 dots, 512 x 4096x4096 in {scheme}" for scheme in ("q8_0", "q4_0", "q4_k")),
 )
 CASES = {
     "16 rows x unpacked fp8 4096x4096": partial(cases.linear, 16, 4096, 4096, packed=False),
     **{name: kernels.CASES[name] for name in _SHARED},
-    **{
-        f"int8 dots, 512 x 4096x4096 in {x}": partial(integers.beside_ggml, 512, 4096, x, 2)
-        for x in ("q8_0", "q4_0", "q4_k")
-    },
 }
 
 

@@ -16,7 +16,7 @@ from itertools import product
 from fewbits.backends.cpu.jit.ir import Function, Value, ValueLike, Variable
 from fewbits.backends.cpu.matmul.decoders import Decoder
 from fewbits.backends.cpu.matmul.loops import PanelRun, TileCall, TileSums, scale_blocks
-from fewbits.backends.cpu.matmul.rounded import TRAILER, RoundedSums
+from fewbits.backends.cpu.matmul.rounded import RoundedSums
 from fewbits.backends.cpu.primitives import multiply_add
 from fewbits.backends.shared.types import F32, I32, I64, U8
 from fewbits.backends.shared.values import select
@@ -132,21 +132,18 @@ class RoundedMatrixSums(_TileRegisters, RoundedSums):
         def room(k: Value) -> Value:
             return rooms + (k & run) * (size // run)
 
-        def along(k: Value) -> Value:
-            return (k >> run.bit_length() - 1) * (run + TRAILER)
-
         with f.loop(start - 2 * run, stop, run) as k:
             second, third = k + run, k + 2 * run
             with f.when((start <= second) & (second < stop)):
                 self._do("tilestored64", 0, at=(room(second), 64))
             with f.when(third < stop):
                 self._do("tilezero", 0)
-                self._do("tileloadd64", 4, at=(self.call.a + along(third), self.pitches.a))
+                self._do("tileloadd64", 4, at=(self.call.a + self._along(third), self.pitches.a))
                 self._do("tileloadd64", 6, at=(outputs.codes + third * width, 4 * width))
                 self._do("tdpbssd", 0, 4, 6)
             with f.when(start <= k):
                 affine = decoder.affine(outputs.lines, k, HALF) if decoder.grids else None
                 for r, (total, row) in enumerate(zip(totals, self.a_rows, strict=True)):
-                    trailer = row + (along(k) + run)
+                    trailer = row + (self._along(k) + run)
                     exact = self._start(trailer) + (room(k) + 64 * r).load(I32[HALF])
                     total.value = self._joined(total.value, exact, affine, trailer)

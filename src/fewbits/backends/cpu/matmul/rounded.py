@@ -131,7 +131,7 @@ class RoundedSums(TileSums):
         decoder, run, size = self.decoder, self.decoder.run, self.decoder.run + TRAILER
         with self.f.loop(start, stop, decoder.turn) as k:
             self.prefetch_scales(k)
-            along = (k >> run.bit_length() - 1) * size
+            along = self._along(k)
             for outputs, own in zip(self.runs, sums, strict=True):
                 places = (
                     self.step_at(outputs, k, i) for i in range(0, decoder.turn, decoder.group)
@@ -150,6 +150,11 @@ class RoundedSums(TileSums):
                         affine = decoder.affine(outputs.lines, place, self.lanes)
                     for total, integers, row in zip(own, exact, rows, strict=True):
                         total.value = self._joined(total.value, integers, affine, row + run)
+
+    def _along(self, k: Value) -> Value:
+        """How many bytes into a rounded row the run at `k` starts."""
+        run = self.decoder.run
+        return (k >> run.bit_length() - 1) * (run + TRAILER)
 
     def _start(self, trailer: Value) -> Value:
         if not self.decoder.bias:
