@@ -118,6 +118,8 @@ def test_the_machine_code(tier, dot, activations, wanted, amx, monkeypatch):
     monkeypatch.setattr(type(routine), "text", machines.real_text)
     used = re.findall(r"\t(ldtilecfg|tdp\w+|tilerelease)", routine.assembly())
     assert (used[0], set(used[1:])) == ("ldtilecfg", {wanted, "tilerelease"})
+    if tier is tiers.AMX_BF16:  # whose every step multiplies two tiles by two
+        assert used.count(wanted) % 4 == 0
 
 
 @pytest.mark.parametrize(
